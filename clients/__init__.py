@@ -1,0 +1,1 @@
+"""The site side: NumPyClients, one local procedure a file."""

@@ -1,0 +1,123 @@
+"""Reads settings from a preset or a TOML file, and applies `section.key=value` overrides."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from iff_fcu_app.config import Section, Settings
+from iff_fcu_app.errors import InputError, unknown
+
+PRESET_FOLDER = Path(__file__).resolve().parent.parent / "conf"
+PRESETS = ("digits", "isic2018", "isic2018-cpu")
+MAX_FILE_BYTES = 2**20
+
+
+def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
+    """`conf` is a preset's name or a TOML file."""
+    table = _read_conf(str(conf))
+    for override in overrides:
+        table = _merged(table, _parse_override(override))
+    try:
+        return Settings.model_validate(table)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(fault) for fault in error.errors())) from None
+
+
+def _read_conf(conf: str) -> dict[str, Any]:
+    if conf in PRESETS:
+        return _read_file(PRESET_FOLDER / f"{conf}.toml")
+    path = Path(conf).expanduser()
+    if not path.is_file():
+        raise InputError(f"{unknown('preset', conf, PRESETS)} No settings file has that path either.")
+    table = _read_file(path)
+    if (base := table.pop("extends", None)) is None:
+        return table
+    if base not in PRESETS:
+        raise InputError(f"{path}, key 'extends': {unknown('preset', base, PRESETS)}")
+    return _merged(_read_conf(base), table)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, the limit for a settings file. Name a TOML file.")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, a path with backslashes needs "
+            "single ones, and decimals need a point."
+        ) from None
+    return _anchored(table, path.absolute().parent)
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not key or not equals:
+        raise InputError(f"Cannot read the override '{override}'. Write section.key=value, as in seed=1.")
+    # Bare words stay text, and pydantic gives them the setting's type.
+    value: Any = text
+    if text.startswith(("[", '"', "'")):
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            if not text.startswith("["):
+                raise InputError(f"The override '{override}' has unbalanced quotes.") from None
+            # The shell has taken the quotes from ["a","b"].
+            value = [item.strip() for item in text.strip("[]").split(",")]
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return _anchored(value, Path.cwd())
+
+
+def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make data.path absolute: Flower runs the app in another folder."""
+    data = table.get("data")
+    if isinstance(data, dict) and isinstance(data.get("path"), str) and data["path"]:
+        data["path"] = str((folder / Path(data["path"]).expanduser()).resolve())
+    return table
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
+
+
+def _explain(fault: ErrorDetails) -> str:
+    path = [part for part in fault["loc"] if isinstance(part, str)]
+    key, reason = ".".join(path), fault["msg"].removeprefix("Value error, ")
+    if not path:
+        return f"{reason}."
+    if fault["type"] == "extra_forbidden":
+        siblings = [".".join([*path[:-1], name]) for name in _fields(path[:-1])]
+        return unknown("setting", key, siblings)
+    if fault["type"] == "model_type":
+        return f"'{key}' is a section, not a setting. Its keys are: {', '.join(_fields(path))}."
+    if fault["type"] == "tuple_type":
+        reason = "write a list in square brackets, with commas"
+    if fault["type"].startswith(("greater_than", "less_than")) and len(path) == len(fault["loc"]):
+        reason = _valid_range(path) or reason
+    return f"{key} = {fault['input']!r} is not valid: {reason[0].lower()}{reason[1:]}."
+
+
+def _fields(section: list[str]) -> dict[str, Any]:
+    model: type[Section] = type(getattr(Settings(), section[0])) if section else Settings
+    fields: dict[str, Any] = model.model_json_schema()["properties"]
+    return fields
+
+
+def _valid_range(path: list[str]) -> str:
+    schema = _fields(path[:-1])[path[-1]]
+    words = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
+    bounds = [f"{word} {schema[name]:,}" for name, word in words.items() if name in schema]
+    return f"it must be {' and '.join(bounds)}" if bounds else ""

@@ -1,0 +1,1 @@
+"""Tensor code, the run folder and the message schema."""

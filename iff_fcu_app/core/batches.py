@@ -1,0 +1,50 @@
+"""From a uint8 array to normalised, channels-last batches on the device."""
+
+from collections.abc import Collection, Iterator
+from itertools import count
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from iff_fcu_app.core.augment import augment
+from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.model_spec import ModelSpec
+
+Pixels = NDArray[np.uint8]
+
+
+def shuffled_rows(size: int, batch_size: int, random: np.random.Generator) -> Iterator[NDArray[np.int64]]:
+    """Endless full batches. Epochs run into each other, so no site is too small and no batch is of one."""
+    waiting = np.empty(0, dtype=np.int64)
+    for _ in count():
+        while len(waiting) < batch_size:
+            waiting = np.concatenate([waiting, random.permutation(size)])
+        yield waiting[:batch_size]
+        waiting = waiting[batch_size:]
+
+
+class Batcher:
+    def __init__(self, spec: ModelSpec, device: Device, batch_size: int) -> None:
+        self.device, self.batch_size = device, batch_size
+        self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
+        self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
+
+    def shuffled(
+        self, pixels: Pixels, augmentations: Collection[str], random: np.random.Generator
+    ) -> Iterator[tuple[Tensor, NDArray[np.int64]]]:
+        """Endless augmented batches, each with the rows that it holds."""
+        for rows in shuffled_rows(len(pixels), self.batch_size, random):
+            yield self._normalised(augment(self._on_device(pixels[rows]), augmentations, random)), rows
+
+    def in_order(self, pixels: Pixels) -> Iterator[Tensor]:
+        for start in range(0, len(pixels), self.batch_size):
+            # Copied, because the cache is mapped read-only.
+            yield self._normalised(self._on_device(np.array(pixels[start : start + self.batch_size])))
+
+    def _on_device(self, pixels: Pixels) -> Tensor:
+        return torch.from_numpy(pixels).to(self.device.target, non_blocking=True).permute(0, 3, 1, 2) / 255
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        return ((images - self._mean) / self._std).contiguous(memory_format=torch.channels_last)

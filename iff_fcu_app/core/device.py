@@ -1,0 +1,42 @@
+"""Chooses the device and the precision."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from iff_fcu_app.config import ComputeSettings
+from iff_fcu_app.errors import InputError
+
+
+@dataclass(frozen=True)
+class Device:
+    target: torch.device
+    bf16: bool
+
+    @classmethod
+    def choose(cls, compute: ComputeSettings) -> "Device":
+        cuda = compute.device != "cpu" and torch.cuda.is_available()
+        if compute.device == "cuda" and not cuda:
+            raise InputError("compute.device = 'cuda', but PyTorch finds no GPU. Choose from: auto, cpu.")
+        if cuda:
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = torch.cpu._is_avx512_bf16_supported()  # true on AMX processors too
+        # Emulated bf16 is slower than fp32, so only an explicit request gets it.
+        bf16 = native if compute.precision == "auto" else compute.precision == "bf16"
+        return cls(torch.device("cuda" if cuda else "cpu"), bf16)
+
+    def place(self, model: nn.Module) -> nn.Module:
+        # As model.to(memory_format=...), which fails on models that have 5-D tensors.
+        for parameter in model.to(self.target).parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return model
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.target.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+    def __str__(self) -> str:
+        name = f"cuda ({torch.cuda.get_device_name()})" if self.target.type == "cuda" else "cpu"
+        return f"{name}, {'bf16' if self.bf16 else 'fp32'}"

@@ -1,0 +1,50 @@
+"""Scores, in percent, from confusion matrices. Rows are true classes and columns are predictions."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Confusion = list[list[int]]
+# Site, then split.
+Evaluation = Mapping[str, Mapping[str, Confusion]]
+
+
+def confusion_matrix(labels: NDArray[np.int64], predictions: NDArray[np.int64], classes: int) -> Confusion:
+    counts = np.bincount(labels * classes + predictions, minlength=classes**2)
+    matrix: Confusion = counts.reshape(classes, classes).tolist()
+    return matrix
+
+
+def pooled(matrices: Iterable[ArrayLike]) -> NDArray[np.int64]:
+    total: NDArray[np.int64] = np.sum([np.asarray(matrix) for matrix in matrices], axis=0)
+    return total
+
+
+def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
+    """Empty if there is no image. As in scikit-learn, a class that never occurs does not count."""
+    hits, true, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
+    if not true.any():
+        return {}
+    seen = true + predicted > 0
+    return {
+        "accuracy": float(100 * hits.sum() / true.sum()),
+        "macro_f1": float(100 * np.mean(2 * hits[seen] / (true + predicted)[seen])),
+        "balanced_accuracy": float(100 * np.mean(hits[true > 0] / true[true > 0])),
+    }
+
+
+def paper_metrics(evaluation: Evaluation, forgotten: Collection[str]) -> dict[str, float | None]:
+    """The test scores over all sites, and the errors on the test, retained and forgotten images."""
+
+    def error(split: str, sites: Iterable[str]) -> float | None:
+        matrices = [evaluation[site][split] for site in sites]
+        accuracy = scores(pooled(matrices)).get("accuracy") if matrices else None
+        return None if accuracy is None else 100 - accuracy
+
+    return {
+        **scores(pooled(splits["test"] for splits in evaluation.values())),
+        "error_test": error("test", evaluation),
+        "error_retain": error("train", (site for site in evaluation if site not in forgotten)),
+        "error_forget": error("train", forgotten),
+    }

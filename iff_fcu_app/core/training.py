@@ -1,0 +1,53 @@
+"""Ordinary local training, and inference."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from iff_fcu_app.config import TrainSettings
+from iff_fcu_app.core.device import Device
+
+
+def adam(model: nn.Module, settings: TrainSettings, learning_rate: float) -> torch.optim.Adam:
+    return torch.optim.Adam(
+        model.parameters(), learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
+    )
+
+
+def class_weights(labels: NDArray[np.int64], classes: int, power: float) -> Tensor:
+    """count ** -power, from the site's own counts. A power of 0 is plain cross-entropy."""
+    return torch.from_numpy(np.bincount(labels, minlength=classes).clip(min=1) ** -power).float()
+
+
+def train(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    optimiser: torch.optim.Optimizer,
+    weight: Tensor,
+    device: Device,
+) -> float:
+    """Take one step on each batch, and return the mean loss."""
+    model.train()
+    weight = weight.to(device.target)
+    losses = []
+    for images, labels in batches:
+        with device.autocast():
+            logits = model(images)
+        loss = functional.cross_entropy(logits.float(), labels.to(device.target, non_blocking=True), weight)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).mean().item()
+
+
+@torch.no_grad()
+def infer(model: nn.Module, batches: Iterable[Tensor], device: Device) -> Tensor:
+    """The logits of all batches, on the CPU."""
+    model.eval()
+    with device.autocast():
+        return torch.cat([model(images) for images in batches]).float().cpu()

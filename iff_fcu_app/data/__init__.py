@@ -1,0 +1,1 @@
+"""From files to sites: a reader gives one table, which is dealt to sites and decoded into their caches."""

@@ -1,0 +1,1 @@
+"""The server side: Flower Strategies, one method a file."""
