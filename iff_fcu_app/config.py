@@ -11,6 +11,7 @@ METHODS = {
     "finetune": "strategies.finetune:Finetune",
     "retrain": "strategies.retrain:Retrain",
 }
+SMALL_RESNET = "small-resnet"
 MAX_POOL_BYTES = 2**30
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
@@ -62,7 +63,7 @@ class SiteSettings(Section):
 
 
 class ModelSettings(Section):
-    name: str = "small-resnet"
+    name: str = SMALL_RESNET
     pretrained: bool = False
 
 

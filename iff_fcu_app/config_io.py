@@ -18,8 +18,11 @@ MAX_FILE_BYTES = 2**20
 
 def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """`conf` is a preset's name or a TOML file."""
-    table = _read_conf(str(conf))
-    for override in overrides:
+    return overridden(_read_conf(str(conf)), overrides)
+
+
+def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         table = _merged(table, _parse_override(override))
     try:
         return Settings.model_validate(table)

@@ -34,17 +34,15 @@ def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     }
 
 
-def paper_metrics(evaluation: Evaluation, forgotten: Collection[str]) -> dict[str, float | None]:
-    """The test scores over all sites, and the errors on the test, retained and forgotten images."""
+def paper_metrics(evaluation: Evaluation, forgotten: Collection[str]) -> dict[str, float]:
+    """The test scores over all sites, and the errors on the test, retained and forgotten images.
 
-    def error(split: str, sites: Iterable[str]) -> float | None:
-        matrices = [evaluation[site][split] for site in sites]
-        accuracy = scores(pooled(matrices)).get("accuracy") if matrices else None
-        return None if accuracy is None else 100 - accuracy
-
-    return {
-        **scores(pooled(splits["test"] for splits in evaluation.values())),
-        "error_test": error("test", evaluation),
-        "error_retain": error("train", (site for site in evaluation if site not in forgotten)),
-        "error_forget": error("train", forgotten),
+    A score that has no image to be measured on is left out.
+    """
+    matrices = {
+        "error_test": [splits["test"] for splits in evaluation.values()],
+        "error_retain": [splits["train"] for site, splits in evaluation.items() if site not in forgotten],
+        "error_forget": [evaluation[site]["train"] for site in forgotten],
     }
+    errors = {name: 100 - scores(pooled(each))["accuracy"] for name, each in matrices.items() if np.any(each)}
+    return scores(pooled(matrices["error_test"])) | errors

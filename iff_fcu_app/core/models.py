@@ -6,15 +6,15 @@ from typing import Any
 
 import timm
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import SMALL_RESNET, Settings
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError
 
-SMALL_RESNET = "small-resnet"
 SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
 
 
@@ -78,8 +78,11 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     return get_weights(model)
 
 
-def build_model(spec: ModelSpec, weights: Weights) -> nn.Module:
+def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
+    """A list holds the arrays sorted by name, as a NumPyClient gets them."""
     model: nn.Module = timm.create_model(spec.architecture, **spec.arguments)
+    if isinstance(weights, list):
+        weights = dict(zip(sorted(model.state_dict()), weights, strict=True))
     model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     return model
 

@@ -51,14 +51,22 @@ class SimulatedSites:
         self.dataset: Dataset = reader.read(data)
         self._site_of, self._split_of = partition(self.dataset, data, sites)
         self._names, self._image_size = sites.names, data.image_size
+        self._opened: dict[str, Site] = {}
         for position, split in enumerate(SPLITS):
             if position not in self._split_of:
-                raise InputError(f"No site gets a {split} image. Use more images, or raise data.{split}-share.")
+                raise InputError(
+                    f"No site gets a {split} image. Use more images, or raise data.{split}-share."
+                )
 
     def size(self, name: str) -> int:
         return len(self._rows(name))
 
     def open(self, name: str, on_decoded: Callable[[int], None] = lambda count: None) -> Site:
+        if name not in self._opened:
+            self._opened[name] = self._open(name, on_decoded)
+        return self._opened[name]
+
+    def _open(self, name: str, on_decoded: Callable[[int], None]) -> Site:
         rows = self._rows(name)
         sources = [self.dataset.sources[row] for row in rows]
         images, files_digest = cached_images(sources, self._image_size, on_decoded)

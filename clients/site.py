@@ -1,0 +1,82 @@
+"""The client that every local procedure builds on. By itself it describes its site and scores a model."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from flwr.client import NumPyClient
+from flwr.common import NDArrays
+from torch import nn
+
+from iff_fcu_app.core.batches import Batcher
+from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.messages import Briefing, Scalars
+from iff_fcu_app.core.metrics import Confusion, confusion_matrix
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.models import build_model, get_weights
+from iff_fcu_app.core.store import SiteRecord
+from iff_fcu_app.core.training import infer
+from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.data.sites import Site, Split
+
+
+class SiteClient(NumPyClient):  # type: ignore[misc]
+    """Lives for one message. `parameters` are a model's arrays, buffers included, sorted by name."""
+
+    def __init__(
+        self, name: str, open_site: Callable[[], Site], briefing: Briefing, arrays: dict[str, Weights]
+    ) -> None:
+        self.name, self._open_site, self._spec = name, open_site, briefing.spec
+        self.settings = briefing.settings
+        self.arrays = arrays  # all that the message brought
+        self.device = Device.choose(self.settings.compute)
+
+    @cached_property
+    def site(self) -> Site:
+        return self._open_site()
+
+    @property
+    def spec(self) -> ModelSpec:
+        assert self._spec is not None
+        return self._spec
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.spec, self.device, self.settings.train.batch_size)
+
+    def get_properties(self, config: Scalars) -> Scalars:
+        if self.name in json.loads(str(config["gone"])):
+            return {"name": self.name}  # its images may have been deleted since
+        return {
+            "name": self.name,
+            "device": str(self.device),
+            "classes": json.dumps(self.site.classes),
+            "record": SiteRecord(digest=self.site.digest, counts=self.site.class_counts()).model_dump_json(),
+        }
+
+    def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
+        """One confusion matrix per split. The loss is the share of all images that are misclassified."""
+        model = self.load(parameters)
+        matrices = {name: self.confusion(model, split) for name, split in self.site.splits.items()}
+        total = np.sum(list(matrices.values()), axis=0)
+        metrics: Scalars = {name: json.dumps(matrix) for name, matrix in matrices.items()}
+        return float(1 - total.trace() / total.sum()), int(total.sum()), metrics
+
+    def load(self, parameters: NDArrays | Weights) -> nn.Module:
+        return self.device.place(build_model(self.spec, parameters))
+
+    def dump(self, model: nn.Module) -> NDArrays:
+        return [array for _, array in sorted(get_weights(model).items())]
+
+    def seeded(self, config: Scalars) -> np.random.Generator:
+        """Seed PyTorch, for dropout, and return the generator for everything else."""
+        torch.manual_seed(int(config["seed"]))
+        return np.random.default_rng(int(config["seed"]))
+
+    def confusion(self, model: nn.Module, split: Split) -> Confusion:
+        predictions = np.empty(0, dtype=np.int64)
+        if len(split):
+            predictions = infer(model, self.batcher.in_order(split.images), self.device).argmax(1).numpy()
+        return confusion_matrix(split.labels, predictions, len(self.site.classes))

@@ -1,0 +1,146 @@
+"""The iff-fcu command."""
+
+import csv
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+from iff_fcu_app import __version__, api
+from iff_fcu_app.config import METHODS
+from iff_fcu_app.config_io import PRESETS
+from iff_fcu_app.jobs import DEFAULT_PRESET
+from iff_fcu_app.report.tables import closing_table, status_page
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Conf = Annotated[str, typer.Argument(help=f"A preset ({', '.join(PRESETS)}) or a TOML file.")]
+Run = Annotated[str, typer.Argument(help="A run folder.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.rounds=3. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train a medical-image model across sites with Flower, and remove a site's influence from it."""
+
+
+@app.command()
+def run(
+    conf: Conf = DEFAULT_PRESET,
+    out: Annotated[
+        str | None, typer.Option(metavar="RUN", help="The run folder. By default a new one under runs/.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Train, unlearn one site, recover, and compare with retraining."""
+    summary = api.run(conf, out=out, overrides=overrides or ())
+    _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def train(
+    out: Annotated[str, typer.Option(metavar="RUN", help="The run folder.")],
+    conf: Conf = DEFAULT_PRESET,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Train on all sites. The same command resumes an interrupted run."""
+    summary = api.train(conf, out=out, overrides=overrides or ())
+    _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def unlearn(
+    run: Run,
+    site: Annotated[str, typer.Option(metavar="NAME", help="The site that leaves, such as site-1.")],
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"One of {', '.join(METHODS)}. By default the run's own."),
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Remove a site's influence, and replace the run's current model."""
+    summary = api.unlearn(run, site=site, method=method, overrides=overrides or ())
+    _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def predict(
+    run: Run,
+    paths: Annotated[list[str], typer.Argument(help="Image files or folders.", show_default=False)],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Classify images with the run's current model, as CSV."""
+    predictions = api.predict(run, paths, overrides=overrides or ())
+    if as_json:
+        print(json.dumps({"predictions": [each.model_dump() for each in predictions]}, indent=2, default=str))
+    else:
+        _print_csv(predictions)
+
+
+@app.command()
+def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Show what has happened in a run folder."""
+    summary = api.status(run, overrides=overrides or ())
+    _print(summary, status_page(summary), as_json)
+
+
+def _print(summary: api.Summary, page: RenderableType, as_json: bool) -> None:
+    if as_json:
+        print(summary.model_dump_json(indent=2))
+        return
+    Console().print(Group(page, Text()))
+    print(f"Run folder: {summary.run}")
+
+
+def _print_csv(predictions: Sequence[api.Prediction]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", "prediction", *predictions[0].probabilities])
+    for each in predictions:
+        path = str(each.path)
+        # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
+        path = f"./{path}" if path.startswith(FORMULA_STARTS) else path
+        writer.writerow([path, each.prediction, *(f"{p:.6f}" for p in each.probabilities.values())])
+
+
+def _stop(number: int, frame: object) -> None:
+    """Unwind, so that Flower's processes are gone before this one is."""
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
+    try:
+        app()
+    except api.IffFcuError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, api.InputError) else 1)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,39 @@
+"""How a job tells its progress and its end: to the launcher if there is one, or else to Flower's log."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+EVENTS_VARIABLE = "IFF_FCU_EVENTS"
+
+
+class Event(BaseModel, frozen=True):
+    kind: Literal["started", "note", "progress", "done", "refused", "failed"]
+    text: str = ""
+    detail: str = ""  # the latest scores, or a traceback
+    done: int = 0
+    total: int = 0
+    pid: int = 0
+
+    def __str__(self) -> str:
+        count = f" {self.done:,}/{self.total:,}" if self.kind == "progress" else ""
+        return f"{self.text}{count}  {self.detail}".strip()
+
+
+def emit(event: Event) -> None:
+    if path := os.environ.get(EVENTS_VARIABLE):
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write(event.model_dump_json() + "\n")
+    elif event.text:
+        logging.getLogger("flwr").info("%s", event)
+
+
+def note(text: str) -> None:
+    emit(Event(kind="note", text=text))
+
+
+def progress(task: str, done: int, total: int, detail: str = "") -> None:
+    emit(Event(kind="progress", text=task, done=done, total=total, detail=detail))

@@ -1,0 +1,80 @@
+"""What the server and a site send each other, as Flower messages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
+from pydantic import BaseModel
+
+from iff_fcu_app.config import Settings
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.weights import Weights
+
+Scalars = dict[str, bool | bytes | float | int | str]
+# They reach a NumPyClient's get_properties, fit and evaluate.
+Kind = Literal["query", "train", "evaluate"]
+MODEL = "model"
+
+
+class Briefing(BaseModel, frozen=True):
+    """What a site needs to build its client. Every message has it, since sites keep nothing."""
+
+    client: str  # module:Class
+    settings: Settings
+    spec: ModelSpec | None  # unknown until the sites have named their classes
+
+
+@dataclass(frozen=True)
+class Reply:
+    metrics: Scalars
+    examples: int = 0
+    weights: Weights = field(default_factory=dict)
+
+
+def to_record(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in weights.items()})
+
+
+def to_weights(record: ArrayRecord) -> Weights:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def pack_call(
+    node: int, kind: Kind, briefing: Briefing, config: Scalars, arrays: Mapping[str, ArrayRecord]
+) -> Message:
+    header = ConfigRecord({"json": briefing.model_dump_json(by_alias=True)})
+    content = RecordDict({"briefing": header, "config": ConfigRecord(dict(config)), **arrays})
+    # The server's own timeout must come first, because it names the site.
+    return Message(content, node, kind, ttl=briefing.settings.compute.timeout + 60)
+
+
+def unpack_call(message: Message) -> tuple[Briefing, Scalars, dict[str, Weights]]:
+    configs = message.content.config_records
+    return (
+        Briefing.model_validate_json(str(configs["briefing"]["json"])),
+        cast(Scalars, dict(configs["config"])),
+        {name: to_weights(record) for name, record in message.content.array_records.items()},
+    )
+
+
+def pack_reply(reply: Reply, call: Message) -> Message:
+    records: dict[str, Any] = {
+        "metrics": ConfigRecord(dict(reply.metrics)),
+        "examples": ConfigRecord({"count": reply.examples}),
+        MODEL: to_record(reply.weights),
+    }
+    return Message(RecordDict(records), reply_to=call)
+
+
+def pack_failure(reason: str, call: Message) -> Message:
+    return Message(Error(code=0, reason=reason), reply_to=call)
+
+
+def unpack_reply(message: Message) -> Reply:
+    configs = message.content.config_records
+    return Reply(
+        cast(Scalars, dict(configs["metrics"])),
+        cast(int, configs["examples"]["count"]),
+        to_weights(message.content.array_records[MODEL]),
+    )

@@ -1,0 +1,80 @@
+"""The folder of one model in the making: Origin, a request's model, or a reference retrain."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel
+from safetensors import safe_open
+
+from iff_fcu_app.core.files import (
+    read_record,
+    read_weights,
+    reading,
+    write_bytes,
+    write_record,
+    write_weights,
+)
+from iff_fcu_app.core.metrics import Confusion
+from iff_fcu_app.core.weights import Weights
+
+
+class Progress(BaseModel, frozen=True):
+    rounds: int = 0
+    seconds: float = 0
+    details: dict[str, float] = {}  # what the method measured before its rounds
+
+
+class Result(Progress, frozen=True):
+    evaluation: dict[str, dict[str, Confusion]]  # site, then split
+
+
+class Stage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._checkpoint = folder / "checkpoint.safetensors"
+        self._history = folder / "rounds.jsonl"
+        self._model = folder / "model.safetensors"
+        self._result = folder / "result.json"
+
+    @property
+    def finished(self) -> bool:
+        return self._result.exists()
+
+    def result(self) -> Result:
+        return read_record(self._result, Result)
+
+    def model(self) -> Weights:
+        return read_weights(self._model)
+
+    def progress(self) -> Progress | None:
+        """How far the stage has come, if it has begun."""
+        if self.finished:
+            return self.result()
+        if not self._checkpoint.exists():
+            return None
+        with reading(self._checkpoint), safe_open(self._checkpoint, "numpy") as file:
+            return Progress.model_validate_json(file.metadata()["progress"])
+
+    def resume(self) -> tuple[Weights, Progress] | None:
+        """The last checkpoint. History that was written after it is dropped."""
+        if (progress := self.progress()) is None:
+            return None
+        if self._history.exists():
+            lines = self._history.read_bytes().splitlines(keepends=True)
+            write_bytes(self._history, b"".join(lines[: progress.rounds]))
+        return read_weights(self._checkpoint), progress
+
+    def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
+        if metrics is not None:
+            with self._history.open("a") as file:
+                file.write(
+                    json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
+                )
+        # In one file with the weights, so that the two cannot disagree.
+        write_weights(self._checkpoint, weights, {"progress": progress.model_dump_json()})
+
+    def finish(self, weights: Weights, result: Result) -> None:
+        write_weights(self._model, weights)
+        write_record(self._result, result)
+        self._checkpoint.unlink(missing_ok=True)

@@ -1,0 +1,179 @@
+"""The run folder. docs/run-folder.md describes the format."""
+
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO
+
+import tomli_w
+from pydantic import BaseModel
+
+from iff_fcu_app import __version__
+from iff_fcu_app.config import Settings
+from iff_fcu_app.core.files import (
+    read_record,
+    read_weights,
+    reading,
+    write_bytes,
+    write_record,
+    write_weights,
+)
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.stage import Stage
+from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.errors import InputError
+
+FORMAT = 1
+SETTINGS_HEADER = (
+    "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
+)
+
+
+class SiteRecord(BaseModel, frozen=True):
+    digest: str
+    counts: dict[str, list[int]]  # split, then class
+
+    @property
+    def train_size(self) -> int:
+        return sum(self.counts["train"])
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    version: str = __version__
+    settings: Settings
+    classes: tuple[str, ...]
+    sites: dict[str, SiteRecord]
+
+
+class RequestRecord(BaseModel, frozen=True):
+    received: datetime
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    """One site's removal."""
+
+    record: RequestRecord
+    stage: Stage
+
+    @property
+    def site(self) -> str:
+        return self.record.settings.unlearn.site
+
+    @property
+    def method(self) -> str:
+        return self.record.settings.unlearn.method
+
+    def retrain(self, number: int) -> Stage:
+        return Stage(self.stage.folder / f"retrain-{number}")
+
+    def finished_retrains(self) -> list[Stage]:
+        stages: list[Stage] = []
+        while (stage := self.retrain(len(stages) + 1)).finished:
+            stages.append(stage)
+        return stages
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.origin = Stage(path / "origin")
+        self.logs = path / "logs"
+        self._manifest = path / "manifest.json"
+        self._initial = path / "initial.safetensors"
+        self._model = path / "model.safetensors"
+        self._lock = path / ".lock"
+
+    @property
+    def begun(self) -> bool:
+        return self._manifest.exists()
+
+    def manifest(self) -> Manifest:
+        if not self.begun:
+            fault = "has no manifest.json" if self.path.is_dir() else "is not a folder"
+            raise InputError(f"{self.path} {fault}. Name a run folder, as made by `iff-fcu run` or `train`.")
+        with reading(self._manifest):
+            written = json.loads(self._manifest.read_bytes())
+            if written["format"] > FORMAT:
+                raise InputError(
+                    f"{self.path} has format {written['format']}, from a newer release. "
+                    f"This one ({__version__}) reads up to {FORMAT}. Upgrade iff-fcu."
+                )
+            return Manifest.model_validate(written)
+
+    def begin(self, manifest: Manifest, spec: ModelSpec, initial: Weights) -> None:
+        # The manifest goes first: it marks the folder as a run's, whose files may be written again.
+        write_record(self._manifest, manifest)
+        settings = SETTINGS_HEADER + tomli_w.dumps(manifest.settings.table())
+        write_bytes(self.path / "settings.toml", settings.encode())
+        write_record(self.path / "model.json", spec)
+        write_weights(self._initial, initial)
+
+    def spec(self) -> ModelSpec:
+        return read_record(self.path / "model.json", ModelSpec)
+
+    def initial_weights(self) -> Weights:
+        return read_weights(self._initial)
+
+    def current_model(self) -> Weights:
+        return read_weights(self._model)
+
+    def publish(self, weights: Weights) -> None:
+        write_weights(self._model, weights)
+
+    def requests(self) -> list[Request]:
+        """In the order of their arrival. Only the last can be unfinished."""
+        files = sorted(self.path.glob("requests/[0-9][0-9][0-9][0-9]/request.json"))
+        return [Request(read_record(file, RequestRecord), Stage(file.parent)) for file in files]
+
+    def served(self) -> list[Request]:
+        return [request for request in self.requests() if request.stage.finished]
+
+    def open_request(self, settings: Settings) -> Request:
+        """The unfinished request if it has these settings, or else a new one in its place."""
+        for request in self.requests():
+            if not request.stage.finished and request.record.settings.of_request() == settings.of_request():
+                return request
+        folder = self.path / "requests" / f"{len(self.served()) + 1:04}"
+        (folder / "request.json").unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        record = RequestRecord(received=datetime.now(UTC).replace(microsecond=0), settings=settings)
+        write_record(folder / "request.json", record)
+        return Request(record, Stage(folder))
+
+    def busy(self) -> bool:
+        if not self._lock.exists():
+            return False
+        with self._lock.open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+
+    def busy_error(self) -> InputError:
+        return InputError(f"Another job is working in {self.path}. Wait for it, or stop it.")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other jobs out. The system drops the lock when its holder dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._lock.open("a") as file:
+            deadline = time.monotonic() + 1  # busy() takes the lock for an instant
+            while not _try_lock(file, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise self.busy_error()
+                time.sleep(0.05)
+            yield
+
+
+def _try_lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,19 @@
+"""Retrain, the reference: the whole training again, without the site."""
+
+from iff_fcu_app.config import Settings
+from iff_fcu_app.core.weights import Weights
+from strategies.federation import Federation
+from strategies.method import Method
+
+
+class Retrain(Method):
+    def __init__(self, federation: Federation, settings: Settings, initial: Weights) -> None:
+        super().__init__(federation, settings, initial)
+        self.rounds, self.learning_rate = settings.train.rounds, settings.train.learning_rate
+        self.phase, self.title = "train", "Retraining"
+
+    def forget(self, weights: Weights) -> Weights:
+        return self.initial
+
+    def recalibrate(self, weights: Weights) -> Weights:
+        return weights  # the initial statistics owe nothing to any site
