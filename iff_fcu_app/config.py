@@ -52,7 +52,7 @@ class DataSettings(Section):
 class SiteSettings(Section):
     count: int = Field(5, ge=2, le=1000)
     split: Literal["dirichlet", "iid"] = "dirichlet"
-    alpha: float = Field(1.0, ge=0.001, le=1e6)
+    alpha: float = Field(1.0, ge=0.01, le=1e6)
     equal_size: bool = False
     min_size: int = Field(10, ge=1, le=10_000_000)
     seed: Seed = 0

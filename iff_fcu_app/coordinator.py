@@ -1,5 +1,6 @@
 """Carries out a job at the server: which Strategy runs, from which weights, into which folder."""
 
+from importlib import import_module
 from pkgutil import resolve_name
 
 from flwr.serverapp import Grid
@@ -24,6 +25,8 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         if not (todo := plan(job, settings, run)):
             return
         events.progress("Starting the sites", 0, 1)
+        if todo.train or todo.retrain:
+            import_module("iff_fcu_app.core.models")  # takes seconds, which pass anyway while Ray starts
         federation = Federation(grid, settings, todo.gone)
         check_same_data(run, federation.sites)
         if todo.train and run.origin.progress() is None:

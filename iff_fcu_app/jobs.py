@@ -108,10 +108,8 @@ def _check_folder(run: RunFolder, settings: Settings) -> None:
                 f"{run.path} belongs to other settings: it has {changes}. "
                 "Use its settings to resume it, or another --out for a new run."
             )
-    elif run.path.exists():
-        # A job that ended before its first round has left logs, and nothing else.
-        if not run.path.is_dir() or any(e != run.logs and e.name[0] != "." for e in run.path.iterdir()):
-            raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
+    elif run.path.exists() and not run.is_empty():
+        raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
 
 
 def _is_pending(settings: Settings, requests: list[Request]) -> bool:

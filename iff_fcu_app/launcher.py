@@ -30,7 +30,7 @@ STARTING = "Starting Flower"
 def launch(
     job: JobName, settings: Settings, run: RunFolder | None, conf: str | Path, progress: bool
 ) -> RunFolder:
-    """Check everything, then do what is left of the job. Without `run`, a new folder is named after `conf`."""
+    """Check everything, then do what is left of the job. Without `run`, `conf` names a new folder."""
     todo = plan(job, settings, run)
     with display(progress) as screen:
         if run and not todo:

@@ -31,7 +31,7 @@ class Resources:
         return cls(sites, min(workers, sites), max(1, cores // workers), gpus)
 
     def federation_config(self) -> str:
-        """Ray's CPUs count workers here, because it starts an idle process for each CPU that it is told of."""
+        """Ray's CPUs count workers here, because it starts a process for each CPU that it is told of."""
         per_gpu = math.ceil(self.workers / self.gpus) if self.gpus else 0
         share = (10_000 // per_gpu) / 10_000 if per_gpu else 0.0
         return (

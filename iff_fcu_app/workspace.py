@@ -58,7 +58,12 @@ class Workspace:
             for file in installed.glob(pattern.lstrip("/")):
                 self._write(self.app / file.relative_to(installed), file.read_text(encoding="utf-8"))
         project = {
-            "project": {"name": "iff-fcu", "version": __version__},
+            "project": {
+                "name": "iff-fcu",
+                "version": __version__,
+                "description": "A job",
+                "license": "Apache-2.0",
+            },
             "tool": {"flwr": {"app": FLOWER_APP}},
         }
         connection = {"address": f"127.0.0.1:{port}", "insecure": True}

@@ -67,8 +67,8 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
                 features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
         except OSError as error:
             raise InputError(
-                f"Cannot get the pretrained weights of '{spec.architecture}' from huggingface.co or its "
-                f"local cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
+                f"Cannot get the pretrained weights of '{spec.architecture}' from the Hugging Face Hub or "
+                f"its cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
             ) from None
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:
             raise InputError(

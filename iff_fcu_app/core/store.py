@@ -96,6 +96,10 @@ class RunFolder:
     def begun(self) -> bool:
         return self._manifest.exists()
 
+    def is_empty(self) -> bool:
+        """Hidden files do not count, nor the logs of a job that ended before its first round."""
+        return self.path.is_dir() and all(e == self.logs or e.name[0] == "." for e in self.path.iterdir())
+
     def manifest(self) -> Manifest:
         if not self.begun:
             fault = "has no manifest.json" if self.path.is_dir() else "is not a folder"

@@ -1,0 +1,213 @@
+"""The commands through a real SuperLink and Ray."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+import psutil
+import pytest
+
+from iff_fcu_app import api
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.guardian import Guardian
+from tests import plain
+from tests.helpers import ISIC, ROOT, TINY, do, flags, model_bytes, needs_isic, open_sites, tiny
+
+pytestmark = pytest.mark.flower
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+ONE_THREAD_EACH = f"compute.workers={os.cpu_count()}"
+ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+class Command:
+    """A running command, with every process that was ever seen below it."""
+
+    def __init__(self, folder, *arguments, program=(SCRIPTS / "iff-fcu",), env=None):
+        self.out, self.err, self.seen = folder / "stdout", folder / "stderr", set()
+        with self.out.open("w") as out, self.err.open("w") as err:
+            self.process = psutil.Popen(
+                [*program, *arguments], cwd=folder, stdout=out, stderr=err, env=env, start_new_session=True
+            )
+
+    def watch(self, until=lambda: False):
+        deadline = time.monotonic() + 600
+        while self.process.poll() is None and not until():
+            with contextlib.suppress(psutil.Error):
+                self.seen.update(self.process.children(recursive=True))
+            if time.monotonic() > deadline:
+                self.process.kill()
+                pytest.fail(f"The command hangs:\n{self.err.read_text()}")
+            time.sleep(0.2)
+
+    def finish(self, status=0):
+        self.watch()
+        assert self.process.returncode == status, self.err.read_text()
+        assert "Traceback" not in self.err.read_text()
+        assert len(self.seen) > 5 and not self.survivors()
+        return self.out.read_text()
+
+    def survivors(self):
+        alive = []
+        for process in self.seen:
+            with contextlib.suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert condition()
+
+
+def install_wheel(folder):
+    """A venv with the wheel, which sees our dependencies but not the checkout."""
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
+    subprocess.run(build, check=True)
+    venv.create(folder / "venv")
+    (packages,) = folder.glob("venv/lib/*/site-packages")
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", packages]
+    subprocess.run([*install, *folder.glob("*.whl")], check=True)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return [folder / "venv/bin/python", packages / "bin/iff-fcu"]
+
+
+def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(tmp_path):
+    program = install_wheel(tmp_path)
+    for name in ("clients", "strategies"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit('not ours')")
+    env = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}", "PYTHONPATH": str(tmp_path)}
+    overrides = flags(*TINY, "audit.retrains=1", ONE_THREAD_EACH)
+    command = Command(tmp_path, "run", "--json", *overrides, program=program, env=env)
+    rows = json.loads(command.finish())["rows"]
+    assert [row["model"] for row in rows] == ["origin", "retrain", "iff-fcu"]
+
+    run = tmp_path / "runs" / "digits"
+    plain.assert_same_model(run / "origin", plain.fedavg(run, tiny(), open_sites(tiny())))
+    do("run", tmp_path / "in-process")
+    assert model_bytes(run) == model_bytes(tmp_path / "in-process")
+    (log,) = (file.read_text() for file in run.glob("logs/*"))
+    assert "compute on cpu, fp32" in log
+    assert "SuperLink" in log and "SuperLink" not in command.err.read_text()
+
+
+def test_a_request_on_one_core_uses_only_loopback(trained, origin, tmp_path):
+    if not shutil.which("strace") or subprocess.run(shlex.join([*ISOLATED, "true"]), shell=True).returncode:
+        pytest.skip("needs strace, and a network namespace to keep a stray connection in")
+    trace = tmp_path / "trace"
+    strace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,bind,sendto,sendmsg,sendmmsg",
+        "-o",
+        trace,
+    ]
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    command = Command(
+        tmp_path,
+        *("unlearn", trained, "--site", "site-2", "--set", "compute.device=cpu"),
+        program=[*ISOLATED, *strace, *one_core, SCRIPTS / "iff-fcu"],
+        env=os.environ | {"http_proxy": "http://192.0.2.1:3128", "RAY_ADDRESS": "192.0.2.1:6379"},
+    )
+    assert "Error^f is on site-2" in command.finish()
+    assert "Ray workers: 1." in command.err.read_text()
+    lines = trace.read_text().splitlines()
+    found = [(m[1], line) for line in lines if (m := re.search(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', line))]
+    assert len(found) > 10
+    assert [line for address, line in found if address not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")] == []
+
+    twin = shutil.copytree(origin, tmp_path / "twin")
+    do("unlearn", twin, "unlearn.site=site-2")
+    assert model_bytes(trained) == model_bytes(twin)
+
+
+def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resumes(tmp_path):
+    overrides = ("train.rounds=20", ONE_THREAD_EACH)
+    arguments = ("train", "--out", "run", *flags(*TINY, *overrides))
+
+    def rounds():
+        return getattr(RunFolder(tmp_path / "run").origin.progress(), "rounds", 0)
+
+    killed = Command(tmp_path, *arguments)
+    killed.watch(until=lambda: rounds() >= 2)
+    scratch = Path(killed.process.children()[0].cwd()).parent
+    os.killpg(killed.process.pid, signal.SIGKILL)
+    wait_until(lambda: not killed.survivors() and not scratch.exists(), 30)
+
+    before, interrupted = rounds(), Command(tmp_path, *arguments)
+    interrupted.watch(until=lambda: rounds() >= before + 2)
+    os.killpg(interrupted.process.pid, signal.SIGINT)
+    interrupted.finish(130)
+    assert f"resumes after round {before} of 20" in interrupted.err.read_text()
+
+    for job_folder in ("run", "whole"):
+        do("train", tmp_path / job_folder, *overrides)
+    assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "whole")
+
+
+def test_a_failed_job_exits_1(tmp_path):
+    command = Command(tmp_path, "run", *flags(*TINY, "compute.timeout=0.01"))
+    assert command.finish(1) == ""
+    assert re.search(r"Error: No reply from .*\nThe log is .*run\.log", command.err.read_text())
+
+
+def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
+    (script,) = re.findall(r"```sh\n([^`]*flwr run \.[^`]*)```", (ROOT / "README.md").read_text())
+    overrides = " ".join((*TINY, "sites.count=5"))
+    config = f'out="{tmp_path / "run"}" set="{overrides}"'
+    script = f"{script.replace('. .venv/bin/activate', '').strip()} --run-config {shlex.quote(config)}"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # Flower leaves its SuperLink running, so a guardian ends it. Ray needs a short path.
+    home = Path(subprocess.check_output(["mktemp", "-d", "/tmp/flwr-XXXXXX"], text=True).strip())
+    env = os.environ | {
+        "PATH": f"{SCRIPTS}:{os.environ['PATH']}",
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+    }
+    with (tmp_path / "log").open("w") as log:
+        guardian = Guardian(home, ROOT, env, log)
+        try:
+            guardian.start(["bash", "-ec", script])
+            wait_until(lambda: not guardian.running())
+        finally:
+            guardian.close()
+    assert "Error^f is on site-1" in (tmp_path / "log").read_text()
+    assert api.status(tmp_path / "run").requests[0].finished
+
+
+@needs_isic
+def test_the_papers_preset_passes_all_four_stages(tmp_path):
+    few = (
+        "train.rounds=1",
+        "train.local-steps=1",
+        "train.batch-size=4",
+        "unlearn.steps=2",
+        "recover.rounds=1",
+    )
+    small = ("data.max-images=80", "sites.min-size=4", "unlearn.pool-size=8", "audit.retrains=0")
+    overrides = flags(f"data.path={ISIC}", "model.pretrained=false", *few, *small)
+    rows = json.loads(Command(tmp_path, "run", "isic2018", "--json", *overrides).finish())["rows"]
+    assert [row["model"] for row in rows] == ["origin", "iff-fcu"]
+    run = RunFolder(tmp_path / "runs" / "isic2018")
+    assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
+    result = run.served()[0].stage.result()
+    assert result.rounds == 1 and result.details["pool_size"] == 8

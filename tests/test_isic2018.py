@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from iff_fcu_app.config import DataSettings
+from iff_fcu_app.config_io import load_settings
+from iff_fcu_app.data import isic2018
+from iff_fcu_app.data.isic2018 import IMAGES, TRUTH
+from iff_fcu_app.data.partition import partition
+from iff_fcu_app.errors import InputError
+from tests.helpers import ISIC, needs_isic
+
+
+def read(root):
+    return isic2018.read(DataSettings(format="isic2018", path=str(root)))
+
+
+def edit(file, change):
+    file.write_bytes(change(file.read_text()).encode())
+
+
+def truth(root):
+    return root / TRUTH / f"{TRUTH}.csv"
+
+
+def with_rows(change):
+    return lambda text: "\n".join([text.splitlines()[0], *change(text.splitlines()[1:])])
+
+
+SAVED_AS = {
+    "clean": lambda text: text,
+    "bom and crlf": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".0", ",0"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "integers": lambda text: text.replace(".0", ""),
+    "title": lambda text: "Ground truth\n\n" + text,
+    "header case": lambda text: text[: text.index("\n")].title() + text[text.index("\n") :],
+    "spaces": lambda text: text.replace(",", " , "),
+    "empty rows": lambda text: text.replace("\n", "\n\n,\n", 3),
+    "sorted otherwise": with_rows(reversed),
+    "repeated rows": with_rows(lambda rows: rows + rows[:3]),
+    "columns reversed": lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines()),
+}
+
+
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_tables_as_spreadsheets_save_them(isic, variant):
+    for file in (truth(isic), isic / "HAM10000_metadata.csv"):
+        edit(file, SAVED_AS[variant])
+    dataset = read(isic)
+    assert [source.name for source in dataset.sources] == [f"ISIC_{number:07}.jpg" for number in range(90)]
+    assert dataset.labels.tolist() == [number // 2 % 7 for number in range(90)]
+    assert dataset.groups.tolist() == [number // 2 for number in range(90)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text + "ISIC_0000000,0,1,0,0,0,0,0\n", r"2 \(ISIC_0000000\), 92 \(ISIC_0000000\)"),
+        (lambda text: text + "ISIC_9,,,,,,,\n", r"92 \(ISIC_9\)"),
+        (lambda text: text + "ISIC_9,1,1,0,0,0,0,0\n", r"92 \(ISIC_9\)"),
+        (lambda text: text + "ISIC_9,1,0,0,0,0,0,0\n", "no lesion_id for ISIC_9"),
+        (lambda text: text + ",1,0,0,0,0,0,0\n", "name no image"),
+        (lambda text: text.replace("VASC", "SCC"), "needs a header"),
+        (lambda text: text.splitlines()[0], "no rows"),
+    ],
+)
+def test_bad_rows_are_named(isic, change, message):
+    edit(truth(isic), change)
+    with pytest.raises(InputError, match=message):
+        read(isic)
+
+
+def test_missing_metadata_and_unlabelled_images_are_told(isic):
+    (isic / "HAM10000_metadata.csv").unlink()
+    for name in ("extra.JPG", "._ISIC_0000001.jpg", "LICENSE.txt"):
+        (isic / IMAGES / name).touch()
+    dataset = read(isic)
+    assert dataset.groups is None and len(dataset.sources) == 90
+    assert dataset.notes[0].endswith(": extra.") and "split is by image" in dataset.notes[1]
+
+
+@needs_isic
+def test_the_real_set_has_its_published_counts_and_keeps_its_partition():
+    settings = load_settings("isic2018-cpu", [f"data.path={ISIC}"])
+    dataset = isic2018.read(settings.data)
+    assert np.bincount(dataset.labels).tolist() == [1113, 6705, 514, 327, 1099, 115, 142]
+    site_of, split_of = partition(dataset, settings.data, settings.sites)
+    assert len(set(zip(dataset.groups, site_of, split_of, strict=True))) == 7470
+    # Stored runs find their sites by this draw, so it must never change.
+    assert np.bincount(site_of).tolist() == [1118, 1504, 4587, 1066, 1740]
