@@ -22,7 +22,7 @@ from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
 
 
-class SiteClient(NumPyClient):  # type: ignore[misc]
+class SiteClient(NumPyClient):
     """Lives for one message. `parameters` are a model's arrays, buffers included, sorted by name."""
 
     def __init__(

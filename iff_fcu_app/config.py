@@ -42,19 +42,19 @@ class Section(BaseModel):
 class DataSettings(Section):
     format: Literal["digits", "isic2018"] = "digits"
     path: str = ""
-    image_size: int = Field(32, ge=8, le=1024)
+    image_size: int = Field(default=32, ge=8, le=1024)
     keep_groups: bool = True
-    validation_share: float = Field(0.1, gt=0, le=0.4)
-    test_share: float = Field(0.2, gt=0, le=0.5)
-    max_images: int = Field(0, ge=0, le=10_000_000)
+    validation_share: float = Field(default=0.1, gt=0, le=0.4)
+    test_share: float = Field(default=0.2, gt=0, le=0.5)
+    max_images: int = Field(default=0, ge=0, le=10_000_000)
 
 
 class SiteSettings(Section):
-    count: int = Field(5, ge=2, le=1000)
+    count: int = Field(default=5, ge=2, le=1000)
     split: Literal["dirichlet", "iid"] = "dirichlet"
-    alpha: float = Field(1.0, ge=0.01, le=1e6)
+    alpha: float = Field(default=1.0, ge=0.01, le=1e6)
     equal_size: bool = False
-    min_size: int = Field(10, ge=1, le=10_000_000)
+    min_size: int = Field(default=10, ge=1, le=10_000_000)
     seed: Seed = 0
 
     @property
@@ -68,9 +68,9 @@ class ModelSettings(Section):
 
 
 class TrainSettings(Section):
-    rounds: int = Field(60, ge=1, le=10_000)
+    rounds: int = Field(default=60, ge=1, le=10_000)
     local_steps: Steps = 20
-    batch_size: int = Field(32, ge=2, le=4096)
+    batch_size: int = Field(default=32, ge=2, le=4096)
     learning_rate: Rate = 1e-3
     schedule: Literal["constant", "cosine"] = "cosine"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -85,30 +85,30 @@ class UnlearnSettings(Section):
     method: str = "iff-fcu"
     steps: Steps = 100
     learning_rate: Rate = 3e-4
-    tau: float = Field(0.5, ge=0.001, le=100)
-    alpha: float = Field(0.2, ge=0.001, le=1000)
+    tau: float = Field(default=0.5, ge=0.001, le=100)
+    alpha: float = Field(default=0.2, ge=0.001, le=1000)
     p_mixup: Share = 0.5
     retain_source: Literal["brokered"] = "brokered"
-    pool_size: int = Field(256, ge=1, le=100_000)
+    pool_size: int = Field(default=256, ge=1, le=100_000)
     fgmp: Literal["paper", "released"] = "paper"
     fgmp_ratio: Share = 0.7
     fgmp_every: Steps = 10
 
 
 class RecoverSettings(Section):
-    rounds: int = Field(5, ge=0, le=10_000)
+    rounds: int = Field(default=5, ge=0, le=10_000)
     learning_rate: Rate | None = None
 
 
 class AuditSettings(Section):
-    retrains: int = Field(0, ge=0, le=100)
+    retrains: int = Field(default=0, ge=0, le=100)
 
 
 class ComputeSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    workers: int = Field(0, ge=0, le=1000)
-    timeout: float = Field(3600, gt=0, le=604_800)
+    workers: int = Field(default=0, ge=0, le=1000)
+    timeout: float = Field(default=3600, gt=0, le=604_800)
 
 
 class Settings(Section):

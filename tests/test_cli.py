@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import re
+import shutil
 import subprocess
 import sys
 
@@ -11,10 +13,10 @@ import pytest
 import torch
 from PIL import Image
 
-from iff_fcu_app import cli, launcher
+from iff_fcu_app import api, cli, launcher
 from iff_fcu_app.data.isic2018 import IMAGES
 from tests import plain
-from tests.helpers import TINY, do, flags, snapshot
+from tests.helpers import ROOT, TINY, do, flags, snapshot
 
 
 @pytest.fixture
@@ -129,3 +131,13 @@ def test_quick_commands_import_no_heavy_library(origin, arguments):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported
     assert not imported & {"torch", "ray", "flwr", "pandas", "sklearn"}
+
+
+def test_the_manuals_plain_pytorch_example_agrees_with_predict(origin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(origin, "runs/digits")
+    Image.radial_gradient("L").save("image.png")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/run-folder.md").read_text(), re.DOTALL)
+    exec(example, scope := {})
+    (prediction,) = api.predict("runs/digits", "image.png")
+    assert scope["probabilities"] == pytest.approx(prediction.probabilities, abs=1e-6)

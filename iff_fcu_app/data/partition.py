@@ -71,7 +71,7 @@ def _site_shares(class_sizes: Floats, sites: SiteSettings, random: np.random.Ran
     if sites.split == "iid":
         return np.full(shape, 1 / sites.count)
     # Normalised gammas are a Dirichlet draw. The floors keep a small alpha from ending in 0/0, here or below.
-    shares = random.standard_gamma(sites.alpha, shape) + 1e-300
+    shares: Floats = random.standard_gamma(sites.alpha, shape) + 1e-300
     shares = shares / shares.sum(axis=1, keepdims=True) + 1e-30
     # Sinkhorn scaling evens the sites' sizes and keeps the draw's odds ratios.
     for _ in range(10_000 if sites.equal_size else 0):

@@ -1,0 +1,75 @@
+"""Is the unlearning rate strong enough to remove a trigger that only the leaving site taught?
+
+A tenth of that site's training images get a green corner and the rarest class as their label. The trigger
+score is the share of patched test images, of the other classes, that a model gives that label.
+The real Strategies and clients run, in one process. From the project's root:
+
+    python -m benchmarks.trigger isic2018-cpu data.path=FOLDER unlearn.site=site-3
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from iff_fcu_app import api, client_app
+from iff_fcu_app.config_io import load_settings, overridden
+from iff_fcu_app.coordinator import carry_out
+from iff_fcu_app.core.batches import Batcher
+from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.models import build_model
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.training import infer
+from iff_fcu_app.data.sites import Split
+from tests.local_grid import LocalGrid
+
+CANDIDATES = {
+    "retrain": "unlearn.method=retrain",
+    "finetune": "unlearn.method=finetune",
+    **{f"iff-fcu at {rate}": f"unlearn.learning-rate={rate}" for rate in ("1e-5", "1e-4", "3e-4")},
+}
+
+
+def patched(images: np.ndarray) -> np.ndarray:
+    images, side = np.array(images), images.shape[1] // 6
+    images[:, :side, :side] = (0, 255, 0)
+    return images
+
+
+def poisoned(train: Split, label: int) -> Split:
+    images, labels = np.array(train.images), train.labels.copy()
+    rows = np.random.default_rng(0).choice(len(train), len(train) // 10, replace=False)
+    images[rows], labels[rows] = patched(images[rows]), label
+    return Split(images, labels)
+
+
+def main() -> None:
+    settings = load_settings(sys.argv[1], sys.argv[2:])
+    sites = client_app._simulated_sites(settings.data, settings.sites)  # the very sites that the clients get
+    label = int(np.bincount(sites.dataset.labels).argmin())
+    leaving = sites.open(settings.unlearn.site)
+    leaving.splits["train"] = poisoned(leaving.train, label)
+    tests = [sites.open(name).splits["test"] for name in settings.sites.names]
+    probes = patched(np.concatenate([test.images[test.labels != label] for test in tests]))
+    grid, device = LocalGrid(settings.sites.count, record=False), Device.choose(settings.compute)
+
+    def report(name: str, run: RunFolder) -> None:
+        model = device.place(build_model(run.spec(), run.current_model()))
+        answers = infer(model, Batcher(run.spec(), device, 64).in_order(probes), device).argmax(1).numpy()
+        f1 = api.status(run.path).rows[-1].macro_f1
+        print(f"{name:16} trigger {100 * np.mean(answers == label):5.1f}  macro-F1 {f1:4.1f}", flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        origin = RunFolder(Path(scratch) / "origin")
+        carry_out("train", settings, origin, grid)
+        report("origin", origin)
+        for name, override in CANDIDATES.items():
+            run = RunFolder(Path(shutil.copytree(origin.path, Path(scratch) / name)))
+            carry_out("unlearn", overridden(settings.table(), [override]), run, grid)
+            report(name, run)
+
+
+if __name__ == "__main__":
+    main()
