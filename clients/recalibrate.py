@@ -12,7 +12,7 @@ from iff_fcu_app.core.messages import Scalars
 class RecalibrateClient(SiteClient):
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         model = self.load(parameters)
-        batches = self.batcher.shuffled(self.site.train.images, (), self.seeded(config))
+        batches = self.batches((), self.seeded(config))
         with self.device.autocast():
             update_bn(islice(batches, self.settings.train.local_steps), model)
         return self.dump(model), len(self.site.train), {}

@@ -1,16 +1,16 @@
 """The client that every local procedure builds on. By itself it describes its site and scores a model."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
 import numpy as np
 import torch
 from flwr.client import NumPyClient
 from flwr.common import NDArrays
-from torch import nn
+from torch import Tensor, nn
 
-from iff_fcu_app.core.batches import Batcher
+from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.core.device import Device
 from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
@@ -74,6 +74,21 @@ class SiteClient(NumPyClient):
         """Seed PyTorch, for dropout, and return the generator for everything else."""
         torch.manual_seed(int(config["seed"]))
         return np.random.default_rng(int(config["seed"]))
+
+    def batches(
+        self, augment: Collection[str], random: np.random.Generator
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Endless training images with their labels, drawn alike in every stage."""
+        data, settings = self.site.train, self.settings.train
+        if settings.balance:
+            order = balanced_rows(data.labels, settings.balance, settings.batch_size, random)
+        else:
+            order = shuffled_rows(len(data), settings.batch_size, random)
+        for rows in order:
+            yield (
+                self.batcher.augmented(data.images[rows], augment, random),
+                torch.from_numpy(data.labels[rows]),
+            )
 
     def confusion(self, model: nn.Module, split: Split) -> Confusion:
         predictions = np.empty(0, dtype=np.int64)

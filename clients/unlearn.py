@@ -1,10 +1,14 @@
 """The leaving site's step of IFF-FCU: mixup, contrastive unlearning and FGMP."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from flwr.common import NDArrays
 
 from clients.site import SiteClient
 from iff_fcu_app.core import fgmp
+from iff_fcu_app.core.batches import shuffled_rows
 from iff_fcu_app.core.contrastive import cosines, fusion_loss, mixup
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.core.models import features
@@ -22,16 +26,13 @@ class UnlearnClient(SiteClient):
 
         # One stream each, so that FCU and IFF-FCU see the same forget batches.
         for_forget, for_retain, for_mixup = self.seeded(config).spawn(3)
-        forget = self.batcher.shuffled(self.site.train.images, augment, for_forget)
-        pool = self.arrays.get("pool")
-        retain = self.batcher.shuffled(pool["images"], augment, for_retain) if pool else None
+        forget = self.batches(augment, for_forget)
+        retain = self._retain_batches(for_retain) if "pool" in self.arrays else None
 
         for step in range(1, options.steps + 1):
             images, _ = next(forget)
             if retain:
-                images = mixup(
-                    images, next(retain)[0], alpha=options.alpha, p=options.p_mixup, random=for_mixup
-                )
+                images = mixup(images, next(retain), alpha=options.alpha, p=options.p_mixup, random=for_mixup)
             with self.device.autocast():
                 with torch.no_grad():
                     anchors = features(trained, images), features(downgraded, images)
@@ -53,3 +54,8 @@ class UnlearnClient(SiteClient):
             "cosine_to_downgraded": to_downgraded.mean().item(),
         }
         return self.dump(model), len(self.site.train), metrics
+
+    def _retain_batches(self, random: np.random.Generator) -> Iterator[torch.Tensor]:
+        pool, settings = self.arrays["pool"]["images"], self.settings.train
+        for rows in shuffled_rows(len(pool), settings.batch_size, random):
+            yield self.batcher.augmented(pool[rows], settings.augment, random)

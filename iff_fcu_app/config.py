@@ -75,7 +75,7 @@ class TrainSettings(Section):
     schedule: Literal["constant", "cosine"] = "cosine"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: Share = 0.0
-    class_weight_power: Share = 0.0
+    balance: Share = 0.0
     augment: tuple[Augmentation, ...] = ()
     weighting: Literal["samples", "equal"] = "samples"
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from iff_fcu_app.core.batches import shuffled_rows
+from iff_fcu_app.core.batches import balanced_rows, shuffled_rows
 from iff_fcu_app.core.seeds import derive_seed
 
 
@@ -38,6 +38,8 @@ def fedavg(run, settings, sites):
             optimiser = torch.optim.Adam(local.parameters(), train.learning_rate * decay, fused=True)
             random = np.random.default_rng(derive_seed(settings.seed, "train", number + 1, site.name))
             order = shuffled_rows(len(site.train), train.batch_size, random)
+            if train.balance:
+                order = balanced_rows(site.train.labels, train.balance, train.batch_size, random)
             for _ in range(train.local_steps):
                 rows = next(order)
                 logits = local(normalise(run, site.train.images[rows]))

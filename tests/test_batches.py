@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from iff_fcu_app.config import ComputeSettings
 from iff_fcu_app.core.augment import TRANSFORMS, augment
-from iff_fcu_app.core.batches import Batcher, shuffled_rows
+from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.core.device import Device
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.training import class_weights
 
 
 @given(st.integers(1, 40), st.integers(2, 16))
@@ -54,5 +53,7 @@ def test_blur_keeps_channels_and_images_apart():
     torch.testing.assert_close(augment(flat, ["blur"], np.random.default_rng(0)), flat)
 
 
-def test_class_weights_survive_a_missing_class():
-    assert class_weights(np.array([0, 0, 0, 0, 2]), 3, 0.5).tolist() == [0.5, 1, 1]
+@pytest.mark.parametrize(("balance", "chances"), [(0.5, [1 / 6] * 4 + [1 / 3]), (1, [1 / 8] * 4 + [1 / 2])])
+def test_balanced_draws_follow_their_hand_computed_chances(balance, chances):
+    rows = next(balanced_rows(np.array([0, 0, 0, 0, 2]), balance, 50_000, np.random.default_rng(0)))
+    assert np.bincount(rows) / len(rows) == pytest.approx(chances, abs=0.01)

@@ -17,7 +17,9 @@ from tests.helpers import do, model_bytes, open_sites, tiny
 from tests.local_grid import LocalGrid
 
 
-@pytest.mark.parametrize("overrides", [(), ("train.weighting=equal", "train.schedule=constant", "seed=3")])
+@pytest.mark.parametrize(
+    "overrides", [(), ("train.weighting=equal", "train.schedule=constant", "seed=3"), ("train.balance=0.5",)]
+)
 def test_training_equals_a_plain_loop(tmp_path, overrides):
     do("train", tmp_path, *overrides)
     settings = tiny(*overrides)

@@ -1,7 +1,6 @@
 """From a uint8 array to normalised, channels-last batches on the device."""
 
 from collections.abc import Collection, Iterator
-from itertools import count
 
 import numpy as np
 import torch
@@ -18,11 +17,20 @@ Pixels = NDArray[np.uint8]
 def shuffled_rows(size: int, batch_size: int, random: np.random.Generator) -> Iterator[NDArray[np.int64]]:
     """Endless full batches. Epochs run into each other, so no site is too small and no batch is of one."""
     waiting = np.empty(0, dtype=np.int64)
-    for _ in count():
+    while True:
         while len(waiting) < batch_size:
             waiting = np.concatenate([waiting, random.permutation(size)])
         yield waiting[:batch_size]
         waiting = waiting[batch_size:]
+
+
+def balanced_rows(
+    labels: NDArray[np.int64], balance: float, batch_size: int, random: np.random.Generator
+) -> Iterator[NDArray[np.int64]]:
+    """Endless batches, drawn with replacement. An image's chance goes as its class's count ** -balance."""
+    edges = np.cumsum(np.bincount(labels)[labels] ** -float(balance))
+    while True:
+        yield np.searchsorted(edges[:-1], random.random(batch_size) * edges[-1], side="right")
 
 
 class Batcher:
@@ -31,12 +39,10 @@ class Batcher:
         self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
         self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
 
-    def shuffled(
+    def augmented(
         self, pixels: Pixels, augmentations: Collection[str], random: np.random.Generator
-    ) -> Iterator[tuple[Tensor, NDArray[np.int64]]]:
-        """Endless augmented batches, each with the rows that it holds."""
-        for rows in shuffled_rows(len(pixels), self.batch_size, random):
-            yield self._normalised(augment(self._on_device(pixels[rows]), augmentations, random)), rows
+    ) -> Tensor:
+        return self._normalised(augment(self._on_device(pixels), augmentations, random))
 
     def in_order(self, pixels: Pixels) -> Iterator[Tensor]:
         for start in range(0, len(pixels), self.batch_size):

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,26 +16,19 @@ def adam(model: nn.Module, settings: TrainSettings, learning_rate: float) -> tor
     )
 
 
-def class_weights(labels: NDArray[np.int64], classes: int, power: float) -> Tensor:
-    """count ** -power, from the site's own counts. A power of 0 is plain cross-entropy."""
-    return torch.from_numpy(np.bincount(labels, minlength=classes).clip(min=1) ** -power).float()
-
-
 def train(
     model: nn.Module,
     batches: Iterable[tuple[Tensor, Tensor]],
     optimiser: torch.optim.Optimizer,
-    weight: Tensor,
     device: Device,
 ) -> float:
     """Take one step on each batch, and return the mean loss."""
     model.train()
-    weight = weight.to(device.target)
     losses = []
     for images, labels in batches:
         with device.autocast():
             logits = model(images)
-        loss = functional.cross_entropy(logits.float(), labels.to(device.target, non_blocking=True), weight)
+        loss = functional.cross_entropy(logits.float(), labels.to(device.target, non_blocking=True))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
