@@ -20,6 +20,7 @@ from iff_fcu_app.core.store import SiteRecord
 from iff_fcu_app.core.training import infer
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
+from iff_fcu_app.errors import InputError
 
 
 class SiteClient(NumPyClient):
@@ -49,11 +50,15 @@ class SiteClient(NumPyClient):
     def get_properties(self, config: Scalars) -> Scalars:
         if self.name in json.loads(str(config["gone"])):
             return {"name": self.name}  # its images may have been deleted since
+        try:
+            record = SiteRecord(digest=self.site.digest, counts=self.site.class_counts())
+        except InputError as error:
+            return {"name": self.name, "fault": str(error)}  # as a failure it would have no name yet
         return {
             "name": self.name,
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),
-            "record": SiteRecord(digest=self.site.digest, counts=self.site.class_counts()).model_dump_json(),
+            "record": record.model_dump_json(),
         }
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:

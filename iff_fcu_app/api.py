@@ -1,14 +1,14 @@
 """The commands as Python functions. With the commands and settings, this is the public interface.
 
-`conf` is a preset's name or a TOML file. `overrides` are strings such as "train.rounds=3". Bad input raises
+`conf` is a preset's name or a TOML file. `overrides` is a list such as ["train.rounds=3"]. Bad input raises
 InputError, and a job that fails raises JobError. Progress goes to stderr.
 """
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from iff_fcu_app import jobs, prediction
-from iff_fcu_app.config import UnlearnSettings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.launcher import launch
@@ -35,7 +35,7 @@ def run(
     conf: str | Path = jobs.DEFAULT_PRESET,
     *,
     out: str | Path | None = None,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Train, unlearn one site, recover, and compare with retraining. Resumes `out` if it was interrupted."""
@@ -47,7 +47,7 @@ def train(
     conf: str | Path = jobs.DEFAULT_PRESET,
     *,
     out: str | Path,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
@@ -59,35 +59,36 @@ def unlearn(
     *,
     site: str,
     method: str | None = None,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Remove a site's influence from the run's current model. `method` defaults to the run's own."""
     folder = jobs.run_folder(run)
-    settings = jobs.stored_settings(folder, overrides)
-    named = {"site": site, "method": settings.unlearn.method if method is None else method}
-    options = UnlearnSettings.model_validate(settings.table()["unlearn"] | named)
-    return summarise(
-        launch("unlearn", settings.model_copy(update={"unlearn": options}), folder, run, progress), site
-    )
+    named = {"unlearn.site": site} | ({} if method is None else {"unlearn.method": method})
+    changes = [f"{key}={json.dumps(value)}" for key, value in named.items()]
+    settings = jobs.request_settings(folder, [*changes, *overrides])
+    for key, value in named.items():
+        if (other := settings.flat()[key]) != value:
+            raise InputError(f"The override {key}={other} contradicts '{value}'. Drop the override.")
+    return summarise(launch("unlearn", settings, folder, run, progress), site)
 
 
 def predict(
     run: str | Path,
     paths: str | Path | Iterable[str | Path],
     *,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> list[Prediction]:
     """Classify image files, and the images in folders, with the run's current model."""
     folder = jobs.run_folder(run)
     settings = jobs.stored_settings(folder, overrides)
-    files = prediction.find_images([paths] if isinstance(paths, str | Path) else paths)
     with display(progress) as screen:
+        files = prediction.find_images([paths] if isinstance(paths, str | Path) else paths, screen.show)
         return prediction.classify(folder, settings, files, screen.show)
 
 
-def status(run: str | Path, *, overrides: Iterable[str] = ()) -> Summary:
+def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     """What has happened in a run folder, with the scores of the latest request."""
     folder = jobs.run_folder(run)
     jobs.stored_settings(folder, overrides)

@@ -1,6 +1,7 @@
 """The iff-fcu command."""
 
 import csv
+import errno
 import json
 import signal
 import sys
@@ -26,6 +27,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.rounds=3. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 
 
@@ -143,4 +145,4 @@ def main() -> None:
         sys.exit(2 if isinstance(error, api.InputError) else 1)
     except OSError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(2 if error.errno in BAD_PATH else 1)

@@ -1,8 +1,8 @@
 """The settings: their types, ranges and defaults. docs/settings.md describes each."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 # Named, not imported: settings are checked without loading Flower, and on sites as well as the server.
 METHODS = {
@@ -12,7 +12,6 @@ METHODS = {
     "retrain": "strategies.retrain:Retrain",
 }
 SMALL_RESNET = "small-resnet"
-MAX_POOL_BYTES = 2**30
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -121,16 +120,6 @@ class Settings(Section):
     recover: RecoverSettings = RecoverSettings()
     audit: AuditSettings = AuditSettings()
     compute: ComputeSettings = ComputeSettings()
-
-    @model_validator(mode="after")
-    def _pool_fits_one_message(self) -> Self:
-        most = MAX_POOL_BYTES // (3 * self.data.image_size**2)
-        if self.unlearn.pool_size > most:
-            raise ValueError(
-                f"unlearn.pool-size = {self.unlearn.pool_size} is over the limit of 1 GiB of images. "
-                f"At {self.data.image_size} px, use at most {most}"
-            )
-        return self
 
     def table(self) -> dict[str, Any]:
         """The settings as nested plain values, under the keys that users write."""

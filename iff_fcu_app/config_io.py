@@ -1,5 +1,6 @@
 """Reads settings from a preset or a TOML file, and applies `section.key=value` overrides."""
 
+import os
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,13 +17,18 @@ PRESETS = ("digits", "isic2018", "isic2018-cpu")
 MAX_FILE_BYTES = 2**20
 
 
+def typed_path(text: str | Path) -> Path:
+    """With ~ expanded. Path.expanduser would raise on a slip such as ~runs."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """`conf` is a preset's name or a TOML file."""
     return overridden(_read_conf(str(conf)), overrides)
 
 
 def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    for override in overrides:
         table = _merged(table, _parse_override(override))
     try:
         return Settings.model_validate(table)
@@ -33,7 +39,7 @@ def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
 def _read_conf(conf: str) -> dict[str, Any]:
     if conf in PRESETS:
         return _read_file(PRESET_FOLDER / f"{conf}.toml")
-    path = Path(conf).expanduser()
+    path = typed_path(conf)
     if not path.is_file():
         raise InputError(f"{unknown('preset', conf, PRESETS)} No settings file has that path either.")
     table = _read_file(path)
@@ -84,7 +90,7 @@ def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make data.path absolute: Flower runs the app in another folder."""
     data = table.get("data")
     if isinstance(data, dict) and isinstance(data.get("path"), str) and data["path"]:
-        data["path"] = str((folder / Path(data["path"]).expanduser()).resolve())
+        data["path"] = str((folder / typed_path(data["path"])).resolve())
     return table
 
 
@@ -99,8 +105,6 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _explain(fault: ErrorDetails) -> str:
     path = [part for part in fault["loc"] if isinstance(part, str)]
     key, reason = ".".join(path), fault["msg"].removeprefix("Value error, ")
-    if not path:
-        return f"{reason}."
     if fault["type"] == "extra_forbidden":
         siblings = [".".join([*path[:-1], name]) for name in _fields(path[:-1])]
         return unknown("setting", key, siblings)

@@ -17,7 +17,7 @@ from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.guardian import Guardian
-from iff_fcu_app.jobs import JobName, new_run_folder, plan
+from iff_fcu_app.jobs import JobName, brokers_images, new_run_folder, plan
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.resources import Resources
 from iff_fcu_app.workspace import CONNECTION, Workspace, shared_memory_bytes
@@ -34,6 +34,8 @@ def launch(
     todo = plan(job, settings, run)
     with display(progress) as screen:
         if run and not todo:
+            if settings.data.path != run.manifest().settings.data.path:
+                preflight.check(settings, todo, run, screen.show)
             screen.show(Event(kind="note", text="This has been done already. Nothing changes."))
             return run
         if run and run.busy():
@@ -49,7 +51,7 @@ def launch(
                 log.write(f"{datetime.now(UTC):%H:%M:%S} iff-fcu: {str(event) or event.kind}\n")
 
             show(Event(kind="note", text=f"Run folder: {run.path}\n{resources}"))
-            if todo.unlearn and settings.unlearn.method == "iff-fcu" and not shared_memory_bytes():
+            if todo.unlearn and brokers_images(settings) and not shared_memory_bytes():
                 warning = (
                     "/dev/shm has under 1 GiB free, so Ray may keep brokered images in /tmp while it runs."
                 )

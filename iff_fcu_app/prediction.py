@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from iff_fcu_app.config import Settings
+from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.images import is_image_file, load
@@ -21,15 +22,20 @@ class Prediction(BaseModel, frozen=True):
     probabilities: dict[str, float]  # by class, from 0 to 1
 
 
-def find_images(paths: Iterable[str | Path]) -> list[Path]:
+def find_images(paths: Iterable[str | Path], show: Callable[[Event], None]) -> list[Path]:
     """The files in the order given, and each folder's images at any depth, sorted."""
     files = []
-    for path in (Path(path).expanduser() for path in paths):
+    for path in map(typed_path, paths):
         if path.is_dir():
-            visible = (f for f in path.rglob("*") if not any(p[0] == "." for p in f.relative_to(path).parts))
-            if not (found := sorted(file for file in visible if is_image_file(file) and not file.is_dir())):
+            visible = (e for e in path.rglob("*") if not any(p[0] == "." for p in e.relative_to(path).parts))
+            entries = sorted(entry for entry in visible if entry.is_symlink() or not entry.is_dir())
+            if not (images := list(filter(is_image_file, entries))):
                 raise InputError(f"{path} holds no JPEG or PNG file. Name images, or a folder that has some.")
-            files += found
+            if others := [entry for entry in entries if not is_image_file(entry)]:
+                show(
+                    Event(kind="note", text=f"Left out, not being JPEG or PNG files: {abridged(others, 5)}.")
+                )
+            files += images
         elif path.is_file():
             files.append(path)
         else:
@@ -42,7 +48,7 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
 def classify(
     run: RunFolder, settings: Settings, files: list[Path], show: Callable[[Event], None]
 ) -> list[Prediction]:
-    if not run.origin.finished:
+    if not run.origin.finished and not run.requests():
         raise InputError(f"{run.path} has no model yet. Repeat its `iff-fcu train` command first.")
     spec, weights = run.spec(), run.current_model()
 

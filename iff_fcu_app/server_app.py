@@ -14,7 +14,7 @@ from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.events import EVENTS_VARIABLE, Event, emit, note
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, unknown
-from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, run_folder, stored_settings
+from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, request_settings, run_folder
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
 
@@ -50,7 +50,7 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
     if job == "unlearn" and not out:
         raise InputError("The job 'unlearn' needs the run folder. Give its absolute path as out.")
     if job == "unlearn" and not conf:
-        return job, stored_settings(run_folder(out), changes), run_folder(out)
+        return job, request_settings(run_folder(out), changes), run_folder(out)
     settings = load_settings(conf or DEFAULT_PRESET, changes)
     if out:
         return job, settings, run_folder(out)

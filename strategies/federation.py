@@ -30,6 +30,9 @@ class Federation:
         }
 
         present = {name: answers[name] for name in settings.sites.names if name not in gone}
+        for name, (_, answer) in present.items():
+            if "fault" in answer:
+                raise InputError(f"{name}: {answer['fault']!s}")
         self._nodes = {name: node for name, (node, _) in present.items()}
         self.sites = {
             name: SiteRecord.model_validate_json(str(answer["record"]))

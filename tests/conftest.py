@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import timm
 import torch
 from hypothesis import settings
 
@@ -35,3 +36,11 @@ def trained(origin, tmp_path):
 @pytest.fixture
 def isic(tmp_path):
     return write_isic(tmp_path / "isic")
+
+
+@pytest.fixture(scope="session")
+def imagenet():
+    try:
+        return timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    except OSError:
+        pytest.skip("needs resnet18.a1_in1k from the Hugging Face Hub")

@@ -44,6 +44,15 @@ def command(monkeypatch, capsys, tmp_path):
         (["run", "--set", "unlearn.site=site-6"], ["'site-6'", "site-1, site-2, site-3, site-4, site-5"]),
         (["run", "--set", "model.name=resnet-18"], ["'resnet-18'", "resnet18"]),
         (["run", "--set", "sites.count=500"], ["too few", "500"]),
+        (["run", "isic2018", "--set", "unlearn.pool-size=8000"], ["At 224 px, use at most 7133"]),
+        (["run", "isic2018", *flags("unlearn.pool-size=8000", "unlearn.method=fcu")], ["needs data.path"]),
+        (["run", "isic2018", "--set", "data.path=~nobody-here/a"], ["does not exist"]),
+        (["run", "isic2018", "--set", "data.path=" + "a" * 300], ["too long"]),
+        (
+            ["unlearn", "run", "--site", "site-1", "--set", "unlearn.site=site-2"],
+            ["site-2 contradicts 'site-1'"],
+        ),
+        (["status", "~runs/x"], ["is not a folder"]),
         (["run", "isic2018-cpu"], ["needs data.path"]),
         (["run", "isic2018-cpu", "--set", "data.path=nowhere"], ["nowhere does not exist"]),
         (["run", "--out", "run"], ["belongs to other settings", "sites.count = 3 (not 5)"]),
@@ -99,7 +108,8 @@ def test_status_as_json_and_as_a_table(command, trained):
 def test_predictions_equal_plain_pytorchs(command, origin, isic):
     (isic / ".thumbnails").mkdir()
     (isic / ".thumbnails" / "a.jpg").touch()
-    status, out, _ = command("predict", origin, isic)
+    status, out, err = command("predict", origin, isic)
+    assert "Left out" in err and "HAM10000_metadata.csv" in err and "thumbnails" not in err
     header, *rows = csv.reader(io.StringIO(out))
     files = sorted((isic / IMAGES).iterdir())
     assert status == 0 and header == ["path", "prediction", *"0123456789"]

@@ -37,7 +37,9 @@ def test_the_isic2018_preset_has_the_papers_values():
 
 
 def test_the_manual_lists_every_setting_and_no_other():
-    documented = re.findall(r"^\| `([a-z.-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    documented = re.findall(
+        r"^\| `(seed|[a-z]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+    )
     assert sorted(documented) == sorted([*Settings().flat(), "recover.learning-rate"])
 
 
@@ -80,11 +82,6 @@ def test_a_bad_override_names_the_value_and_the_choices(override, words):
     with pytest.raises(InputError) as caught:
         load_settings("digits", [override])
     assert all(word in str(caught.value) for word in words), caught.value
-
-
-def test_a_pool_too_large_for_one_message_is_refused():
-    with pytest.raises(InputError, match="At 224 px, use at most 7133"):
-        load_settings("isic2018", ["unlearn.pool-size=8000"])
 
 
 def test_a_windows_file_extends_a_preset_with_a_path_relative_to_itself(tmp_path):

@@ -211,3 +211,11 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
     assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
     result = run.served()[0].stage.result()
     assert result.rounds == 1 and result.details["pool_size"] == 8
+
+
+@pytest.mark.usefixtures("imagenet")
+def test_pretrained_weights_reach_the_offline_server(tmp_path):
+    overrides = ("model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1", ONE_THREAD_EACH)
+    Command(tmp_path, "train", "--out", "run", *flags(*TINY, *overrides)).finish()
+    do("train", tmp_path / "in-process", *overrides)
+    assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "in-process")

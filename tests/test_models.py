@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import timm
 
 from iff_fcu_app.core.models import describe_model, initial_weights
 from iff_fcu_app.core.store import RunFolder
@@ -8,11 +7,7 @@ from iff_fcu_app.errors import InputError
 from tests.helpers import do, tiny
 
 
-def test_a_pretrained_run_starts_from_imagenet_weights_and_unlearns_towards_them(tmp_path):
-    try:
-        imagenet = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-    except OSError:
-        pytest.skip("needs resnet18.a1_in1k from the Hugging Face Hub")
+def test_a_pretrained_run_starts_from_imagenet_weights_and_unlearns_towards_them(tmp_path, imagenet):
     grid = do("run", tmp_path, "model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1")
     (downgraded,) = [e.arrays["downgraded"] for e in grid.exchanges if e.client == "UnlearnClient"]
     assert downgraded["fc.weight"].shape == (10, 512)

@@ -11,8 +11,8 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.isic2018 import IMAGES
 from iff_fcu_app.data.sites import SimulatedSites
 from iff_fcu_app.errors import InputError, JobError
-from iff_fcu_app.jobs import new_run_folder
-from tests.helpers import TINY, do, model_bytes, snapshot, tiny
+from iff_fcu_app.jobs import new_run_folder, request_settings
+from tests.helpers import TINY, do, model_bytes, snapshot, tiny, write_isic
 
 
 def failing_at(number):
@@ -77,6 +77,48 @@ def test_an_unfinished_request_blocks_other_sites_and_may_change_its_method(orig
     for run in (trained, twin):
         do("unlearn", run, "unlearn.method=finetune")
     assert model_bytes(trained) == model_bytes(twin)
+
+
+def test_a_repeated_request_keeps_its_own_method(trained):
+    with pytest.raises(JobError):
+        do("unlearn", trained, "unlearn.method=fcu", tamper=failing_at(7))
+    methods = [
+        request_settings(RunFolder(trained), [f"unlearn.site=site-{n}"]).unlearn.method for n in (1, 2)
+    ]
+    assert methods == ["fcu", "iff-fcu"]
+    do("unlearn", trained, "unlearn.method=fcu")
+    assert api.unlearn(trained, site="site-1").rows[-1].model == "fcu"
+
+
+@pytest.mark.parametrize("lost", ["origin", "requests/0001"])
+def test_a_lost_stage_never_brings_a_removed_site_back(trained, isic, lost):
+    do("unlearn", trained)
+    do("unlearn", trained, "unlearn.site=site-2")
+    shutil.rmtree(trained / lost)
+    before = snapshot(trained)
+    for job in ("train", "run", "unlearn"):
+        with pytest.raises(InputError, match=f"{lost}/.* is missing"):
+            do(job, trained)
+    assert snapshot(trained) == before
+    assert len(api.predict(trained, isic)) == 90
+
+
+def test_earlier_models_may_be_deleted(trained):
+    do("unlearn", trained)
+    (trained / "origin" / "model.safetensors").unlink()
+    do("unlearn", trained, "unlearn.site=site-2")
+    assert [row.model for row in api.status(trained).rows] == ["origin", "iff-fcu"]
+
+
+def test_a_finished_run_does_not_answer_for_other_data(isic, tmp_path):
+    run, data = tmp_path / "run", ["data.format=isic2018", "sites.split=iid"]
+    with pytest.raises(InputError, match=r"site-1: data.path: .*nowhere does not exist"):
+        do("train", run, *data, "data.path=nowhere")
+    do("train", run, *data, f"data.path={isic}")
+    copy, other = shutil.copytree(isic, tmp_path / "copy"), write_isic(tmp_path / "other", 92)
+    assert api.train(out=run, overrides=[*TINY, *data, f"data.path={copy}"]).training.finished
+    with pytest.raises(InputError, match="are not those that"):
+        api.train(out=run, overrides=[*TINY, *data, f"data.path={other}"])
 
 
 def test_what_a_served_request_rules_out(trained):

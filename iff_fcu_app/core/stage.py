@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -49,12 +50,15 @@ class Stage:
 
     def progress(self) -> Progress | None:
         """How far the stage has come, if it has begun."""
-        if self.finished:
-            return self.result()
-        if not self._checkpoint.exists():
-            return None
-        with reading(self._checkpoint), safe_open(self._checkpoint, "numpy") as file:
-            return Progress.model_validate_json(file.metadata()["progress"])
+        if not self.finished:
+            # A running job may finish the stage, and remove the checkpoint, at this very moment.
+            with (
+                reading(self._checkpoint),
+                suppress(FileNotFoundError),
+                safe_open(self._checkpoint, "numpy") as file,
+            ):
+                return Progress.model_validate_json(file.metadata()["progress"])
+        return self.result() if self.finished else None
 
     def resume(self) -> tuple[Weights, Progress] | None:
         """The last checkpoint. History that was written after it is dropped."""

@@ -135,8 +135,12 @@ class RunFolder:
 
     def requests(self) -> list[Request]:
         """In the order of their arrival. Only the last can be unfinished."""
-        files = sorted(self.path.glob("requests/[0-9][0-9][0-9][0-9]/request.json"))
-        return [Request(read_record(file, RequestRecord), Stage(file.parent)) for file in files]
+        count = len(list(self.path.glob("requests/[0-9][0-9][0-9][0-9]/request.json")))
+        # By number, so that a request that is lost from the middle is reported.
+        folders = map(self._request_folder, range(1, count + 1))
+        return [
+            Request(read_record(folder / "request.json", RequestRecord), Stage(folder)) for folder in folders
+        ]
 
     def served(self) -> list[Request]:
         return [request for request in self.requests() if request.stage.finished]
@@ -146,12 +150,15 @@ class RunFolder:
         for request in self.requests():
             if not request.stage.finished and request.record.settings.of_request() == settings.of_request():
                 return request
-        folder = self.path / "requests" / f"{len(self.served()) + 1:04}"
+        folder = self._request_folder(len(self.served()) + 1)
         (folder / "request.json").unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
         record = RequestRecord(received=datetime.now(UTC).replace(microsecond=0), settings=settings)
         write_record(folder / "request.json", record)
         return Request(record, Stage(folder))
+
+    def _request_folder(self, number: int) -> Path:
+        return self.path / "requests" / f"{number:04}"
 
     def busy(self) -> bool:
         if not self._lock.exists():

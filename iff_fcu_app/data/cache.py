@@ -24,7 +24,9 @@ class UnreadableImages(InputError):
     def __init__(self, faults: list[str]) -> None:
         self.faults = faults
         listing = abridged(faults, 20, "\n  ")
-        super().__init__(f"Cannot read these images. Restore them, or remove their rows:\n  {listing}")
+        super().__init__(
+            f"Cannot read these images. Restore them or, for a new run, remove their rows:\n  {listing}"
+        )
 
 
 def cache_folder() -> Path:

@@ -76,7 +76,7 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
         ],
         requests=[_request_status(request) for request in requests],
         forgotten=shown.site if shown else None,
-        rows=_rows(run.origin.result(), shown) if run.origin.finished else [],
+        rows=_rows(run.origin.result(), shown) if run.origin.finished or requests else [],
     )
 
 

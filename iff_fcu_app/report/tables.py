@@ -75,4 +75,4 @@ def _state(stage: StageStatus, busy: bool) -> str:
     if stage.finished:
         return "finished"
     where = f"after round {stage.rounds_done} of {stage.rounds}"
-    return f"running, {where}" if busy else f"stopped {where}. The same command resumes it."
+    return f"running, {where}" if busy else f"stopped {where}. To resume, repeat the command on this folder."
