@@ -42,7 +42,8 @@ def _read_conf(conf: str) -> dict[str, Any]:
     path = typed_path(conf)
     if not path.is_file():
         raise InputError(f"{unknown('preset', conf, PRESETS)} No settings file has that path either.")
-    table = _read_file(path)
+    if not (table := _read_file(path)):
+        raise InputError(f"{path} holds no settings. Add some, or name a preset: {', '.join(PRESETS)}.")
     if (base := table.pop("extends", None)) is None:
         return table
     if base not in PRESETS:

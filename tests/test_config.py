@@ -93,6 +93,7 @@ def test_a_windows_file_extends_a_preset_with_a_path_relative_to_itself(tmp_path
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (b"", "holds no settings"),
         (b"[train]\nrounds = true", "not an on/off setting"),
         (b"[unlearn]\nalpha = 0,2", "line 2"),
         (b"seed = 1\nseed = 2\n", "line 2"),
@@ -100,7 +101,7 @@ def test_a_windows_file_extends_a_preset_with_a_path_relative_to_itself(tmp_path
         ("seed = 1".encode("utf-16"), "Save it as UTF-8"),
         (b"#" * (2**20 + 1), "over 1 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     (tmp_path / "bad.toml").write_bytes(content)

@@ -7,6 +7,7 @@ from iff_fcu_app.config import DataSettings, SiteSettings
 from iff_fcu_app.data.dataset import Dataset
 from iff_fcu_app.data.partition import LEFT_OUT, partition
 from iff_fcu_app.errors import InputError
+from tests.helpers import open_sites, tiny
 
 
 def dataset(groups=1500):
@@ -57,6 +58,15 @@ def test_sizes_are_equal_at_the_smallest_alpha_too():
 def test_iid_sites_match_and_equal_sized_dirichlet_sites_do_not():
     assert np.std(class_shares(deal(split="iid")[0])) < 0.01
     assert np.std(class_shares(deal(**{"equal-size": True})[0])) > 0.1
+
+
+def test_stored_runs_find_the_same_digits_at_the_same_sites():
+    """Run folders hold these digests, so the draws and the digest's recipe must never change."""
+    assert [site.digest[:12] for site in open_sites(tiny())] == [
+        "e7f7f9e6a9f0",
+        "c9b51f408efe",
+        "18f1e8c18307",
+    ]
 
 
 def test_max_images_leaves_the_rest_out():

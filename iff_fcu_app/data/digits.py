@@ -16,4 +16,5 @@ def read(settings: DataSettings) -> Dataset:
         labels=digits.target.astype(np.int64),
         groups=None,
         classes=tuple(str(name) for name in digits.target_names),
+        notes=("data.path is ignored, since data.format = 'digits'.",) if settings.path else (),
     )
