@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ import psutil
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 POLL_SECONDS = 0.2
+GUARDIAN_VARIABLE = "IFF_FCU_GUARDIAN"
 
 
 class Guardian:
@@ -63,7 +65,23 @@ class Guardian:
         _kill(self._seen)
 
 
+def end_with_guardian() -> None:
+    """For the server's process, which would go on if the launcher and the guardian were killed together."""
+
+    def watch(pid: int, scratch: str) -> None:
+        with contextlib.suppress(psutil.Error):
+            guardian = psutil.Process(pid)
+            while guardian.is_running() and guardian.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(POLL_SECONDS)
+        _clean_up(scratch)
+        os._exit(1)
+
+    if GUARDIAN_VARIABLE in os.environ:
+        threading.Thread(target=watch, args=json.loads(os.environ[GUARDIAN_VARIABLE]), daemon=True).start()
+
+
 def _guard(scratch: str) -> None:
+    os.environ[GUARDIAN_VARIABLE] = json.dumps([os.getpid(), scratch])
     launcher, programs = os.getppid(), list[subprocess.Popen[bytes]]()
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, so none is lost
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -82,12 +100,16 @@ def _guard(scratch: str) -> None:
                     )
                 )
     finally:
-        # Nothing needs a gentle end: the run folder is whole at every moment.
-        deadline = time.monotonic() + 20
-        while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-            _kill(descendants)
-            psutil.wait_procs(descendants, timeout=POLL_SECONDS)
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clean_up(scratch)
+
+
+def _clean_up(scratch: str) -> None:
+    # Nothing needs a gentle end: the run folder is whole at every moment.
+    deadline = time.monotonic() + 20
+    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        _kill(descendants)
+        psutil.wait_procs(descendants, timeout=POLL_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:

@@ -14,6 +14,7 @@ from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.events import EVENTS_VARIABLE, Event, emit, note
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, unknown
+from iff_fcu_app.guardian import end_with_guardian
 from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, request_settings, run_folder
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
@@ -23,6 +24,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    end_with_guardian()
     emit(Event(kind="started", pid=os.getpid()))
     try:
         job, settings, run = _read_run_config(context.run_config)
@@ -34,7 +36,7 @@ def main(grid: Grid, context: Context) -> None:
         emit(Event(kind="failed", text=f"{type(error).__name__}: {error}", detail=traceback.format_exc()))
         raise
     if EVENTS_VARIABLE not in os.environ:  # the launcher prints the table itself
-        note(f"\n{as_text(summarise(run))}")
+        note(f"Results\n{as_text(summarise(run))}")
     emit(Event(kind="done"))
 
 

@@ -161,6 +161,21 @@ def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resum
     assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "whole")
 
 
+def test_nothing_is_left_when_the_guardian_is_killed_too(tmp_path):
+    command = Command(tmp_path, "train", "--out", "run", *flags(*TINY, "train.rounds=10000"))
+    command.watch(until=lambda: (tmp_path / "run" / "origin" / "rounds.jsonl").exists())
+    (guardian,) = command.process.children()
+    scratch = Path(guardian.cwd()).parent
+    for stop in (psutil.Process.suspend, psutil.Process.kill):
+        stop(command.process)
+        stop(guardian)
+    try:
+        wait_until(lambda: not command.survivors() and not scratch.exists(), 60)
+    finally:
+        for process in command.survivors():
+            process.kill()
+
+
 def test_a_failed_job_exits_1(tmp_path):
     command = Command(tmp_path, "run", *flags(*TINY, "compute.timeout=0.01"))
     assert command.finish(1) == ""
