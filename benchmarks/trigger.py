@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iff_fcu_app import api, client_app
+from iff_fcu_app import api
 from iff_fcu_app.config_io import load_settings, overridden
 from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.batches import Batcher
@@ -22,7 +22,8 @@ from iff_fcu_app.core.device import Device
 from iff_fcu_app.core.models import build_model
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.training import infer
-from iff_fcu_app.data.sites import Split
+from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.sites import PreparedSites, Split
 from tests.local_grid import LocalGrid
 
 CANDIDATES = {
@@ -47,16 +48,18 @@ def poisoned(train: Split, label: int) -> Split:
 
 def main() -> None:
     settings = load_settings(sys.argv[1], sys.argv[2:])
-    sites = client_app._simulated_sites(settings.data, settings.sites)  # the very sites that the clients get
-    label = int(np.bincount(sites.dataset.labels).argmin())
-    leaving = sites.open(settings.unlearn.site)
-    leaving.splits["train"] = poisoned(leaving.train, label)
-    tests = [sites.open(name).splits["test"] for name in settings.sites.names]
-    probes = patched(np.concatenate([test.images[test.labels != label] for test in tests]))
     grid, device = LocalGrid(settings.sites.count, record=False), Device.choose(settings.compute)
+    prepared = Layout(settings.data, settings.sites, None, print).prepare(lambda *_: None).sites
+    sites = {name: prepared.open(name) for name in prepared.names}
+    label = int(np.bincount(np.concatenate([site.train.labels for site in sites.values()])).argmin())
+    leaving = sites[settings.unlearn.site or prepared.names[0]]
+    leaving.splits["train"] = poisoned(leaving.train, label)
+    PreparedSites.open = lambda self, name: sites[name]  # so that the clients get these very sites
+    tests = [site.splits["test"] for site in sites.values()]
+    probes = patched(np.concatenate([test.images[test.labels != label] for test in tests]))
 
     def report(name: str, run: RunFolder) -> None:
-        model = device.place(build_model(run.spec(), run.current_model()))
+        model = device.place(build_model(run.spec(), run.current_model()), run.spec().channels_last)
         answers = infer(model, Batcher(run.spec(), device, 64).in_order(probes), device).argmax(1).numpy()
         f1 = api.status(run.path).rows[-1].macro_f1
         print(f"{name:16} trigger {100 * np.mean(answers == label):5.1f}  macro-F1 {f1:4.1f}", flush=True)
@@ -67,7 +70,9 @@ def main() -> None:
         report("origin", origin)
         for name, override in CANDIDATES.items():
             run = RunFolder(Path(shutil.copytree(origin.path, Path(scratch) / name)))
-            carry_out("unlearn", overridden(settings.table(), [override]), run, grid)
+            carry_out(
+                "unlearn", overridden(settings.table(), [override, f"unlearn.site={leaving.name}"]), run, grid
+            )
             report(name, run)
 
 

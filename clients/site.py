@@ -16,23 +16,29 @@ from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.models import build_model, get_weights
-from iff_fcu_app.core.store import SiteRecord
+from iff_fcu_app.core.own_model import look_in
 from iff_fcu_app.core.training import infer
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
-from iff_fcu_app.errors import InputError
 
 
 class SiteClient(NumPyClient):
     """Lives for one message. `parameters` are a model's arrays, buffers included, sorted by name."""
 
     def __init__(
-        self, name: str, open_site: Callable[[], Site], briefing: Briefing, arrays: dict[str, Weights]
+        self,
+        name: str,
+        all_names: tuple[str, ...],
+        open_site: Callable[[], Site],
+        briefing: Briefing,
+        arrays: dict[str, Weights],
     ) -> None:
         self.name, self._open_site, self._spec = name, open_site, briefing.spec
+        self._all_names, self._roster = all_names, briefing.roster
         self.settings = briefing.settings
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
+        look_in(self.settings.model.path)
 
     @cached_property
     def site(self) -> Site:
@@ -48,17 +54,17 @@ class SiteClient(NumPyClient):
         return Batcher(self.spec, self.device, self.settings.train.batch_size)
 
     def get_properties(self, config: Scalars) -> Scalars:
-        if self.name in json.loads(str(config["gone"])):
-            return {"name": self.name}  # its images may have been deleted since
-        try:
-            record = SiteRecord(digest=self.site.digest, counts=self.site.class_counts())
-        except InputError as error:
-            return {"name": self.name, "fault": str(error)}  # as a failure it would have no name yet
-        return {
+        answer: Scalars = {
             "name": self.name,
+            "position": self._all_names.index(self.name),
+            "sites": len(self._all_names),
+        }
+        if self._roster and self.name in self._roster.gone:
+            return answer  # its images may have been deleted since
+        return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),
-            "record": record.model_dump_json(),
+            "record": self.site.record.model_dump_json(),
         }
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
@@ -70,7 +76,7 @@ class SiteClient(NumPyClient):
         return float(1 - total.trace() / total.sum()), int(total.sum()), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
-        return self.device.place(build_model(self.spec, parameters))
+        return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
 
     def dump(self, model: nn.Module) -> NDArrays:
         return [array for _, array in sorted(get_weights(model).items())]

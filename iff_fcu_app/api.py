@@ -11,18 +11,22 @@ from pathlib import Path
 from iff_fcu_app import jobs, prediction
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
+from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
 from iff_fcu_app.prediction import Prediction
+from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.report.summary import Row, Summary, summarise
 
 __all__ = [
     "IffFcuError",
     "InputError",
+    "Inspection",
     "JobError",
     "Prediction",
     "Row",
     "Summary",
+    "inspect",
     "predict",
     "run",
     "status",
@@ -41,6 +45,14 @@ def run(
     """Train, unlearn one site, recover, and compare with retraining. Resumes `out` if it was interrupted."""
     folder = None if out is None else jobs.run_folder(out)
     return summarise(launch("run", load_settings(conf, overrides), folder, conf, progress))
+
+
+def inspect(
+    conf: str | Path = jobs.DEFAULT_PRESET, *, overrides: Sequence[str] = (), progress: bool = True
+) -> Inspection:
+    """Decode the data into the cache, and describe it. Unreadable images are in the result, not raised."""
+    with display(progress) as screen:
+        return inspect_data(load_settings(conf, overrides), screen.show)
 
 
 def train(
@@ -65,7 +77,7 @@ def unlearn(
     """Remove a site's influence from the run's current model. `method` defaults to the run's own."""
     folder = jobs.run_folder(run)
     named = {"unlearn.site": site} | ({} if method is None else {"unlearn.method": method})
-    changes = [f"{key}={json.dumps(value)}" for key, value in named.items()]
+    changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in named.items()]
     settings = jobs.request_settings(folder, [*changes, *overrides])
     for key, value in named.items():
         if (other := settings.flat()[key]) != value:

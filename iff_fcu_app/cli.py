@@ -3,6 +3,7 @@
 import csv
 import errno
 import json
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from iff_fcu_app import __version__, api
 from iff_fcu_app.config import METHODS
 from iff_fcu_app.config_io import PRESETS
 from iff_fcu_app.jobs import DEFAULT_PRESET
+from iff_fcu_app.report.inspection import findings, inspection_page
 from iff_fcu_app.report.tables import closing_table, status_page
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -58,6 +60,19 @@ def run(
     """Train, unlearn one site, recover, and compare with retraining."""
     summary = api.run(conf, out=out, overrides=overrides or ())
     _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def inspect(conf: Conf = DEFAULT_PRESET, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Check the data and show sites by classes, without training."""
+    found = api.inspect(conf, overrides=overrides or ())
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        Console().print(inspection_page(found))
+        print(findings(found), flush=True)
+    if found.refusal:
+        raise api.InputError(found.refusal)
 
 
 @app.command()
@@ -120,12 +135,17 @@ def _print(summary: api.Summary, page: RenderableType, as_json: bool) -> None:
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "prediction", *predictions[0].probabilities])
+    writer.writerow(["path", "prediction", *map(_as_text, predictions[0].probabilities)])
     for each in predictions:
         path = str(each.path)
         # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
         path = f"./{path}" if path.startswith(FORMULA_STARTS) else path
-        writer.writerow([path, each.prediction, *(f"{p:.6f}" for p in each.probabilities.values())])
+        writer.writerow([path, _as_text(each.prediction), *(f"{p:.6f}" for p in each.probabilities.values())])
+
+
+def _as_text(name: str) -> str:
+    """A class's name, so that a spreadsheet does not run it as a formula."""
+    return f"'{name}" if name.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-][\d.]*", name) else name
 
 
 def _stop(number: int, frame: object) -> None:

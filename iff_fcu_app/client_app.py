@@ -1,19 +1,23 @@
 """Flower's entry point at a site: hands each message to the NumPyClient that it names."""
 
 import logging
+import os
 from functools import lru_cache
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from iff_fcu_app.config import DataSettings, Settings, SiteSettings
+from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import MODEL, Reply, pack_failure, pack_reply, unpack_call
 from iff_fcu_app.errors import IffFcuError, InputError
+from iff_fcu_app.roster import Roster
 
 if TYPE_CHECKING:
-    from iff_fcu_app.data.sites import SimulatedSites
+    from iff_fcu_app.data.sites import PreparedSites
 
 app = ClientApp()
 
@@ -22,7 +26,7 @@ def answer(message: Message, context: Context) -> Message:
     try:
         return pack_reply(_call_client(message, context), message)
     except IffFcuError as error:
-        return pack_failure(str(error), message)
+        return pack_failure(str(error), message, refused=isinstance(error, InputError))
     except Exception as error:
         logging.getLogger("flwr").exception("A client failed")
         return pack_failure(f"{type(error).__name__}: {error}", message)
@@ -34,10 +38,10 @@ for register in (app.query, app.train, app.evaluate):
 
 def _call_client(message: Message, context: Context) -> Reply:
     briefing, config, arrays = unpack_call(message)
-    settings = briefing.settings
-    name = _site_name(settings, context)
+    sites = _simulated_sites(context.run_id, briefing.settings.data, briefing.settings.sites, briefing.roster)
+    name = sites.name_of(context)
     client = resolve_name(briefing.client)(
-        name, lambda: _simulated_sites(settings.data, settings.sites).open(name), briefing, arrays
+        name, sites.prepared.names, lambda: sites.open(name), briefing, arrays
     )
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
@@ -50,16 +54,36 @@ def _call_client(message: Message, context: Context) -> Reply:
     return Reply(metrics, examples, dict(zip(names, parameters, strict=True)))
 
 
-def _site_name(settings: Settings, context: Context) -> str:
-    if context.node_config.get("num-partitions") != settings.sites.count:
-        raise InputError(f"This node is not one of {settings.sites.count} simulated sites (sites.count).")
-    return settings.sites.names[int(context.node_config["partition-id"])]
+class _SimulatedSites:
+    def __init__(self, prepared: "PreparedSites") -> None:
+        self.prepared = prepared
+        self.open = lru_cache(maxsize=128)(prepared.open)  # each holds a file open
+
+    def name_of(self, context: Context) -> str:
+        nodes, count = context.node_config.get("num-partitions"), len(self.prepared.names)
+        if nodes != count:
+            raise InputError(
+                f"Flower has {nodes or 'no'} simulated nodes, but there are {count} sites. "
+                f'Pass --federation-config "num-supernodes={count} client-resources-num-cpus=1" to flwr run.'
+            )
+        return self.prepared.names[int(context.node_config["partition-id"])]
 
 
 @lru_cache(maxsize=1)
-def _simulated_sites(data: DataSettings, sites: SiteSettings) -> "SimulatedSites":
-    """A Ray worker serves many messages, and reads the table for the first only."""
+def _simulated_sites(
+    run_id: int, data: DataSettings, sites: SiteSettings, roster: Roster | None
+) -> _SimulatedSites:
+    """A Ray worker serves many messages, and finds the sites for the first only."""
     # Imported late, because Flower also loads this module in the server's process.
-    from iff_fcu_app.data.sites import SimulatedSites
+    from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 
-    return SimulatedSites(data, sites)
+    if path := os.environ.get(PREPARED_VARIABLE):  # the launcher has done the work
+        return _SimulatedSites(PreparedSites.model_validate_json(Path(path).read_bytes()))
+
+    from iff_fcu_app.data.preparation import Layout
+
+    layout = Layout(data, sites, roster, lambda *_: None)
+    preparation = layout.prepare(lambda *_: None)
+    for note in layout.notes() + layout.usable(preparation):
+        events.note(note)
+    return _SimulatedSites(preparation.sites)

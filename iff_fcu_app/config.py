@@ -12,12 +12,17 @@ METHODS = {
     "retrain": "strategies.retrain:Retrain",
 }
 SMALL_RESNET = "small-resnet"
+MAX_CLASSES = MAX_SITES = 1000
+MAX_IMAGES = 10_000_000
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(gt=0, le=10)]
 Steps = Annotated[int, Field(ge=1, le=1_000_000)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Column = Annotated[str, Field(min_length=1)]
+Mean = Annotated[float, Field(ge=-1000, le=1000)]
+Deviation = Annotated[float, Field(gt=0, le=1000)]
 Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
 
 
@@ -26,6 +31,7 @@ class Section(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
+        coerce_numbers_to_str=True,  # sites and classes may be called 1 and 2
         alias_generator=lambda name: name.replace("_", "-"),
     )
 
@@ -38,32 +44,74 @@ class Section(BaseModel):
         return value
 
 
+class DicomRules(BaseModel, frozen=True):
+    """How a DICOM file's values become grey levels. A model keeps its own, for `predict`."""
+
+    scaling: Literal["window", "min-max"] = "window"
+    window_level: float = 40
+    window_width: float = 80
+    repair_rsna: bool = False
+
+
 class DataSettings(Section):
-    format: Literal["digits", "isic2018"] = "digits"
+    format: Literal["digits", "isic2018", "rsna-ich", "folder", "table", "medmnist"] = "digits"
     path: str = ""
+    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
+    dicom_scaling: Literal["window", "min-max"] = "window"
+    window_level: float = Field(default=40, ge=-100_000, le=100_000)
+    window_width: float = Field(default=80, ge=1, le=100_000)
     keep_groups: bool = True
     validation_share: float = Field(default=0.1, gt=0, le=0.4)
     test_share: float = Field(default=0.2, gt=0, le=0.5)
-    max_images: int = Field(default=0, ge=0, le=10_000_000)
+    max_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
+    per_class: int = Field(default=0, ge=0, le=MAX_IMAGES)
+    skip_unreadable: bool = False
+    path_column: Column = "path"
+    label_column: Column = "label"
+    site_column: Column = "site"
+    group_column: Column = "group"
+    split_column: Column = "split"
+
+    @field_validator("classes")
+    @classmethod
+    def _each_class_once(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(classes)) < len(classes):
+            raise ValueError("name each class once")
+        return classes
+
+    @property
+    def dicom(self) -> DicomRules:
+        return DicomRules(
+            scaling=self.dicom_scaling,
+            window_level=self.window_level,
+            window_width=self.window_width,
+            repair_rsna=self.format == "rsna-ich",
+        )
 
 
 class SiteSettings(Section):
-    count: int = Field(default=5, ge=2, le=1000)
-    split: Literal["dirichlet", "iid"] = "dirichlet"
+    count: int = Field(default=5, ge=2, le=MAX_SITES)
+    split: Literal["dirichlet", "iid", "column"] = "dirichlet"
     alpha: float = Field(default=1.0, ge=0.01, le=1e6)
     equal_size: bool = False
-    min_size: int = Field(default=10, ge=1, le=10_000_000)
+    min_size: int = Field(default=10, ge=1, le=MAX_IMAGES)
     seed: Seed = 0
 
     @property
-    def names(self) -> list[str]:
-        return [f"site-{number}" for number in range(1, self.count + 1)]
+    def generated_names(self) -> tuple[str, ...]:
+        """Empty when the data names its sites."""
+        return () if self.split == "column" else tuple(f"site-{n}" for n in range(1, self.count + 1))
 
 
 class ModelSettings(Section):
     name: str = SMALL_RESNET
+    path: str = ""
     pretrained: bool = False
+    checkpoint: str = ""
+    downgraded: str = ""
+    mean: tuple[Mean, Mean, Mean] | None = None
+    std: tuple[Deviation, Deviation, Deviation] | None = None
 
 
 class TrainSettings(Section):
@@ -80,7 +128,7 @@ class TrainSettings(Section):
 
 
 class UnlearnSettings(Section):
-    site: str = "site-1"
+    site: str = ""  # the first
     method: str = "iff-fcu"
     steps: Steps = 100
     learning_rate: Rate = 3e-4
@@ -92,6 +140,7 @@ class UnlearnSettings(Section):
     fgmp: Literal["paper", "released"] = "paper"
     fgmp_ratio: Share = 0.7
     fgmp_every: Steps = 10
+    accept_changed_data: bool = False
 
 
 class RecoverSettings(Section):
@@ -131,10 +180,26 @@ class Settings(Section):
             f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()
         }
 
+    @property
+    def origin_rounds(self) -> int:
+        """A checkpoint from elsewhere is Origin as it stands."""
+        return 0 if self.model.checkpoint else self.train.rounds
+
     def of_training(self) -> dict[str, Any]:
-        """What a run folder is bound to. The data may move: its digest is checked instead of its path."""
-        sections = ("seed", "data.", "sites.", "model.", "train.")
-        return {k: v for k, v in self.flat().items() if k.startswith(sections) and k != "data.path"}
+        """What a run folder is bound to. Where files lie may change: their digests are checked instead."""
+        free = {"data.path", "model.path"}
+        if self.sites.split == "column":
+            free |= {"sites.count", "sites.alpha", "sites.equal-size", "sites.min-size"}
+        return {
+            key: value
+            for key, value in self.flat().items()
+            if key.startswith(("seed", "data.", "sites.", "model.", "train."))
+            and key not in free
+            and not key.endswith("-column")
+        }
 
     def of_request(self) -> dict[str, Any]:
-        return {k: v for k, v in self.flat().items() if k.startswith(("unlearn.", "recover."))}
+        """What decides a request's model."""
+        chosen = {k: v for k, v in self.flat().items() if k.startswith(("unlearn.", "recover."))}
+        del chosen["unlearn.accept-changed-data"]
+        return chosen

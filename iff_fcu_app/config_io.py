@@ -1,6 +1,7 @@
 """Reads settings from a preset or a TOML file, and applies `section.key=value` overrides."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,8 +14,9 @@ from iff_fcu_app.config import Section, Settings
 from iff_fcu_app.errors import InputError, unknown
 
 PRESET_FOLDER = Path(__file__).resolve().parent.parent / "conf"
-PRESETS = ("digits", "isic2018", "isic2018-cpu")
+PRESETS = ("digits", "isic2018", "isic2018-cpu", "rsna-ich", "rsna-ich-cpu")
 MAX_FILE_BYTES = 2**20
+PATH_KEYS = {"data": ("path",), "model": ("path", "checkpoint", "downgraded")}
 
 
 def typed_path(text: str | Path) -> Path:
@@ -31,7 +33,7 @@ def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
     for override in overrides:
         table = _merged(table, _parse_override(override))
     try:
-        return Settings.model_validate(table)
+        return Settings.model_validate(_with_model_path(table, Path.cwd()))
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault) for fault in error.errors())) from None
 
@@ -65,7 +67,8 @@ def _read_file(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text needs straight quotes, a path with backslashes needs "
             "single ones, and decimals need a point."
         ) from None
-    return _anchored(table, path.absolute().parent)
+    folder = path.absolute().parent
+    return _with_model_path(_anchored(table, folder), folder)
 
 
 def _parse_override(override: str) -> dict[str, Any]:
@@ -88,10 +91,27 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make data.path absolute: Flower runs the app in another folder."""
-    data = table.get("data")
-    if isinstance(data, dict) and isinstance(data.get("path"), str) and data["path"]:
-        data["path"] = str((folder / typed_path(data["path"])).resolve())
+    """Make paths absolute: Flower runs the app in another folder."""
+    for name, keys in PATH_KEYS.items():
+        section = table.get(name)
+        for key in keys:
+            if isinstance(section, dict) and isinstance(text := section.get(key), str) and text:
+                if re.search("[\\0-\\x1f\\ud800-\\udfff]", text):
+                    raise InputError(
+                        f"{name}.{key} = {text!r} holds a control character. "
+                        "Write the path with forward slashes, or in single quotes."
+                    )
+                path = folder / typed_path(text.replace("\\", "/"))
+                # A linked table keeps its place, since its rows are relative to that.
+                section[key] = os.path.normpath(Path(os.path.realpath(path.parent)) / path.name)
+    return table
+
+
+def _with_model_path(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A user's module is looked for where it was named, unless model.path says otherwise."""
+    model = table.get("model")
+    if isinstance(model, dict) and ":" in str(model.get("name")) and not model.get("path"):
+        model["path"] = os.path.realpath(folder)
     return table
 
 
@@ -113,9 +133,11 @@ def _explain(fault: ErrorDetails) -> str:
         return f"'{key}' is a section, not a setting. Its keys are: {', '.join(_fields(path))}."
     if fault["type"] == "tuple_type":
         reason = "write a list in square brackets, with commas"
+    if fault["type"] == "missing":
+        reason = "the list is too short"
     if fault["type"].startswith(("greater_than", "less_than")) and len(path) == len(fault["loc"]):
         reason = _valid_range(path) or reason
-    return f"{key} = {fault['input']!r} is not valid: {reason[0].lower()}{reason[1:]}."
+    return f"{key} = {fault['input']!r:.200} is not valid: {reason[0].lower()}{reason[1:]}."
 
 
 def _fields(section: list[str]) -> dict[str, Any]:

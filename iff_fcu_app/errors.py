@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 class IffFcuError(Exception):
     """The base of both kinds. The text names the cause and the remedy."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(printable(text))
+
 
 class InputError(IffFcuError):
     """A setting, file or folder is wrong. Exit status 2."""
@@ -19,11 +22,17 @@ class JobError(IffFcuError):
 def unknown(kind: str, value: object, choices: Iterable[str]) -> str:
     """Say that `value` is none of `choices`, and point to the nearest."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(str(value).lower(), choices, n=1, cutoff=0.84)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    lowered = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(value).lower(), lowered, n=1, cutoff=0.84)
+    hint = f" Did you mean '{lowered[nearest[0]]}'?" if nearest else ""
     return f"Unknown {kind} '{value}'.{hint} Choose from: {abridged(choices, 30)}."
 
 
 def abridged(items: Sequence[object], most: int = 10, separator: str = ", ") -> str:
     shown = separator.join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+
+
+def printable(text: str) -> str:
+    """With escapes for what a terminal would act on, or JSON cannot hold, as in a file's name."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)

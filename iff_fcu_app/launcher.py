@@ -15,11 +15,12 @@ from iff_fcu_app import preflight
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.guardian import Guardian
 from iff_fcu_app.jobs import JobName, brokers_images, new_run_folder, plan
 from iff_fcu_app.report.progress import display
-from iff_fcu_app.resources import Resources
+from iff_fcu_app.resources import Resources, usable_gpus
 from iff_fcu_app.workspace import CONNECTION, Workspace, shared_memory_bytes
 
 START_SECONDS = 300
@@ -35,16 +36,24 @@ def launch(
     with display(progress) as screen:
         if run and not todo:
             if settings.data.path != run.manifest().settings.data.path:
-                preflight.check(settings, todo, run, screen.show)
+                preflight.check(job, settings, todo, run, screen.show)
             screen.show(Event(kind="note", text="This has been done already. Nothing changes."))
             return run
         if run and run.busy():
             raise run.busy_error()
-        resources = Resources.of_machine(settings)
-        preflight.check(settings, todo, run, screen.show)
+        usable_gpus(settings.compute)  # a missing GPU is told before the images are decoded
+        notes: list[Event] = []
+
+        def show_and_keep(event: Event) -> None:
+            screen.show(event)
+            notes.extend([event] if event.kind == "note" else [])
+
+        sites = preflight.check(job, settings, todo, run, show_and_keep)
+        resources = Resources.of_machine(settings.compute, len(sites.names))
         run = run or new_run_folder(conf)
 
         with _open_log(run, job) as log:
+            log.writelines(f"{note}\n" for note in notes)
 
             def show(event: Event) -> None:
                 screen.show(event)
@@ -57,7 +66,7 @@ def launch(
                 )
                 show(Event(kind="note", text=warning))
             try:
-                _run_on_flower(job, settings, run, resources, log, show)
+                _run_on_flower(job, settings, sites, run, resources, log, show)
             except JobError as error:
                 raise JobError(f"{error}\nThe log is {log.name}") from None
             except (KeyboardInterrupt, SystemExit):
@@ -79,6 +88,7 @@ def _open_log(run: RunFolder, job: JobName) -> IO[str]:
 def _run_on_flower(
     job: JobName,
     settings: Settings,
+    sites: PreparedSites,
     run: RunFolder,
     resources: Resources,
     log: IO[str],
@@ -87,7 +97,7 @@ def _run_on_flower(
     with ExitStack() as stack:
         workspace, port = Workspace(), _free_port()
         stack.callback(workspace.remove)
-        workspace.fill(job, settings, run.path, port)
+        workspace.fill(job, settings, sites, run.path, port)
         guardian = Guardian(workspace.path, workspace.app, workspace.environment(resources.threads), log)
         stack.callback(guardian.close)
 

@@ -1,18 +1,19 @@
 """Classifies image files with a run's current model."""
 
+import sys
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.data.images import is_image_file, load
+from iff_fcu_app.data.files import FORMATS, left_out, walk
+from iff_fcu_app.data.images import decode_all
 from iff_fcu_app.errors import InputError, abridged
 
 
@@ -27,14 +28,11 @@ def find_images(paths: Iterable[str | Path], show: Callable[[Event], None]) -> l
     files = []
     for path in map(typed_path, paths):
         if path.is_dir():
-            visible = (e for e in path.rglob("*") if not any(p[0] == "." for p in e.relative_to(path).parts))
-            entries = sorted(entry for entry in visible if entry.is_symlink() or not entry.is_dir())
-            if not (images := list(filter(is_image_file, entries))):
-                raise InputError(f"{path} holds no JPEG or PNG file. Name images, or a folder that has some.")
-            if others := [entry for entry in entries if not is_image_file(entry)]:
-                show(
-                    Event(kind="note", text=f"Left out, not being JPEG or PNG files: {abridged(others, 5)}.")
-                )
+            images, others = walk(path)
+            if not images:
+                raise InputError(f"{path} holds no {FORMATS} file. Name images, or a folder that has some.")
+            for note in left_out(others, f"not being {FORMATS} files"):
+                show(Event(kind="note", text=note))
             files += images
         elif path.is_file():
             files.append(path)
@@ -55,32 +53,26 @@ def classify(
     from iff_fcu_app.core.batches import Batcher
     from iff_fcu_app.core.device import Device
     from iff_fcu_app.core.models import build_model
+    from iff_fcu_app.core.own_model import look_in
     from iff_fcu_app.core.training import infer
 
     # Always fp32, so that plain PyTorch gives the same probabilities.
     device = Device.choose(settings.compute.model_copy(update={"precision": "fp32"}))
-    model, batcher = (
-        device.place(build_model(spec, weights)),
-        Batcher(spec, device, settings.train.batch_size),
-    )
-    faults: list[str] = []
+    look_in(settings.model.path)
+    model = device.place(build_model(spec, weights), spec.channels_last)
+    batcher = Batcher(spec, device, settings.train.batch_size)
 
-    def decode(file: Path) -> NDArray[np.uint8] | None:
-        try:
-            return load(file, spec.image_size)[0]
-        except InputError as error:
-            faults.append(str(error))
-            return None
-
-    probabilities = []
-    with ThreadPoolExecutor() as pool:
-        for start in range(0, len(files), batcher.batch_size):
-            images = list(pool.map(decode, files[start : start + batcher.batch_size]))
-            if not faults:  # after a fault, go on only to name the others
-                probabilities += infer(model, batcher.in_order(np.array(images)), device).softmax(1).tolist()
-            show(Event(kind="progress", text="Predicting", done=start + len(images), total=len(files)))
+    probabilities, faults, done = [], list[str](), 0
+    for results in decode_all(files, spec.image_size, spec.dicom):
+        faults += [f"{files[row]}: {each}" for row, each in enumerate(results, done) if isinstance(each, str)]
+        if not faults:  # after a fault, go on only to name the others
+            images = np.array([each.pixels for each in results if not isinstance(each, str)])
+            with redirect_stdout(sys.stderr):  # a user's model may print
+                probabilities += infer(model, batcher.in_order(images), device).softmax(1).tolist()
+        done += len(results)
+        show(Event(kind="progress", text="Predicting", done=done, total=len(files)))
     if faults:
-        listing = abridged(sorted(faults), 20, "\n  ")
+        listing = abridged(faults, 50, "\n  ")
         raise InputError(f"Cannot read these images. Restore them, or leave them out:\n  {listing}")
     return [
         Prediction(

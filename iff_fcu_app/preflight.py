@@ -2,55 +2,42 @@
 
 from collections.abc import Callable, Sequence
 
-from iff_fcu_app.config import SMALL_RESNET, Settings
-from iff_fcu_app.core.events import Event
-from iff_fcu_app.core.store import RunFolder, SiteRecord
-from iff_fcu_app.data.cache import UnreadableImages
-from iff_fcu_app.data.sites import SimulatedSites
-from iff_fcu_app.jobs import Plan, check_same_data
+from iff_fcu_app.config import SMALL_RESNET, ModelSettings, Settings
+from iff_fcu_app.core.events import Event, as_progress
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.sites import PreparedSites
+from iff_fcu_app.jobs import JobName, Plan, changed_sites, with_leaving_site
 
 
-def check(settings: Settings, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]) -> None:
-    sites = SimulatedSites(settings.data, settings.sites)
-    if todo.train or todo.retrain:
-        _check_model(settings, sites.dataset.classes)
-    for note in sites.dataset.notes:
+def check(
+    job: JobName, settings: Settings, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
+) -> PreparedSites:
+    layout = Layout(settings.data, settings.sites, todo.roster, as_progress(show))
+    with_leaving_site(job, settings, layout.names)
+    _check_model(settings, layout.classes, todo, run)
+    for note in layout.notes():
         show(Event(kind="note", text=note))
-    records = _open_all(sites, [name for name in settings.sites.names if name not in todo.gone], show)
+    preparation = layout.prepare(as_progress(show))
+    for note in layout.usable(preparation):
+        show(Event(kind="note", text=note))
     if run:
-        check_same_data(run, records)
+        changed_sites(run, settings, preparation.sites.records)
+    return preparation.sites
 
 
-def _check_model(settings: Settings, classes: Sequence[str]) -> None:
+def _check_model(settings: Settings, classes: Sequence[str], todo: Plan, run: RunFolder | None) -> None:
     """Pretrained weights are downloaded here, since Flower's processes run offline."""
-    if settings.model.name != SMALL_RESNET or settings.model.pretrained:
-        from iff_fcu_app.core.models import describe_model, initial_weights
+    needed = todo.train or todo.retrain or (todo.unlearn and ":" in settings.model.name)
+    if not needed or settings.model == ModelSettings(name=SMALL_RESNET):  # which spares PyTorch's import
+        return
+    from iff_fcu_app.core.models import build_model, describe_model, initial_weights
+    from iff_fcu_app.core.starting_weights import starting_weights
 
-        initial_weights(describe_model(settings, classes), pretrained=settings.model.pretrained, seed=0)
-
-
-def _open_all(
-    sites: SimulatedSites, names: list[str], show: Callable[[Event], None]
-) -> dict[str, SiteRecord]:
-    total, done = sum(sites.size(name) for name in names), 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        show(Event(kind="progress", text="Decoding images", done=done, total=total))
-
-    records, faults = {}, []
-    for name in names:
-        before = done
-        try:
-            site = sites.open(name, advance)
-            records[name] = SiteRecord(digest=site.digest, counts=site.class_counts())
-        except UnreadableImages as error:
-            faults += error.faults
-        if done == before:  # it was cached
-            total -= sites.size(name)
-    if faults:
-        raise UnreadableImages(sorted(faults))
-    if 0 < done == total:
-        advance(0)
-    return records
+    spec = describe_model(settings, classes)
+    if run and run.origin.progress():
+        build_model(spec, run.initial_weights())  # the user's module may have changed since
+        if todo.retrain:
+            initial_weights(spec, pretrained=settings.model.pretrained, seed=0)
+    else:
+        starting_weights(spec, settings)

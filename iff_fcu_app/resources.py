@@ -6,7 +6,7 @@ from pathlib import Path
 
 import joblib
 
-from iff_fcu_app.config import ComputeSettings, Settings
+from iff_fcu_app.config import ComputeSettings
 
 # NVIDIA, AMD and WSL. Without any of them, PyTorch's import would take seconds to say "no GPU".
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -20,14 +20,13 @@ class Resources:
     gpus: int
 
     @classmethod
-    def of_machine(cls, settings: Settings) -> "Resources":
+    def of_machine(cls, compute: ComputeSettings, sites: int) -> "Resources":
         # joblib, unlike os, honours a container's quota and the CPU affinity.
-        return cls.fit(settings, cores=joblib.cpu_count(), gpus=_usable_gpus(settings.compute))
+        return cls.fit(compute, sites, cores=joblib.cpu_count(), gpus=usable_gpus(compute))
 
     @classmethod
-    def fit(cls, settings: Settings, *, cores: int, gpus: int) -> "Resources":
-        sites = settings.sites.count
-        workers = settings.compute.workers or min(gpus or cores, sites)
+    def fit(cls, compute: ComputeSettings, sites: int, *, cores: int, gpus: int) -> "Resources":
+        workers = compute.workers or min(gpus or cores, sites)
         return cls(sites, min(workers, sites), max(1, cores // workers), gpus)
 
     def federation_config(self) -> str:
@@ -43,7 +42,7 @@ class Resources:
         return f"Ray workers: {self.workers}. Threads of each: {self.threads}. GPUs: {self.gpus}."
 
 
-def _usable_gpus(compute: ComputeSettings) -> int:
+def usable_gpus(compute: ComputeSettings) -> int:
     if compute.device == "cpu":
         return 0
     if compute.device == "auto" and not any(Path(file).exists() for file in GPU_DEVICE_FILES):

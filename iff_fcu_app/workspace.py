@@ -16,6 +16,7 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import PRESET_FOLDER
 from iff_fcu_app.core.events import EVENTS_VARIABLE
 from iff_fcu_app.data.cache import CACHE_VARIABLE, cache_folder
+from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 
 # A wheel has no pyproject.toml, so its [tool.flwr.app] is repeated here. A test keeps the two equal.
 FLOWER_APP: dict[str, Any] = {
@@ -51,8 +52,9 @@ class Workspace:
         self.app = self.path / "app"
         self.events = self.path / "events.jsonl"
         self.run_config = self.path / "run-config.toml"
+        self._sites = self.path / "sites.json"
 
-    def fill(self, job: str, settings: Settings, out: Path, port: int) -> None:
+    def fill(self, job: str, settings: Settings, sites: PreparedSites, out: Path, port: int) -> None:
         installed = PRESET_FOLDER.parent
         for pattern in FLOWER_APP["fab-include"]:
             for file in installed.glob(pattern.lstrip("/")):
@@ -80,6 +82,7 @@ class Workspace:
             self._write(path, tomli_w.dumps(table))
         # Ray asks the cloud providers' metadata servers where it runs, unless HOME has this file.
         self._write(self.path / "ray_bootstrap_config.yaml", "{}")
+        self._write(self._sites, sites.model_dump_json())
         self.events.touch()
 
     def environment(self, threads: int) -> dict[str, str]:
@@ -95,6 +98,7 @@ class Workspace:
             "FLWR_HOME": self.path / "flwr",
             "RAY_TMPDIR": self.path,
             EVENTS_VARIABLE: self.events,
+            PREPARED_VARIABLE: self._sites,
             # What would otherwise be looked for under the new HOME.
             CACHE_VARIABLE: cache_folder(),
             "HF_HOME": Path(os.environ.get("HF_HOME") or user_cache / "huggingface").expanduser().absolute(),

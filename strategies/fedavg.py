@@ -29,7 +29,7 @@ class FedAvg(Strategy):
     def __init__(self, federation: Federation, settings: Settings) -> None:
         self.federation, self.settings = federation, settings
         self.sites = list(federation.sites)  # those that train
-        self.rounds = settings.train.rounds
+        self.rounds = settings.origin_rounds
         self.learning_rate = settings.train.learning_rate
         self.phase = "train"  # keeps this stage's randomness apart from the others'
         self.title = "Training"

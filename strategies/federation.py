@@ -2,37 +2,29 @@
 
 import json
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from iff_fcu_app.config import Settings
-from iff_fcu_app.core.messages import Briefing, Kind, Reply, Scalars, pack_call, unpack_reply
+from iff_fcu_app.core.messages import REFUSED, Briefing, Kind, Reply, Scalars, pack_call, unpack_reply
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.store import SiteRecord
 from iff_fcu_app.errors import InputError, JobError, abridged
+from iff_fcu_app.roster import Roster, SiteRecord
 
 SITE_CLIENT = "clients.site:SiteClient"
-NODE_WAIT_SECONDS = 10
+NODE_WAIT_SECONDS = 30
 
 
 class Federation:
-    def __init__(self, grid: Grid, settings: Settings, gone: Collection[str] = ()) -> None:
-        """Ask every node who it is. The sites that are `gone` give their name, and get no further message."""
-        self.grid, self.settings = grid, settings
+    def __init__(self, grid: Grid, settings: Settings, roster: Roster | None = None) -> None:
+        """Ask every node who it is. The sites that are gone give their name, and get no further message."""
+        self.grid, self.settings, self._roster = grid, settings, roster
         self.spec: ModelSpec | None = None
-        self._nodes = {f"node {node}": node for node in self._wait_for_nodes()}
-        config: Scalars = {"gone": json.dumps(list(gone))}
-        replies = self.exchange([self.message(node, "query", SITE_CLIENT, config) for node in self._nodes])
-        answers = {
-            reply.metrics["name"]: (self._nodes[node], reply.metrics) for node, reply in replies.items()
-        }
-
-        present = {name: answers[name] for name in settings.sites.names if name not in gone}
-        for name, (_, answer) in present.items():
-            if "fault" in answer:
-                raise InputError(f"{name}: {answer['fault']!s}")
+        answers = sorted(self._call_the_roll().items(), key=lambda item: int(item[1]["position"]))
+        self.names = tuple(str(answer["name"]) for _, answer in answers)
+        present = {str(answer["name"]): (node, answer) for node, answer in answers if "record" in answer}
         self._nodes = {name: node for name, (node, _) in present.items()}
         self.sites = {
             name: SiteRecord.model_validate_json(str(answer["record"]))
@@ -43,7 +35,7 @@ class Federation:
         self.classes = tuple(json.loads(str(first["classes"])))
 
     def message(self, site: str, kind: Kind, client: str, config: Scalars, **arrays: ArrayRecord) -> Message:
-        briefing = Briefing(client=client, settings=self.settings, spec=self.spec)
+        briefing = Briefing(client=client, settings=self.settings, spec=self.spec, roster=self._roster)
         return pack_call(self._nodes[site], kind, briefing, config, arrays)
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
@@ -70,13 +62,27 @@ class Federation:
             self.send(messages), [names[message.metadata.dst_node_id] for message in messages]
         )
 
-    def _wait_for_nodes(self) -> list[int]:
-        count, deadline = self.settings.sites.count, time.monotonic() + NODE_WAIT_SECONDS
-        while len(nodes := list(self.grid.get_node_ids())) < count and time.monotonic() < deadline:
+    def _call_the_roll(self) -> dict[int, Scalars]:
+        """Each node's answer. Where the data names the sites, only an answer tells how many there are."""
+        answers: dict[int, Scalars] = {}
+        count = 1
+        while len(answers) < count:
+            self._nodes = {
+                f"node {node}": node for node in self._wait_for_nodes(count) if node not in answers
+            }
+            replies = list(self.send([self.message(node, "query", SITE_CLIENT, {}) for node in self._nodes]))
+            if refusals := {r.error.reason for r in replies if r.has_error() and r.error.code == REFUSED}:
+                raise InputError(abridged(sorted(map(str, refusals)), 5, "\n"))
+            for node, reply in self.collect(replies, self._nodes).items():
+                answers[self._nodes[node]], count = reply.metrics, int(reply.metrics["sites"])
+        return answers
+
+    def _wait_for_nodes(self, count: int) -> list[int]:
+        deadline = time.monotonic() + NODE_WAIT_SECONDS
+        while len(nodes := list(self.grid.get_node_ids())) < count:
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"Only {len(nodes)} of Flower's nodes came up within {NODE_WAIT_SECONDS} seconds."
+                )
             time.sleep(0.05)
-        if len(nodes) != count:
-            raise InputError(
-                f"Flower has {len(nodes)} nodes, but sites.count = {count}. "
-                f'Pass --federation-config "num-supernodes={count} client-resources-num-cpus=1" to flwr run.'
-            )
         return nodes

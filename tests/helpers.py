@@ -9,11 +9,12 @@ from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.isic2018 import CLASSES, IMAGES, TRUTH
-from iff_fcu_app.data.sites import SimulatedSites
+from iff_fcu_app.data.preparation import Layout
 from tests.local_grid import LocalGrid
 
 ROOT = Path(__file__).resolve().parent.parent
-ISIC = ROOT.parent / "shared" / "data" / "isic2018"
+SHARED = ROOT.parent / "shared" / "data"
+ISIC = SHARED / "isic2018"
 needs_isic = pytest.mark.skipif(not ISIC.is_dir(), reason="needs ISIC2018 in ../shared/data/isic2018")
 
 TINY = (
@@ -42,17 +43,25 @@ def flags(*overrides):
     return [f"--set={override}" for override in overrides]
 
 
-def do(job, folder, *overrides, tamper=None):
+def do(job, folder, *overrides, tamper=None, nodes=None):
     """Carry out a job with the tiny settings, in this process. Returns the grid, for its record."""
     settings = tiny(*overrides)
-    grid = LocalGrid(settings.sites.count, tamper)
+    grid = LocalGrid(nodes or settings.sites.count, tamper)
     carry_out(job, settings, RunFolder(folder), grid)
     return grid
 
 
+def quiet(task, done, total):
+    pass
+
+
+def lay_out(settings):
+    return Layout(settings.data, settings.sites, None, quiet)
+
+
 def open_sites(settings):
-    sites = SimulatedSites(settings.data, settings.sites)
-    return [sites.open(name) for name in settings.sites.names]
+    sites = lay_out(settings).prepare(quiet).sites
+    return [sites.open(name) for name in sites.names]
 
 
 def model_bytes(folder):

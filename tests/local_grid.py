@@ -1,12 +1,15 @@
 """A Flower Grid whose nodes run the real ClientApp in this process, and which keeps a record."""
 
 from dataclasses import dataclass
+from itertools import count as count_up
 
 from flwr.app import Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from iff_fcu_app.client_app import app
 from iff_fcu_app.core.messages import unpack_call
+
+RUN_IDS = count_up(1)
 
 
 @dataclass
@@ -31,6 +34,7 @@ class LocalGrid:
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
         # Node ids fall as site numbers rise, so that an order by id would be the wrong one.
         self.partitions = {9000 - 7 * partition: partition for partition in range(count)}
+        self.run_id = next(RUN_IDS)
         self.tamper, self.record, self.exchanges = tamper, record, []
 
     def get_node_ids(self):
@@ -44,7 +48,7 @@ class LocalGrid:
         node = call.metadata.dst_node_id
         partition = self.partitions[node]
         node_config = {"partition-id": partition, "num-partitions": len(self.partitions)}
-        reply = app(call, Context(1, node, node_config, RecordDict(), {}))
+        reply = app(call, Context(self.run_id, node, node_config, RecordDict(), {}))
         client = unpack_call(call)[0].client.partition(":")[2]
         exchange = Exchange(f"site-{partition + 1}", client, call, reply)
         if self.record:

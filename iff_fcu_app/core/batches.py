@@ -1,4 +1,4 @@
-"""From a uint8 array to normalised, channels-last batches on the device."""
+"""From a uint8 array to normalised batches on the device."""
 
 from collections.abc import Collection, Iterator
 
@@ -36,6 +36,7 @@ def balanced_rows(
 class Batcher:
     def __init__(self, spec: ModelSpec, device: Device, batch_size: int) -> None:
         self.device, self.batch_size = device, batch_size
+        self._layout = torch.channels_last if spec.channels_last else torch.contiguous_format
         self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
         self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
 
@@ -53,4 +54,4 @@ class Batcher:
         return torch.from_numpy(pixels).to(self.device.target, non_blocking=True).permute(0, 3, 1, 2) / 255
 
     def _normalised(self, images: Tensor) -> Tensor:
-        return ((images - self._mean) / self._std).contiguous(memory_format=torch.channels_last)
+        return ((images - self._mean) / self._std).contiguous(memory_format=self._layout)

@@ -27,10 +27,10 @@ class Device:
         bf16 = native if compute.precision == "auto" else compute.precision == "bf16"
         return cls(torch.device("cuda" if cuda else "cpu"), bf16)
 
-    def place(self, model: nn.Module) -> nn.Module:
+    def place(self, model: nn.Module, channels_last: bool) -> nn.Module:
         # As model.to(memory_format=...), which fails on models that have 5-D tensors.
         for parameter in model.to(self.target).parameters():
-            if parameter.ndim == 4:
+            if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return model
 

@@ -2,10 +2,13 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
+
+from iff_fcu_app.errors import printable
 
 EVENTS_VARIABLE = "IFF_FCU_EVENTS"
 
@@ -18,6 +21,11 @@ class Event(BaseModel, frozen=True):
     total: int = 0
     pid: int = 0
 
+    @field_validator("text", "detail", mode="before")
+    @classmethod
+    def _as_text(cls, text: str) -> str:
+        return printable(text)  # it may quote a file's name
+
     def __str__(self) -> str:
         count = f" {self.done:,}/{self.total:,}" if self.kind == "progress" else ""
         return f"{self.text}{count}  {self.detail}".strip()
@@ -29,6 +37,10 @@ def emit(event: Event) -> None:
             file.write(event.model_dump_json() + "\n")
     elif event.text:
         logging.getLogger("flwr").info("%s", event)
+
+
+def as_progress(show: Callable[[Event], None]) -> Callable[[str, int, int], None]:
+    return lambda task, done, total: show(Event(kind="progress", text=task, done=done, total=total))
 
 
 def note(text: str) -> None:

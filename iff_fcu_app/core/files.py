@@ -1,5 +1,6 @@
 """Reads and writes the run folder's files. A reader finds the old file or the new one, whole."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,11 @@ def write_record(path: Path, record: BaseModel) -> None:
 
 def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
     write_bytes(path, safetensors.numpy.save(weights, metadata))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

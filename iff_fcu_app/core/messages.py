@@ -10,11 +10,13 @@ from pydantic import BaseModel
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.roster import Roster
 
 Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
 MODEL = "model"
+REFUSED = 100  # an error code beyond Flower's own: the site's input is bad
 
 
 class Briefing(BaseModel, frozen=True):
@@ -23,6 +25,7 @@ class Briefing(BaseModel, frozen=True):
     client: str  # module:Class
     settings: Settings
     spec: ModelSpec | None  # unknown until the sites have named their classes
+    roster: Roster | None  # None in a run's first job
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ def pack_reply(reply: Reply, call: Message) -> Message:
     return Message(RecordDict(records), reply_to=call)
 
 
-def pack_failure(reason: str, call: Message) -> Message:
-    return Message(Error(code=0, reason=reason), reply_to=call)
+def pack_failure(reason: str, call: Message, *, refused: bool = False) -> Message:
+    return Message(Error(code=REFUSED if refused else 0, reason=reason), reply_to=call)
 
 
 def unpack_reply(message: Message) -> Reply:

@@ -1,4 +1,4 @@
-"""Builds timm models, and moves weights in and out of them."""
+"""Builds timm's models or the user's, and moves weights in and out of them."""
 
 import difflib
 from collections.abc import Sequence
@@ -10,18 +10,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from iff_fcu_app.config import SMALL_RESNET, Settings
+from iff_fcu_app.core import own_model
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.errors import InputError
+from iff_fcu_app.errors import InputError, abridged
 
 SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
+MAX_MODEL_BYTES = 2**30  # two of them travel in one message
 
 
 def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
     name, size = settings.model.name, settings.data.image_size
+    own_model.look_in(settings.model.path)
     architecture = "resnet18" if name == SMALL_RESNET else name
-    config = _timm_config(architecture)
+    config = timm.models.PretrainedCfg() if ":" in name else _timm_config(architecture)
     if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
         raise InputError(
             f"'{name}' has no pretrained weights. Set model.pretrained=false, "
@@ -37,8 +40,9 @@ def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
         arguments=arguments,
         classes=tuple(classes),
         image_size=size,
-        mean=config.mean,
-        std=config.std,
+        mean=settings.model.mean or config.mean,
+        std=settings.model.std or config.std,
+        dicom=settings.data.dicom,
     )
 
 
@@ -46,8 +50,8 @@ def _timm_config(name: str) -> Any:
     if not timm.is_model(name):
         nearest = difflib.get_close_matches(name.lower(), [SMALL_RESNET, *timm.list_models()], n=5)
         raise InputError(
-            f"Unknown model '{name}'. Choose {SMALL_RESNET} or a name from timm.list_models(), "
-            f"such as {', '.join(nearest or ['resnet18', 'densenet121'])}."
+            f"Unknown model '{name}'. Choose {SMALL_RESNET}, your own as module:function, or a name from "
+            f"timm.list_models(), such as {', '.join(nearest or ['resnet18', 'densenet121'])}."
         )
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
@@ -61,29 +65,71 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     """The weights before any training. Also proves that the model runs at the image size."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "initial"))
-        try:
-            model = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
-            with torch.no_grad():
-                features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
-        except OSError as error:
-            raise InputError(
-                f"Cannot get the pretrained weights of '{spec.architecture}' from the Hugging Face Hub or "
-                f"its cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
-            ) from None
-        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
-            raise InputError(
-                f"Model '{spec.architecture}' does not run at data.image-size = {spec.image_size} "
-                f"({error}). Use the size that it was designed for, or another model."
-            ) from None
+        model = _checked_own_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
+    if (size := sum(tensor.nbytes for tensor in model.state_dict().values())) > MAX_MODEL_BYTES:
+        raise InputError(
+            f"Model '{spec.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of 1 GiB. "
+            "Choose a smaller one."
+        )
     return get_weights(model)
+
+
+def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    try:
+        model: nn.Module = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
+        with torch.no_grad():
+            features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
+    except OSError as error:
+        raise InputError(
+            f"Cannot get the pretrained weights of '{spec.architecture}' from the Hugging Face Hub or "
+            f"its cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
+        ) from None
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Model '{spec.architecture}' does not run at data.image-size = {spec.image_size} "
+            f"({error}). Use the size that it was designed for, or another model."
+        ) from None
+    return model
+
+
+def _checked_own_model(spec: ModelSpec) -> nn.Module:
+    model = own_model.create(spec.architecture, spec.arguments)
+    images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
+    action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
+    with own_model.failing_clearly(action, "It must take RGB images of data.image-size."):
+        in_use = model.eval()(images)
+        learns = features(model, images).requires_grad
+        # On a second model, since this moves BatchNorm's statistics.
+        in_training = own_model.create(spec.architecture, spec.arguments).train()(images)
+    for output in (in_use, in_training):
+        if (found := tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__) != wanted:
+            raise InputError(
+                f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
+                f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
+            )
+    if not learns:
+        raise InputError(
+            f"{spec.architecture} has no trainable layer below its classifier, so its features cannot "
+            "unlearn. Add or unfreeze one."
+        )
+    return model
 
 
 def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
     """A list holds the arrays sorted by name, as a NumPyClient gets them."""
-    model: nn.Module = timm.create_model(spec.architecture, **spec.arguments)
+    if spec.is_own:
+        model = own_model.create(spec.architecture, spec.arguments)
+    else:
+        model = timm.create_model(spec.architecture, **spec.arguments)
     if isinstance(weights, list):
         weights = dict(zip(sorted(model.state_dict()), weights, strict=True))
-    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    try:
+        model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    except RuntimeError as error:
+        raise InputError(
+            f"'{spec.architecture}' no longer builds the model that the run was trained with. Restore its "
+            f"earlier code. {' '.join(str(error).split())[:500]}"
+        ) from None
     return model
 
 
@@ -94,5 +140,7 @@ def get_weights(model: nn.Module) -> Weights:
 
 def features(model: Any, images: Tensor) -> Tensor:
     """The pooled features that feed the classifier."""
+    if not hasattr(model, "forward_head"):  # which timm's models have
+        return own_model.features(model, images)
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled

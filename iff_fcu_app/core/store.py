@@ -28,20 +28,12 @@ from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError
+from iff_fcu_app.roster import SiteRecord
 
 FORMAT = 1
 SETTINGS_HEADER = (
     "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
 )
-
-
-class SiteRecord(BaseModel, frozen=True):
-    digest: str
-    counts: dict[str, list[int]]  # split, then class
-
-    @property
-    def train_size(self) -> int:
-        return sum(self.counts["train"])
 
 
 class Manifest(BaseModel, frozen=True):
@@ -50,11 +42,14 @@ class Manifest(BaseModel, frozen=True):
     settings: Settings
     classes: tuple[str, ...]
     sites: dict[str, SiteRecord]
+    checkpoint_digest: str | None = None  # of model.checkpoint's file
 
 
 class RequestRecord(BaseModel, frozen=True):
     received: datetime
     settings: Settings
+    copies: dict[str, int] = {}  # how many of the site's images each remaining site also holds
+    changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
 
 
 @dataclass(frozen=True)
@@ -145,15 +140,20 @@ class RunFolder:
     def served(self) -> list[Request]:
         return [request for request in self.requests() if request.stage.finished]
 
-    def open_request(self, settings: Settings) -> Request:
+    def open_request(self, settings: Settings, copies: dict[str, int], changed: tuple[str, ...]) -> Request:
         """The unfinished request if it has these settings, or else a new one in its place."""
         for request in self.requests():
-            if not request.stage.finished and request.record.settings.of_request() == settings.of_request():
+            same = (request.record.settings.of_request(), request.record.changed) == (
+                settings.of_request(),
+                changed,
+            )
+            if same and not request.stage.finished:
                 return request
         folder = self._request_folder(len(self.served()) + 1)
         (folder / "request.json").unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
-        record = RequestRecord(received=datetime.now(UTC).replace(microsecond=0), settings=settings)
+        now = datetime.now(UTC).replace(microsecond=0)
+        record = RequestRecord(received=now, settings=settings, copies=copies, changed=changed)
         write_record(folder / "request.json", record)
         return Request(record, Stage(folder))
 

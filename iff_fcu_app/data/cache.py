@@ -1,32 +1,32 @@
-"""A site's images, decoded once into a memory-mapped uint8 array."""
+"""A site's images, decoded once into a uint8 array that is mapped into memory.
+
+An entry has two files with one record per image. Both only grow, pixels first, so an interruption loses
+nothing. When images have changed or gone, the entry is copied without them and swapped, and a running job
+keeps the file that it has mapped.
+"""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from iff_fcu_app.data.dataset import Source
-from iff_fcu_app.data.images import load
-from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.config import DicomRules
+from iff_fcu_app.data.dataset import Embedded, Source
+from iff_fcu_app.data.files import stamp
+from iff_fcu_app.data.images import decode_all
+from iff_fcu_app.errors import InputError
 
 CACHE_VARIABLE = "IFF_FCU_CACHE"
-DECODER_VERSION = 1  # raise it when images.py gives other pixels
-CHUNK = 128
-
-
-class UnreadableImages(InputError):
-    def __init__(self, faults: list[str]) -> None:
-        self.faults = faults
-        listing = abridged(faults, 20, "\n  ")
-        super().__init__(
-            f"Cannot read these images. Restore them or, for a new run, remove their rows:\n  {listing}"
-        )
+DECODER_VERSION = 1  # raise it when the decoder gives other pixels
+LOCK_SECONDS = 6 * 3600
+RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("repaired", "?")])
 
 
 def cache_folder() -> Path:
@@ -34,75 +34,105 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or default).expanduser().absolute()
 
 
-def cached_images(
-    sources: Sequence[Source], size: int, on_decoded: Callable[[int], None]
-) -> tuple[NDArray[np.uint8], str]:
-    """Return the images as (n, size, size, 3), and a digest of the files' contents."""
-    root = cache_folder()
-    entry = root / _key(sources, size)
-    shape = (len(sources), size, size, 3)
-    if not _is_whole(entry, shape):
-        try:
-            root.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with FileLock(entry.with_suffix(".lock"), timeout=6 * 3600):
-                if not _is_whole(entry, shape):
-                    _decode_into(entry, sources, size, on_decoded)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write the image cache in {root}: {error.strerror}. "
-                f"Make room there, or name another folder in {CACHE_VARIABLE}."
-            ) from None
-    images = np.memmap(entry / "images.u8", dtype=np.uint8, mode="r", shape=shape)
-    return images, (entry / "sha256").read_text()
-
-
-def _key(sources: Sequence[Source], size: int) -> str:
-    key = hashlib.sha256(f"{DECODER_VERSION} {size}".encode())
-    for source in sources:
-        if not isinstance(source, Path):
-            key.update(source.tobytes())
-        elif source.is_file():
-            stat = source.stat()
-            key.update(os.fsencode(f"{source}\0{stat.st_size} {stat.st_mtime_ns}\0"))
-        else:
-            key.update(b"missing")  # decoding then reports it, with every other bad file
-    return key.hexdigest()[:32]
-
-
-def _is_whole(entry: Path, shape: tuple[int, ...]) -> bool:
-    images = entry / "images.u8"
-    return (entry / "sha256").exists() and images.exists() and images.stat().st_size == np.prod(shape)
-
-
-def _decode_into(
-    entry: Path, sources: Sequence[Source], size: int, on_decoded: Callable[[int], None]
-) -> None:
-    def decode(source: Source) -> tuple[bytes, bytes] | InputError:
-        try:
-            pixels, content = load(source, size)
-        except InputError as error:
-            return error
-        return pixels.tobytes(), hashlib.sha256(content).digest()
-
-    partial = entry.with_suffix(".partial")
-    partial.mkdir(exist_ok=True, mode=0o700)
-    digest, faults = hashlib.sha256(), []
+@contextmanager
+def writing() -> Iterator[None]:
     try:
-        # Pillow releases the interpreter lock. Chunks bound the images that wait to be written.
-        with (partial / "images.u8").open("wb") as file, ThreadPoolExecutor(os.cpu_count()) as pool:
-            for start in range(0, len(sources), CHUNK):
-                chunk = sources[start : start + CHUNK]
-                for result in pool.map(decode, chunk):
-                    if isinstance(result, InputError):
-                        faults.append(str(result))
+        cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        yield
+    except Timeout:
+        raise InputError(
+            f"Another job has held the image cache in {cache_folder()} for hours. Stop it."
+        ) from None
+    except OSError as error:
+        raise _cannot_write(error.strerror) from None
+
+
+def check_room(needed: int) -> None:
+    with writing():
+        if needed > (free := shutil.disk_usage(cache_folder()).free):
+            raise _cannot_write(f"it needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+
+
+def _cannot_write(reason: str | None) -> InputError:
+    return InputError(
+        f"Cannot write the image cache in {cache_folder()}: {reason}. "
+        f"Make room there, or name another folder in {CACHE_VARIABLE}."
+    )
+
+
+def keys_of(sources: Sequence[Source]) -> list[bytes]:
+    stamps = (f"{s.stamp} {s}".encode() if isinstance(s, Embedded) else stamp(s) for s in sources)
+    return [hashlib.sha256(each).digest()[:16] for each in stamps]
+
+
+class Entry:
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size, self.image_bytes = name, size, 3 * size**2
+        self.folder = cache_folder() / name
+        self._index, self._images = self.folder / "index", self.folder / "images.u8"
+        self.labels = self.folder / "labels"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with writing(), FileLock(self.folder.with_suffix(".lock"), timeout=LOCK_SECONDS):
+            yield
+
+    def records(self) -> NDArray[Any]:
+        """Those whose pixels are there too."""
+        try:
+            count = min(
+                self._index.stat().st_size // RECORD.itemsize, self._images.stat().st_size // self.image_bytes
+            )
+            return np.fromfile(self._index, RECORD, count)
+        except OSError:
+            return np.empty(0, RECORD)
+
+    def images(self, count: int) -> NDArray[np.uint8]:
+        return np.memmap(self._images, np.uint8, "r", shape=(count, self.size, self.size, 3))
+
+    def missing(self, keys: Sequence[bytes]) -> list[int]:
+        held = set(self.records()["key"].tolist())
+        return [row for row, key in enumerate(keys) if key not in held]
+
+    def fill(
+        self, sources: Sequence[Source], keys: list[bytes], rules: DicomRules, advance: Callable[[int], None]
+    ) -> dict[int, str]:
+        """Make the entry hold the readable `sources`, in order. Return the others' faults, by position."""
+        self.folder.mkdir(exist_ok=True, mode=0o700)
+        waiting, faults, count = self.missing(keys), {}, len(self.records())
+        rows = iter(waiting)
+        with self._index.open("ab") as index, self._images.open("ab") as images:
+            index.truncate(count * RECORD.itemsize)
+            images.truncate(count * self.image_bytes)
+            for results in decode_all([sources[row] for row in waiting], self.size, rules):
+                records = []
+                for result, row in zip(results, rows, strict=False):
+                    if isinstance(result, str):
+                        faults[row] = result
                     else:
-                        file.write(result[0])
-                        digest.update(result[1])
-                on_decoded(len(chunk))
-        if faults:
-            raise UnreadableImages(faults)
-        (partial / "sha256").write_text(digest.hexdigest())
-        shutil.rmtree(entry, ignore_errors=True)
-        partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+                        images.write(result.pixels.tobytes())
+                        records.append((keys[row], result.content, result.picture[:16], result.repaired))
+                images.flush()
+                index.write(np.array(records, RECORD).tobytes())
+                index.flush()
+                advance(len(results))
+            os.fsync(images.fileno())
+        self._arrange([key for row, key in enumerate(keys) if row not in faults])
+        return faults
+
+    def _arrange(self, keys: list[bytes]) -> None:
+        records, draft = self.records(), self.folder.with_suffix(".partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        if (held := records["key"].tolist()) == keys:
+            return
+        slot_of = {key: slot for slot, key in enumerate(held)}
+        slots = [slot_of[key] for key in keys]
+        draft.mkdir(mode=0o700)
+        with self._images.open("rb") as old, (draft / self._images.name).open("wb") as new:
+            for slot in slots:
+                new.write(os.pread(old.fileno(), self.image_bytes, slot * self.image_bytes))
+            new.flush()
+            os.fsync(new.fileno())
+        records[slots].tofile(draft / self._index.name)
+        shutil.rmtree(self.folder)
+        draft.rename(self.folder)

@@ -1,21 +1,60 @@
-"""What every reader returns."""
+"""What every reader returns: one table of image, label, group, site and split."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-# A file, or the pixels of an image that has none.
-Source = Path | NDArray[np.uint8]
+SPLITS = ("train", "validation", "test")
+
+Integers = NDArray[np.int64]
+# Takes a task's name, how much of it is done, and its total.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Embedded:
+    """An image that has no file of its own."""
+
+    array: str  # its array's name
+    stamp: str  # changes when the array does
+    row: int
+    open_array: Callable[[], NDArray[np.uint8]]
+
+    def __str__(self) -> str:
+        return f"{self.array}[{self.row}]"
+
+
+Source = Path | Embedded
+
+
+@dataclass(frozen=True)
+class Named:
+    """A column of names, such as classes or sites."""
+
+    names: tuple[str, ...]
+    codes: Integers  # for each image, a position in `names`
+
+    def reordered(self, first: Sequence[str]) -> "Named":
+        """The same column, with `first` at the front of its names."""
+        positions = {name: n for n, name in enumerate(dict.fromkeys([*first, *self.names]))}
+        return Named(tuple(positions), np.array([positions[name] for name in self.names])[self.codes])
 
 
 @dataclass(frozen=True)
 class Dataset:
     """One row per image, in an order that depends on the images alone."""
 
-    sources: list[Source]
-    labels: NDArray[np.int64]  # positions in `classes`
-    groups: NDArray[np.int64] | None  # images of one lesion or patient share a number
-    classes: tuple[str, ...]
+    sources: Sequence[Source]
+    labels: Named
+    groups: Integers | None = None  # images of one lesion or patient share a number
+    sites: Named | None = None  # read only for sites.split = column
+    splits: Integers | None = None  # positions in SPLITS, where the data gives them
+    lines: Integers | None = None  # in the table that lists the images
     notes: tuple[str, ...] = ()  # what the user should be told about the data
+
+    def describe(self, row: int) -> str:
+        line = "" if self.lines is None else f" (line {self.lines[row]} of the table)"
+        return f"{self.sources[row]}{line}"

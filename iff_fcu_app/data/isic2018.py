@@ -4,80 +4,70 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from iff_fcu_app.config import DataSettings
-from iff_fcu_app.data.dataset import Dataset
-from iff_fcu_app.data.images import is_image_file
-from iff_fcu_app.data.tables import one_row_each, read_table, refuse_rows
+from iff_fcu_app.data.dataset import Dataset, Named, Progress
+from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
+from iff_fcu_app.data.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
+from iff_fcu_app.data.names import site_column
 from iff_fcu_app.errors import InputError, abridged
 
 CLASSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
 IMAGES = "ISIC2018_Task3_Training_Input"
 TRUTH = "ISIC2018_Task3_Training_GroundTruth"
+METADATA = "HAM10000_metadata.csv"
 # The tables that give each image's lesion, and their name for the image column.
 LESION_TABLES = {
-    "HAM10000_metadata.csv": "image_id",
+    METADATA: "image_id",
     "HAM10000_metadata.tab": "image_id",
     "HAM10000_metadata": "image_id",
     "ISIC2018_Task3_Training_LesionGroupings.csv": "image",
 }
 
 
-def read(settings: DataSettings) -> Dataset:
-    root = Path(settings.path)
-    truth_file = root / TRUTH / f"{TRUTH}.csv"
-    remedy = f"Use --set data.path=FOLDER, where FOLDER holds {IMAGES}/ and {TRUTH}/{TRUTH}.csv."
-    if not settings.path:
-        raise InputError(f"The isic2018 format needs data.path. {remedy}")
-    for needed in (root, root / IMAGES, truth_file):
-        if not needed.exists():
-            raise InputError(f"data.path: {needed} does not exist. {remedy}")
+def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    truth_name = f"{TRUTH}/{TRUTH}.csv"
+    root = data_path(settings, f"the folder that holds {IMAGES}/ and {truth_name}", IMAGES, truth_name)
+    truth = _read_truth(root / truth_name)
+    files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
+    notes = left_out(sorted(files.keys() - set(truth["image"])), f"having no row in {TRUTH}.csv")
 
-    truth = _read_truth(truth_file)
-    files = {file.stem: file for file in sorted((root / IMAGES).iterdir()) if is_image_file(file)}
-    notes = []
-    if unlabelled := sorted(files.keys() - set(truth["image"])):
-        notes.append(f"Left out, having no row in {truth_file.name}: {abridged(unlabelled)}.")
-    groups = _read_lesions(root, truth["image"]) if settings.keep_groups else None
-    if settings.keep_groups and groups is None:
-        notes.append(
-            f"No HAM10000_metadata.csv in {root}, so the split is by image: "
-            "one lesion can be at two sites, or in training and test."
-        )
+    groups = sites = None
+    metadata = next((root / name for name in LESION_TABLES if (root / name).is_file()), None)
+    if with_sites:
+        if metadata is None:
+            raise InputError(f"sites.split = 'column' needs {METADATA}, which names the sites, in {root}.")
+        names = _look_up(metadata, "dataset", truth["image"], "Use the official file, or generated sites.")
+        sites = site_column(names, lambda row: f"{truth['image'].iloc[row]} in {metadata}")
+    if settings.keep_groups and metadata:
+        lesions = _look_up(metadata, "lesion_id", truth["image"], "Add it, or set data.keep-groups=false.")
+        groups = np.asarray(pd.factorize(pd.Series(lesions))[0], dtype=np.int64)
+    elif settings.keep_groups:
+        notes.append(f"{root} has no {METADATA}, which tells the images of one lesion.")
     return Dataset(
         # A missing file is its own site's fault to report, so that a removed site's images may be deleted.
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
-        labels=truth[list(CLASSES)].to_numpy().argmax(axis=1),
+        labels=Named(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
         groups=groups,
-        classes=CLASSES,
+        sites=sites,
+        lines=truth.index.to_numpy(),
         notes=tuple(notes),
     )
 
 
 def _read_truth(path: Path) -> pd.DataFrame:
-    truth = read_table(path, ["image", *CLASSES])
-    if truth.empty:
-        raise InputError(f"{path} has no rows below its header. Use the official ground-truth file.")
+    truth = read_table(path, {name: name for name in ("image", *CLASSES)}, remedy="Use the official file.")
     refuse_rows(truth[truth["image"] == ""], path, "name no image")
     for name in CLASSES:
-        # Only 0 and 1 are valid, so a comma can be nothing but a decimal one.
-        truth[name] = pd.to_numeric(truth[name].str.replace(",", "."), errors="coerce")
-    marks = truth[list(CLASSES)]
-    one_hot = marks.isin([0, 1]).all(axis=1) & (marks.sum(axis=1) == 1)
+        truth[name] = zero_or_one(truth[name])
+    one_hot = truth[list(CLASSES)].sum(axis=1, skipna=False) == 1
     refuse_rows(truth[~one_hot], path, "do not mark one class with 1 and the rest with 0")
     return one_row_each(truth, "image", path).sort_values("image")
 
 
-def _read_lesions(root: Path, images: pd.Series) -> NDArray[np.int64] | None:
-    for name, column in LESION_TABLES.items():
-        if (path := root / name).is_file():
-            table = one_row_each(read_table(path, [column, "lesion_id"]), column, path)
-            lesions = table.set_index(column)["lesion_id"].reindex(images, fill_value="")
-            if unlisted := list(lesions.index[lesions == ""]):
-                raise InputError(
-                    f"{path} gives no lesion_id for {abridged(unlisted)}. "
-                    "Add them, or split by image with --set data.keep-groups=false."
-                )
-            return np.asarray(pd.factorize(lesions)[0], dtype=np.int64)
-    return None
+def _look_up(path: Path, column: str, images: pd.Series, remedy: str) -> list[str]:
+    table = read_table(path, {"image": LESION_TABLES[path.name], "value": column}, remedy=remedy)
+    values = one_row_each(table, "image", path).set_index("image")["value"].reindex(images, fill_value="")
+    if unlisted := list(values.index[values == ""]):
+        raise InputError(f"{path} gives no {column} for {abridged(unlisted)}. {remedy}")
+    return list(values)

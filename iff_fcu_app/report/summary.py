@@ -35,6 +35,7 @@ class SiteStatus(BaseModel, frozen=True):
     train: int
     validation: int
     test: int
+    skipped: int  # unreadable images
     removed: bool
 
 
@@ -49,6 +50,8 @@ class RequestStatus(StageStatus, frozen=True):
     method: str
     received: datetime
     retrains: int  # finished reference retrains
+    copies: dict[str, int]  # how many of the site's images each remaining site also held
+    changed: list[str]  # the sites whose data was no longer that of the training
 
 
 class Summary(BaseModel, frozen=True):
@@ -69,9 +72,14 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
     return Summary(
         run=run.path,
         busy=run.busy(),
-        training=_stage_status(run.origin, manifest.settings.train.rounds),
+        training=_stage_status(run.origin, manifest.settings.origin_rounds),
         sites=[
-            SiteStatus(name=name, removed=name in served, **{k: sum(v) for k, v in record.counts.items()})
+            SiteStatus(
+                name=name,
+                removed=name in served,
+                skipped=len(record.skipped),
+                **{k: sum(v) for k, v in record.counts.items()},
+            )
             for name, record in manifest.sites.items()
         ],
         requests=[_request_status(request) for request in requests],
@@ -94,6 +102,8 @@ def _request_status(request: Request) -> RequestStatus:
         method=request.method,
         received=request.record.received,
         retrains=len(request.finished_retrains()),
+        copies=request.record.copies,
+        changed=list(request.record.changed),
     )
 
 

@@ -7,6 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from iff_fcu_app.errors import abridged
 from iff_fcu_app.report.summary import StageStatus, Summary
 
 COLUMNS = {
@@ -22,7 +23,7 @@ COLUMNS = {
 
 
 def closing_table(summary: Summary) -> RenderableType:
-    table = _table("Model", *COLUMNS.values())
+    table = plain_table("Model", *COLUMNS.values())
     for row in summary.rows:
         cells = [_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
         table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *cells)
@@ -38,15 +39,23 @@ def closing_table(summary: Summary) -> RenderableType:
 
 
 def status_page(summary: Summary) -> RenderableType:
-    lines = [f"Training: {_state(summary.training, summary.busy)}"]
+    imported = summary.training.finished and not summary.training.rounds
+    lines = [f"Training: {'done elsewhere' if imported else _state(summary.training, summary.busy)}"]
     for request in summary.requests:
         received = f"{request.received:%Y-%m-%d %H:%M} UTC"
         lines.append(
             f"Removal of {request.site} by {request.method}, {received}: {_state(request, summary.busy)}"
         )
+        if request.copies:
+            holders = abridged([f"{count:,} at {site}" for site, count in request.copies.items()])
+            lines.append(f"  Copies of its images remained at other sites: {holders}.")
+        if request.changed:
+            lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
+    if skipped := sum(site.skipped for site in summary.sites):
+        lines.append(f"Unreadable images that were skipped: {skipped:,}. manifest.json names them.")
     if summary.busy:
         lines.append("A job is working in this folder.")
-    sites = _table("Site", "Train", "Validation", "Test", "")
+    sites = plain_table("Site", "Train", "Validation", "Test", "")
     for site in summary.sites:
         counts = (f"{count:,}" for count in (site.train, site.validation, site.test))
         sites.add_row(Text(site.name), *counts, "removed" if site.removed else "")
@@ -59,11 +68,11 @@ def as_text(summary: Summary) -> str:
     return f"{text.getvalue()}Run folder: {summary.run}"
 
 
-def _table(first: str, *others: str) -> Table:
+def plain_table(first: str, *others: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for header in others:
-        table.add_column(header, justify="right", overflow="fold")
+        table.add_column(Text(header), justify="right", overflow="fold")
     return table
 
 

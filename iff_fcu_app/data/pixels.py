@@ -1,0 +1,35 @@
+"""What the decoders share: the limit on size, and scaling to 8 bits."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_PIXELS = 80_000_000
+
+
+class Unreadable(Exception):
+    """One image's fault. The caller adds the file's name, and reports all faults together."""
+
+    @classmethod
+    def too_large(cls) -> "Unreadable":
+        return cls(f"over the limit of {MAX_PIXELS:,} pixels; save it smaller")
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Unreadable.too_large()
+
+
+def grey_levels(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    levels = values.astype(np.float32)
+    if not np.isfinite(levels).all():
+        raise Unreadable("it has NaN or infinite pixels")
+    levels -= black
+    levels *= 255 / ((white - black) or 1)
+    np.rint(levels.clip(0, 255, out=levels), out=levels)
+    return levels.astype(np.uint8)
+
+
+def min_max(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return grey_levels(values, float(values.min()), float(values.max()))

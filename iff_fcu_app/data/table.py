@@ -1,0 +1,92 @@
+"""A CSV, TSV or xlsx table with a row per image."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from iff_fcu_app.config import DataSettings
+from iff_fcu_app.config_io import typed_path
+from iff_fcu_app.data.dataset import Dataset, Integers, Progress
+from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
+from iff_fcu_app.data.label_tables import one_row_each, read_table, refuse_rows
+from iff_fcu_app.data.names import SPLIT_WORDS, class_column, site_column
+from iff_fcu_app.errors import InputError
+
+OPTIONAL = ("site", "group", "split")
+SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
+
+
+def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    file = data_path(settings, "a CSV, TSV or xlsx file with the columns path and label")
+    table = _read_rows(file, settings, with_sites)
+    lines, sources = table.index.to_numpy(), [Path(path) for path in table["path"]]
+
+    def where(row: int) -> str:
+        return f"line {lines[row]} of {file}"
+
+    notes = left_out(_unlisted(sources), f"having no row in {file.name}")
+    if "site" in table and not with_sites:
+        notes.append(f"The sites are generated. To use those in {file.name}, set sites.split=column.")
+    grouped = "group" in table and (table["group"] != "").any()
+    if grouped and settings.keep_groups and (alone := (table["group"] == "").sum()):
+        notes.append(f"Rows with no group, each taken as a group of its own: {alone:,}.")
+    return Dataset(
+        sources=sources,
+        labels=class_column(table["label"].tolist(), where),
+        groups=_groups(table) if grouped else None,
+        sites=site_column(table["site"].tolist(), where) if with_sites else None,
+        splits=table["split"].to_numpy(np.int64) if "split" in table else None,
+        lines=lines,
+        notes=tuple(notes),
+    )
+
+
+def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> pd.DataFrame:
+    """Checked, merged and sorted, with absolute paths."""
+    headers = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *OPTIONAL)}
+    # A column that the user has named must be there.
+    optional = [role for role in OPTIONAL if headers[role] == role and not (role == "site" and with_sites)]
+    table = read_table(file, headers, optional, "Rename them, or set data.path-column and its like.")
+    if "split" in table and (table["split"] == "").all():
+        del table["split"]
+    for role in table.columns.drop("path"):
+        failed = table[role].str.fullmatch(SPREADSHEET_ERROR)
+        refuse_rows(table[failed], file, f"have a formula's error as their {role}")
+        # pandas and some spreadsheets write 1 as 1.0.
+        table[role] = table[role].str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+    for role in ("path", "label", "site") if with_sites else ("path", "label"):
+        refuse_rows(table[table[role] == ""], file, f"have an empty {role}")
+    if "split" in table:
+        table["split"] = table["split"].str.lower().map(SPLIT_WORDS)
+        refuse_rows(table[table["split"].isna()], file, "have a split other than train, validation or test")
+    if table["label"].nunique() == len(table) > 10:
+        raise InputError(f"{file} gives every image another label. Check data.label-column.")
+
+    folder = str(file.parent)
+    table["path"] = [_absolute(path.replace("\\", "/"), folder) for path in table["path"]]
+    one_row_each(table[["path", "label"]], "path", file)
+    # One file under two sites or splits is a copy, which `inspect` reports.
+    place = [role for role in ("path", "site", "split") if role in table]
+    return one_row_each(table, place, file).sort_values(place)
+
+
+def _absolute(path: str, folder: str) -> str:
+    # As text, which is several times quicker than through pathlib.
+    return os.path.normpath(os.path.join(folder, typed_path(path) if path[0] == "~" else path))  # noqa: PTH118
+
+
+def _groups(table: pd.DataFrame) -> Integers:
+    codes = pd.factorize(table["group"].where(table["group"] != ""))[0]
+    codes = np.where(codes < 0, len(table) + np.arange(len(table)), codes)
+    return np.asarray(pd.factorize(codes)[0], dtype=np.int64)
+
+
+def _unlisted(sources: list[Path]) -> list[Path]:
+    """Images that lie beside listed ones."""
+    listed = set(map(str, sources))
+    folders = sorted(Path(folder) for folder in {path.rpartition("/")[0] or "/" for path in listed})
+    readable = (folder for folder in folders if os.access(folder, os.R_OK) and folder.is_dir())
+    entries = (entry for folder in readable for entry in visible(folder))
+    return [entry for entry in entries if str(entry) not in listed and is_image_file(entry)]
