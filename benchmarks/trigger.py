@@ -22,7 +22,8 @@ from iff_fcu_app.core.device import Device
 from iff_fcu_app.core.models import build_model
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.training import infer
-from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.sites import PreparedSites, Split
 from tests.local_grid import LocalGrid
 
@@ -49,7 +50,7 @@ def poisoned(train: Split, label: int) -> Split:
 def main() -> None:
     settings = load_settings(sys.argv[1], sys.argv[2:])
     grid, device = LocalGrid(settings.sites.count, record=False), Device.choose(settings.compute)
-    prepared = Layout(settings.data, settings.sites, None, print).prepare(lambda *_: None).sites
+    prepared = prepare(Layout(settings.data, settings.sites, None, print), lambda *_: None).sites
     sites = {name: prepared.open(name) for name in prepared.names}
     label = int(np.bincount(np.concatenate([site.train.labels for site in sites.values()])).argmin())
     leaving = sites[settings.unlearn.site or prepared.names[0]]

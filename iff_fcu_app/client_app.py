@@ -80,10 +80,11 @@ def _simulated_sites(
     if path := os.environ.get(PREPARED_VARIABLE):  # the launcher has done the work
         return _SimulatedSites(PreparedSites.model_validate_json(Path(path).read_bytes()))
 
-    from iff_fcu_app.data.preparation import Layout
+    from iff_fcu_app.data.layout import Layout
+    from iff_fcu_app.data.preparation import prepare
 
     layout = Layout(data, sites, roster, lambda *_: None)
-    preparation = layout.prepare(lambda *_: None)
-    for note in layout.notes() + layout.usable(preparation):
+    preparation = prepare(layout, lambda *_: None)
+    for note in layout.notes() + preparation.usable():
         events.note(note)
     return _SimulatedSites(preparation.sites)

@@ -9,18 +9,19 @@ from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.data.cache import RECORD, cache_folder
 from iff_fcu_app.data.copies import Rows
 from iff_fcu_app.data.dataset import SPLITS
-from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.errors import InputError, printable
 from iff_fcu_app.report.inspection import ImagePlace, Inspection, SiteContents, UnreadableImage
 
 
 def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspection:
     layout = Layout(settings.data, settings.sites, None, as_progress(show))
-    preparation = layout.prepare(as_progress(show))
+    preparation = prepare(layout, as_progress(show))
     dataset, records = layout.dataset, preparation.sites.records
     groups = dataset.groups if settings.data.keep_groups else None
     try:
-        layout.usable(preparation)
+        preparation.usable()
         refusal = None
     except InputError as error:
         refusal = str(error).partition(":\n")[0].removesuffix(".") + "."

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from iff_fcu_app.config import SMALL_RESNET, ModelSettings, Settings
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs import JobName, Plan, changed_sites, with_leaving_site
 
@@ -18,8 +19,8 @@ def check(
     _check_model(settings, layout.classes, todo, run)
     for note in layout.notes():
         show(Event(kind="note", text=note))
-    preparation = layout.prepare(as_progress(show))
-    for note in layout.usable(preparation):
+    preparation = prepare(layout, as_progress(show))
+    for note in preparation.usable():
         show(Event(kind="note", text=note))
     if run:
         changed_sites(run, settings, preparation.sites.records)

@@ -1,13 +1,15 @@
 import os
 import shutil
+import sys
 
 import pytest
 import timm
 import torch
 from hypothesis import settings
 
+from iff_fcu_app import cli, launcher
 from iff_fcu_app.data.cache import CACHE_VARIABLE
-from tests.helpers import do, write_isic
+from tests.helpers import do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -44,3 +46,24 @@ def imagenet():
         return timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
     except OSError:
         pytest.skip("needs resnet18.a1_in1k from the Hugging Face Hub")
+
+
+@pytest.fixture
+def clinic(tmp_path):
+    return write_clinic(tmp_path / "clinic")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs iff-fcu, as far as it goes without Flower. Returns the exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launcher, "Workspace", lambda: pytest.fail("Flower was about to start"))
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["iff-fcu", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code, *capsys.readouterr()
+
+    return call

@@ -1,4 +1,5 @@
 import csv
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,15 @@ from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.isic2018 import CLASSES, IMAGES, TRUTH
-from iff_fcu_app.data.preparation import Layout
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.preparation import prepare
 from tests.local_grid import LocalGrid
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 ISIC = SHARED / "isic2018"
 needs_isic = pytest.mark.skipif(not ISIC.is_dir(), reason="needs ISIC2018 in ../shared/data/isic2018")
+CLINICS, CLINIC_CLASSES = ("Graz", "St. Mary's <ward 2>", "Zürich"), ("benign", "malignant")
 
 TINY = (
     "data.max-images=300",
@@ -25,6 +28,7 @@ TINY = (
     "train.local-steps=2",
     "train.batch-size=16",
     "train.learning-rate=1e-3",
+    "unlearn.site=site-1",
     "unlearn.steps=3",
     "unlearn.fgmp-every=2",
     "unlearn.pool-size=20",
@@ -60,7 +64,7 @@ def lay_out(settings):
 
 
 def open_sites(settings):
-    sites = lay_out(settings).prepare(quiet).sites
+    sites = prepare(lay_out(settings), quiet).sites
     return [sites.open(name) for name in sites.names]
 
 
@@ -71,6 +75,57 @@ def model_bytes(folder):
 def snapshot(folder):
     files = (file for file in folder.rglob("*") if file.is_file())
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def manual_code(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+
+
+def noise(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (12, 16, 3), dtype=np.uint8)).save(path)
+    return path
+
+
+def write_clinic(root):
+    """A table of 90 images. Images 2k and 2k+1 show one patient, of class k mod 2, at site k mod 3."""
+    rows = ["path,label,site,group"]
+    for number in range(90):
+        noise(root / "images" / f"{number:02}.png", number)
+        patient = number // 2
+        rows.append(f"images/{number:02}.png,{CLINIC_CLASSES[patient % 2]},{CLINICS[patient % 3]},p{patient}")
+    (root / "labels.csv").write_text("\n".join(rows) + "\n", encoding="utf-8")
+    return root / "labels.csv"
+
+
+def of_clinic(table):
+    return ("data.format=table", f"data.path={table}", "sites.split=column", f"unlearn.site={CLINICS[0]}")
+
+
+def edit(file, change):
+    file.write_bytes(change(file.read_text(encoding="utf-8")).encode())
+
+
+def with_rows(change):
+    return lambda text: "\n".join([text.splitlines()[0], *change(text.splitlines()[1:])])
+
+
+SAVED_AS = {
+    "clean": lambda text: text,
+    "bom and crlf": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".0", ",0"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "integers": lambda text: text.replace(".0", ""),
+    "title": lambda text: 'Ground truth, 5" prints\n\n' + text,
+    "header case": lambda text: text[: text.index("\n")].title() + text[text.index("\n") :],
+    "spaces": lambda text: text.replace(",", " , "),
+    "empty rows": lambda text: text.replace("\n", "\n\n,\n", 3),
+    "sorted otherwise": with_rows(reversed),
+    "repeated rows": with_rows(lambda rows: rows + rows[:3]),
+    "joined twice": lambda text: text + text,
+    "columns reversed": lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines()),
+    "backslashes": lambda text: text.replace("/", "\\"),
+}
 
 
 def write_isic(root, count=90):

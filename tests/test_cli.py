@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -13,25 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
-from iff_fcu_app import api, cli, launcher
+from iff_fcu_app import api
 from iff_fcu_app.data.isic2018 import IMAGES
 from tests import plain
-from tests.helpers import ROOT, TINY, do, flags, snapshot
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launcher, "Workspace", lambda: pytest.fail("Flower was about to start"))
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["iff-fcu", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            cli.main()
-        return caught.value.code, *capsys.readouterr()
-
-    return call
+from tests.helpers import TINY, do, flags, manual_code, snapshot
 
 
 @pytest.mark.parametrize(
@@ -66,7 +50,7 @@ def command(monkeypatch, capsys, tmp_path):
         (["unlearn", "nowhere", "--site", "site-1"], ["nowhere is not a folder"]),
         (["status", "."], ["has no manifest.json"]),
         (["predict", "run", "a.jpg"], ["a.jpg is neither"]),
-        (["predict", "run", "run"], ["holds no JPEG or PNG"]),
+        (["predict", "run", "run"], ["holds no JPEG, PNG, TIFF or DICOM"]),
         (
             ["predict", "run", "run/model.json", "run/manifest.json"],
             ["model.json: not a", "manifest.json: not a"],
@@ -145,9 +129,8 @@ def test_quick_commands_import_no_heavy_library(origin, arguments):
 
 def test_the_manuals_plain_pytorch_example_agrees_with_predict(origin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(origin, "runs/digits")
+    shutil.copytree(origin, "runs/mine")
     Image.radial_gradient("L").save("image.png")
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/run-folder.md").read_text(), re.DOTALL)
-    exec(example, scope := {})
-    (prediction,) = api.predict("runs/digits", "image.png")
+    exec(manual_code("models")[1], scope := {})
+    (prediction,) = api.predict("runs/mine", "image.png")
     assert scope["probabilities"] == pytest.approx(prediction.probabilities, abs=1e-6)

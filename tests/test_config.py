@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 
 def test_every_preset_is_listed_and_loads():
     assert sorted(PRESETS) == sorted(file.stem for file in PRESET_FOLDER.glob("*.toml"))
-    assert {load_settings(name).data.format for name in PRESETS} == {"digits", "isic2018"}
+    assert {load_settings(name).data.format for name in PRESETS} == {"digits", "isic2018", "rsna-ich"}
 
 
 def test_the_isic2018_preset_has_the_papers_values():
@@ -40,7 +40,9 @@ def test_the_manual_lists_every_setting_and_no_other():
     documented = re.findall(
         r"^\| `(seed|[a-z]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
     )
-    assert sorted(documented) == sorted([*Settings().flat(), "recover.learning-rate"])
+    assert sorted(documented) == sorted(
+        [*Settings().flat(), "recover.learning-rate", "model.mean", "model.std"]
+    )
 
 
 @pytest.mark.parametrize(

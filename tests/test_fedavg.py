@@ -94,8 +94,7 @@ def test_a_faulty_site_stops_the_job_and_is_named(tmp_path, tamper, message):
     assert not (tmp_path / "model.safetensors").exists()
 
 
-def test_a_wrong_number_of_nodes_names_the_flag(tmp_path, monkeypatch):
-    monkeypatch.setattr(federation, "NODE_WAIT_SECONDS", 0)
+def test_a_wrong_number_of_nodes_names_the_flag(tmp_path):
     with pytest.raises(InputError, match="num-supernodes=3"):
         carry_out("train", tiny(), RunFolder(tmp_path), LocalGrid(2))
 

@@ -17,12 +17,25 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from iff_fcu_app import api
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.guardian import Guardian
 from tests import plain
-from tests.helpers import ISIC, ROOT, TINY, do, flags, model_bytes, needs_isic, open_sites, tiny
+from tests.helpers import (
+    CLINICS,
+    ISIC,
+    ROOT,
+    TINY,
+    do,
+    flags,
+    manual_code,
+    model_bytes,
+    needs_isic,
+    open_sites,
+    tiny,
+)
 
 pytestmark = pytest.mark.flower
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -226,6 +239,22 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
     assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
     result = run.served()[0].stage.result()
     assert result.rounds == 1 and result.details["pool_size"] == 8
+
+
+def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
+    (clinic.parent / "my_model.py").write_text(code := manual_code("models")[0])
+    exec(code, scope := {})
+    torch.manual_seed(0)
+    torch.save({"state_dict": scope["build"](2).state_dict()}, clinic.parent / "best.pt")
+    conf = clinic.parent / "study.toml"
+    conf.write_text(
+        '[data]\nformat = "table"\npath = "labels.csv"\n[sites]\nsplit = "column"\n'
+        '[model]\nname = "my_model:build"\ncheckpoint = "best.pt"\n'
+    )
+    command = Command(tmp_path, "run", conf, "--json", *flags(*TINY, f"unlearn.site={CLINICS[1]}"))
+    summary = json.loads(command.finish())
+    assert (summary["forgotten"], summary["training"]["rounds"]) == (CLINICS[1], 0)
+    assert tuple(site["name"] for site in summary["sites"]) == CLINICS
 
 
 @pytest.mark.usefixtures("imagenet")

@@ -7,39 +7,15 @@ from iff_fcu_app.data import isic2018
 from iff_fcu_app.data.isic2018 import IMAGES, TRUTH
 from iff_fcu_app.data.partition import partition
 from iff_fcu_app.errors import InputError
-from tests.helpers import ISIC, needs_isic
+from tests.helpers import ISIC, SAVED_AS, edit, lay_out, needs_isic, quiet, tiny
 
 
 def read(root):
-    return isic2018.read(DataSettings(format="isic2018", path=str(root)))
-
-
-def edit(file, change):
-    file.write_bytes(change(file.read_text()).encode())
+    return isic2018.read(DataSettings(format="isic2018", path=str(root)), False, quiet)
 
 
 def truth(root):
     return root / TRUTH / f"{TRUTH}.csv"
-
-
-def with_rows(change):
-    return lambda text: "\n".join([text.splitlines()[0], *change(text.splitlines()[1:])])
-
-
-SAVED_AS = {
-    "clean": lambda text: text,
-    "bom and crlf": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".0", ",0"),
-    "tabs": lambda text: text.replace(",", "\t"),
-    "integers": lambda text: text.replace(".0", ""),
-    "title": lambda text: "Ground truth\n\n" + text,
-    "header case": lambda text: text[: text.index("\n")].title() + text[text.index("\n") :],
-    "spaces": lambda text: text.replace(",", " , "),
-    "empty rows": lambda text: text.replace("\n", "\n\n,\n", 3),
-    "sorted otherwise": with_rows(reversed),
-    "repeated rows": with_rows(lambda rows: rows + rows[:3]),
-    "columns reversed": lambda text: "\n".join(",".join(line.split(",")[::-1]) for line in text.splitlines()),
-}
 
 
 @pytest.mark.parametrize("variant", SAVED_AS)
@@ -48,7 +24,7 @@ def test_tables_as_spreadsheets_save_them(isic, variant):
         edit(file, SAVED_AS[variant])
     dataset = read(isic)
     assert [source.name for source in dataset.sources] == [f"ISIC_{number:07}.jpg" for number in range(90)]
-    assert dataset.labels.tolist() == [number // 2 % 7 for number in range(90)]
+    assert dataset.labels.codes.tolist() == [number // 2 % 7 for number in range(90)]
     assert dataset.groups.tolist() == [number // 2 for number in range(90)]
 
 
@@ -76,15 +52,23 @@ def test_missing_metadata_and_unlabelled_images_are_told(isic):
         (isic / IMAGES / name).touch()
     dataset = read(isic)
     assert dataset.groups is None and len(dataset.sources) == 90
-    assert dataset.notes[0].endswith(": extra.") and "split is by image" in dataset.notes[1]
+    notes = lay_out(tiny("data.format=isic2018", f"data.path={isic}", "sites.split=iid")).notes()
+    assert notes[0].endswith(": extra.") and "split is by image" in notes[-1]
 
 
 @needs_isic
 def test_the_real_set_has_its_published_counts_and_keeps_its_partition():
     settings = load_settings("isic2018-cpu", [f"data.path={ISIC}"])
-    dataset = isic2018.read(settings.data)
-    assert np.bincount(dataset.labels).tolist() == [1113, 6705, 514, 327, 1099, 115, 142]
+    dataset = read(ISIC)
+    assert np.bincount(dataset.labels.codes).tolist() == [1113, 6705, 514, 327, 1099, 115, 142]
     site_of, split_of = partition(dataset, settings.data, settings.sites)
     assert len(set(zip(dataset.groups, site_of, split_of, strict=True))) == 7470
     # Stored runs find their sites by this draw, so it must never change.
     assert np.bincount(site_of).tolist() == [1118, 1504, 4587, 1066, 1740]
+
+
+@needs_isic
+def test_the_real_set_has_four_sites_of_its_own():
+    layout = lay_out(load_settings("isic2018-cpu", [f"data.path={ISIC}", "sites.split=column"]))
+    sizes = {name: len(rows) for name, rows in layout.rows.items()}
+    assert sizes == {"rosendahl": 2259, "vidir_modern": 3363, "vidir_molemax": 3954, "vienna_dias": 439}

@@ -145,7 +145,7 @@ def test_a_removed_site_takes_no_part_in_a_later_request(trained, method):
     first = RunFolder(trained).current_model()
     grid = do("unlearn", trained, "unlearn.site=site-3", f"unlearn.method={method}")
     (roll_call,) = [exchange for exchange in grid.exchanges if exchange.site == "site-1"]
-    assert unpack_reply(roll_call.reply).metrics == {"name": "site-1"}
+    assert unpack_reply(roll_call.reply).metrics == {"name": "site-1", "position": 0, "sites": 3}
     if method == "iff-fcu":
         np.testing.assert_equal(unlearning_step(grid).arrays["model"], first)
     summary = api.status(trained)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iff_fcu_app.config import DataSettings, SiteSettings
-from iff_fcu_app.data.dataset import Dataset
+from iff_fcu_app.data.dataset import Dataset, Named
 from iff_fcu_app.data.partition import LEFT_OUT, partition
 from iff_fcu_app.errors import InputError
 from tests.helpers import open_sites, tiny
@@ -15,7 +15,7 @@ def dataset(groups=1500):
     random = np.random.RandomState(0)
     group_of = np.repeat(np.arange(groups), random.randint(1, 5, groups))
     labels = random.choice(4, groups, p=[0.6, 0.25, 0.1, 0.05])[group_of]
-    return Dataset([], labels, group_of, tuple("abcd"))
+    return Dataset([], Named(tuple("abcd"), labels), group_of)
 
 
 def deal(data=None, **sites):
@@ -23,9 +23,9 @@ def deal(data=None, **sites):
 
 
 def class_shares(site_of):
-    return np.array(
-        [np.bincount(site_of[dataset().labels == c], minlength=5) for c in range(4)]
-    ) / np.bincount(dataset().labels).reshape(-1, 1)
+    labels = dataset().labels.codes
+    counts = np.array([np.bincount(site_of[labels == c], minlength=5) for c in range(4)])
+    return counts / counts.sum(axis=1, keepdims=True)
 
 
 @given(st.integers(2, 8), st.sampled_from(["dirichlet", "iid"]), st.booleans(), st.integers(0, 1000))
@@ -62,7 +62,7 @@ def test_iid_sites_match_and_equal_sized_dirichlet_sites_do_not():
 
 def test_stored_runs_find_the_same_digits_at_the_same_sites():
     """Run folders hold these digests, so the draws and the digest's recipe must never change."""
-    assert [site.digest[:12] for site in open_sites(tiny())] == [
+    assert [site.record.digest[:12] for site in open_sites(tiny())] == [
         "e7f7f9e6a9f0",
         "c9b51f408efe",
         "18f1e8c18307",

@@ -1,6 +1,6 @@
 import pytest
 
-from iff_fcu_app.config_io import load_settings
+from iff_fcu_app.config import ComputeSettings
 from iff_fcu_app.resources import Resources
 
 
@@ -20,7 +20,7 @@ from iff_fcu_app.resources import Resources
     ],
 )
 def test_ray_is_sized_to_the_machine(cores, gpus, asked, workers, threads):
-    resources = Resources.fit(load_settings("digits", [f"compute.workers={asked}"]), cores=cores, gpus=gpus)
+    resources = Resources.fit(ComputeSettings(workers=asked), 5, cores=cores, gpus=gpus)
     assert (resources.workers, resources.threads) == (workers, threads)
 
     # Flower starts as many actors as fit, and hangs if none does.

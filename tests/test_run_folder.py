@@ -9,10 +9,9 @@ from iff_fcu_app import api
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.isic2018 import IMAGES
-from iff_fcu_app.data.sites import SimulatedSites
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.jobs import new_run_folder, request_settings
-from tests.helpers import TINY, do, model_bytes, snapshot, tiny, write_isic
+from tests.helpers import TINY, do, lay_out, model_bytes, snapshot, tiny, write_isic
 
 
 def failing_at(number):
@@ -112,7 +111,7 @@ def test_earlier_models_may_be_deleted(trained):
 
 def test_a_finished_run_does_not_answer_for_other_data(isic, tmp_path):
     run, data = tmp_path / "run", ["data.format=isic2018", "sites.split=iid"]
-    with pytest.raises(InputError, match=r"site-1: data.path: .*nowhere does not exist"):
+    with pytest.raises(InputError, match=r"data.path: .*nowhere does not exist"):
         do("train", run, *data, "data.path=nowhere")
     do("train", run, *data, f"data.path={isic}")
     copy, other = shutil.copytree(isic, tmp_path / "copy"), write_isic(tmp_path / "other", 92)
@@ -159,10 +158,10 @@ def test_data_may_move_and_a_removed_sites_may_go_but_none_may_change(isic, tmp_
     with pytest.raises(InputError, match="does not exist"):
         api.unlearn(run, site="site-2")
 
-    sites = SimulatedSites(tiny(*here).data, tiny(*here).sites)
-    for row in sites._rows("site-1"):
+    sites = lay_out(tiny(*here))
+    for row in sites.rows["site-1"]:
         sites.dataset.sources[row].unlink()
-    image = sites.dataset.sources[sites._rows("site-3")[0]]
+    image = sites.dataset.sources[sites.rows["site-3"][0]]
     original = image.read_bytes()
     image.write_bytes(next(file for file in (moved / IMAGES).iterdir() if file != image).read_bytes())
     with pytest.raises(InputError, match="images or labels of site-3 are not those"):

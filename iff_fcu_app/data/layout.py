@@ -1,0 +1,106 @@
+"""Reads the user's table, and deals it out to sites and splits."""
+
+import importlib
+from dataclasses import replace
+
+import numpy as np
+
+from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Progress
+from iff_fcu_app.data.partition import partition
+from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.roster import Roster
+
+
+class Layout:
+    """Which image belongs to which site and split. No image has been opened yet."""
+
+    def __init__(
+        self, data: DataSettings, sites: SiteSettings, roster: Roster | None, progress: Progress
+    ) -> None:
+        self.data, self.sites = data, sites
+        # Imported by name, so that a format pays only for its own libraries.
+        reader = importlib.import_module(f"iff_fcu_app.data.{data.format.replace('-', '_')}")
+        dataset: Dataset = reader.read(data, sites.split == "column", progress)
+        self.classes = roster.classes if roster else data.classes or dataset.labels.names
+        self.names = roster.sites if roster else sites.generated_names or _own_sites(dataset, data)
+        self.dataset = replace(
+            dataset,
+            labels=dataset.labels.reordered(self.classes),
+            sites=dataset.sites and dataset.sites.reordered(self.names),
+        )
+        site_of, self.split_of = partition(self.dataset, data, sites)
+        # Split by split, so that each split is one slice of the site's cache.
+        order = np.lexsort((self.split_of, site_of))
+        edges = np.searchsorted(site_of[order], np.arange(len(self.names) + 1))
+        self.rows = {
+            name: order[edges[position] : edges[position + 1]]
+            for position, name in enumerate(self.names)
+            if not (roster and name in roster.gone)
+        }
+        self.check_sizes(self.rows)
+        self._check_classes(roster)
+
+    def notes(self) -> list[str]:
+        dataset, notes = self.dataset, list(self.dataset.notes)
+        if self.data.keep_groups and dataset.groups is None and self.data.format != "digits":
+            notes.append(
+                "No grouping by patient or lesion is known, so the split is by image. "
+                "One patient can then be at two sites, or in training and test."
+            )
+        if self.data.per_class and self.data.format != "rsna-ich":
+            notes.append("data.per-class is ignored: only the rsna-ich format has a balanced subset.")
+        if dataset.sites and (new := dataset.sites.names[len(self.names) :]):
+            notes.append(f"Left out, being no sites of this run: {abridged(new)}.")
+        if dataset.sites and dataset.groups is not None:
+            pairs = np.unique(dataset.groups * len(dataset.sites.names) + dataset.sites.codes)
+            if shared := np.sum(np.bincount(pairs // len(dataset.sites.names)) > 1):
+                notes.append(
+                    f"Groups that appear at more than one site: {shared:,}. Each site's part is a group of "
+                    "its own. If it is one patient, the parts can be in training and test, and removing "
+                    "one site leaves the other's."
+                )
+        return notes
+
+    def check_sizes(self, rows: dict[str, Integers]) -> None:
+        if idle := [name for name, each in rows.items() if 0 not in self.split_of[each]]:
+            raise InputError(
+                f"No training image at {abridged(idle)}. Restore those images or, for a new run, "
+                "remove or join such sites."
+            )
+        for position, split in enumerate(SPLITS):
+            if position not in self.split_of:
+                raise InputError(
+                    f"No site gets a {split} image. Use more images, or raise data.{split}-share."
+                )
+
+    def _check_classes(self, roster: Roster | None) -> None:
+        labels = self.dataset.labels
+        used = np.unique(labels.codes[np.concatenate(list(self.rows.values()))])
+        if others := [labels.names[code] for code in used if code >= len(self.classes)]:
+            known, remedy = "data.classes", "Add them there, or correct the labels."
+            if roster:
+                known, remedy = "the run's classes", "Restore the labels that it was trained on."
+            raise InputError(
+                f"The data has classes ({abridged(others)}) that are not among {known} "
+                f"({abridged(self.classes)}). {remedy}"
+            )
+        if len(used) < 2 and not roster:
+            raise InputError(
+                f"The data has one class, '{self.classes[used[0]]}', and needs two. "
+                "Check data.path and the labels."
+            )
+
+
+def _own_sites(dataset: Dataset, data: DataSettings) -> tuple[str, ...]:
+    if dataset.sites is None:
+        raise InputError(
+            f"sites.split = 'column', but the {data.format} format names no sites. "
+            "Choose dirichlet or iid, or list the images in a table with a site column."
+        )
+    if len(dataset.sites.names) < 2:
+        raise InputError(
+            f"The data has one site, '{dataset.sites.names[0]}', and needs two. "
+            "Check the site column, or choose sites.split=dirichlet."
+        )
+    return dataset.sites.names
