@@ -129,7 +129,7 @@ def test_a_named_site_leaves_and_its_rows_may_then_be_deleted(clinic, tmp_path):
     run = tmp_path / "run"
     do("run", run, *of_clinic(clinic), f"unlearn.site={MARY}")
     edit(clinic, with_rows(lambda rows: [row for row in rows if MARY not in row]))
-    with pytest.raises(InputError, match="Unknown site 'graz'. Did you mean 'Graz'"):
+    with pytest.raises(InputError, match=r"Unknown site 'graz'. Did you mean 'Graz'"):
         api.unlearn(run, site="graz")
     do("unlearn", run, *of_clinic(clinic))
     assert [(site.name, site.removed) for site in api.status(run).sites] == [

@@ -1,9 +1,11 @@
 """Chooses the device and the precision."""
 
+import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from iff_fcu_app.config import ComputeSettings
 from iff_fcu_app.errors import InputError
@@ -32,6 +34,10 @@ class Device:
         for parameter in model.to(self.target).parameters():
             if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        for layer in model.modules() if self.bf16 and self.target.type == "cpu" else ():
+            if isinstance(layer, nn.Conv2d) and layer.stride[-1] > 1:
+                # A weak reference, so that the model is freed at once.
+                layer.forward = partial(_convolve_safely, weakref.proxy(layer))  # type: ignore[method-assign]
         return model
 
     def autocast(self) -> torch.autocast:
@@ -40,3 +46,11 @@ class Device:
     def __str__(self) -> str:
         name = f"cuda ({torch.cuda.get_device_name()})" if self.target.type == "cuda" else "cpu"
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
+
+
+def _convolve_safely(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    """In bf16, oneDNN gives garbage as the weights' gradient when the input is narrower than the stride."""
+    if images.shape[-1] >= layer.stride[-1]:
+        return layer.__class__.forward(layer, images)
+    with torch.autocast("cpu", enabled=False):
+        return layer.__class__.forward(layer, images.float())
