@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ class Device:
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
 
 
-def _convolve_safely(layer: nn.Conv2d, images: Tensor) -> Tensor:
+def _convolve_safely(layer: Any, images: Tensor) -> Any:
     """In bf16, oneDNN gives garbage as the weights' gradient when the input is narrower than the stride."""
     if images.shape[-1] >= layer.stride[-1]:
         return layer.__class__.forward(layer, images)

@@ -79,7 +79,8 @@ def _is_mislabelled(file: pydicom.Dataset) -> bool:
 
 def _rescaled(stored: NDArray[Any], file: pydicom.Dataset) -> NDArray[Any]:
     if file.get("ModalityLUTSequence"):
-        return np.asarray(apply_modality_lut(stored, file))
+        mapped: NDArray[Any] = apply_modality_lut(stored, file)
+        return mapped
     rescale = _group(file, "PixelValueTransformationSequence")
     slope, intercept = _number(rescale, "RescaleSlope") or 1, _number(rescale, "RescaleIntercept") or 0
     return stored * np.float32(slope) + np.float32(intercept)
