@@ -49,7 +49,7 @@ def preparation(settings: Settings) -> tuple[float, float, PreparedSites]:
 
 
 def site_memory(settings: Settings, sites: PreparedSites) -> float:
-    """The most memory that no file backs, in MB, while a site trains for a round and scores all its images."""
+    """The most memory that no file backs, in MB, while a site trains a round and scores its images."""
     from clients.train import TrainClient
     from iff_fcu_app.core.messages import Briefing
     from iff_fcu_app.core.models import describe_model, initial_weights
