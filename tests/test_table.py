@@ -72,7 +72,14 @@ def test_paths_may_be_absolute_and_columns_may_have_other_names(clinic, tmp_path
 
 @pytest.mark.parametrize(
     ("benign", "malignant", "classes"),
-    [("10", "2.0", ("2", "10")), ("None", "NA", ("NA", "None")), ("01", "1", ("01", "1"))],
+    [
+        ("10", "2.0", ("2", "10")),
+        ("None", "NA", ("NA", "None")),
+        ("01", "1", ("01", "1")),
+        ("1.5", "15", ("1.5", "15")),
+        ("-1", "1", ("-1", "1")),
+        ("HER2-", "HER2", ("HER2", "HER2-")),
+    ],
 )
 def test_labels_stay_text_and_numbers_sort_as_numbers(clinic, benign, malignant, classes):
     edit(clinic, lambda text: text.replace("benign", benign).replace("malignant", malignant))
@@ -92,7 +99,9 @@ def test_labels_stay_text_and_numbers_sort_as_numbers(clinic, benign, malignant,
         (",benign,Graz,p", "empty path: 92"),
         ("a.png,benign,,p", r"empty site: 92 \(a.png\)"),
         ("a.png,#N/A,Graz,p", "formula's error as their label: 92"),
-        ("a.png,Benign,Graz,p", "'Benign' and 'benign' differ only in case: see line 92"),
+        ("a.png,Benign,Graz,p", "'Benign' and 'benign' differ only in case or punctuation: see line 92"),
+        ("a.png,benign.,Graz,p", "differ only in case or punctuation"),
+        ("a.png,benign,St Mary\u2019s <ward-2>,p", "differ only in case or punctuation"),
         ("a.png,benign,GRAZ,p", "differ only in case"),
         ("a.png,benign,Graz,p,more", "not a regular table.* line 92"),
         (f"a.png,{'x' * 201},Graz,p", "1 to 200 characters"),

@@ -50,12 +50,19 @@ def _column(values: Sequence[str], where: Where, kind: str, most: int) -> Named:
                 f"{where(values.index(value))}: the {kind} name {value!r:.60} must have 1 to "
                 f"{MAX_NAME_LENGTH} characters, all of them printable. Rename it."
             )
-        other = spellings.setdefault(name.casefold(), value)
+        other = spellings.setdefault(_bare(name), value)
         if other != value and name not in names:
             raise InputError(
-                f"The {kind} names '{other}' and '{value}' differ only in case: see "
+                f"The {kind} names '{other}' and '{value}' differ only in case or punctuation: see "
                 f"{where(values.index(other))} and {where(values.index(value))}. "
                 "Spell them alike, or give them distinct names."
             )
         code_of[value] = names.setdefault(name, len(names))
     return Named(tuple(names), np.fromiter(map(code_of.__getitem__, values), np.int64, len(values)))
+
+
+def _bare(name: str) -> str:
+    """Without what varies when one name is typed twice. A site under two names would be half removed."""
+    name = re.sub("[\u2010-\u2015]", "-", unicodedata.normalize("NFKC", name).casefold())
+    name = re.sub("['\"\u2018-\u201f]|[.,](?!\\d)", "", name)
+    return re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[ _-]+(?=[^\W\d])", "", name)
