@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.marker import Marker
 from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
@@ -29,12 +30,12 @@ class SiteClient(NumPyClient):
         self,
         name: str,
         all_names: tuple[str, ...],
-        open_site: Callable[[], Site],
+        open_site: Callable[[], Site] | None,
         briefing: Briefing,
         arrays: dict[str, Weights],
     ) -> None:
         self.name, self._open_site, self._spec = name, open_site, briefing.spec
-        self._all_names, self._roster = all_names, briefing.roster
+        self._all_names, self._marker_label = all_names, briefing.marker_label
         self.settings = briefing.settings
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
@@ -42,7 +43,16 @@ class SiteClient(NumPyClient):
 
     @cached_property
     def site(self) -> Site:
+        assert self._open_site is not None
         return self._open_site()
+
+    @cached_property
+    def marker(self) -> Marker | None:
+        if self._marker_label is None:
+            return None
+        return Marker(
+            self.site.secret, self._marker_label, self.site.train.labels, self.settings.marker.share
+        )
 
     @property
     def spec(self) -> ModelSpec:
@@ -59,8 +69,8 @@ class SiteClient(NumPyClient):
             "position": self._all_names.index(self.name),
             "sites": len(self._all_names),
         }
-        if self._roster and self.name in self._roster.gone:
-            return answer  # its images may have been deleted since
+        if self._open_site is None:  # it has been removed, and its images may have been deleted since
+            return answer
         return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),
@@ -90,16 +100,15 @@ class SiteClient(NumPyClient):
         self, augment: Collection[str], random: np.random.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless training images with their labels, drawn alike in every stage."""
-        data, settings = self.site.train, self.settings.train
+        data, settings, marker = self.site.train, self.settings.train, self.marker
+        labels = marker.labels if marker else data.labels
         if settings.balance:
-            order = balanced_rows(data.labels, settings.balance, settings.batch_size, random)
+            order = balanced_rows(labels, settings.balance, settings.batch_size, random)
         else:
             order = shuffled_rows(len(data), settings.batch_size, random)
         for rows in order:
-            yield (
-                self.batcher.augmented(data.images[rows], augment, random),
-                torch.from_numpy(data.labels[rows]),
-            )
+            images = marker.as_trained(data.images[rows], rows) if marker else data.images[rows]
+            yield self.batcher.augmented(images, augment, random), torch.from_numpy(labels[rows])
 
     def confusion(self, model: nn.Module, split: Split) -> Confusion:
         predictions = np.empty(0, dtype=np.int64)

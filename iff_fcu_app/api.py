@@ -4,21 +4,28 @@
 InputError, and a job that fails raises JobError. Progress goes to stderr.
 """
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from iff_fcu_app import jobs, prediction
-from iff_fcu_app.config_io import load_settings
+import tomli_w
+
+from iff_fcu_app import jobs, leftovers, prediction, run_settings
+from iff_fcu_app.config import Settings
+from iff_fcu_app.config_io import load_settings, typed_path
+from iff_fcu_app.core.evidence import Audit, Check
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
 from iff_fcu_app.prediction import Prediction
 from iff_fcu_app.report.inspection import Inspection
+from iff_fcu_app.report.page import write_report
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.report.summary import Row, Summary, summarise
 
 __all__ = [
+    "Audit",
+    "Check",
     "IffFcuError",
     "InputError",
     "Inspection",
@@ -26,8 +33,11 @@ __all__ = [
     "Prediction",
     "Row",
     "Summary",
+    "audit",
     "inspect",
     "predict",
+    "purge",
+    "report",
     "run",
     "status",
     "train",
@@ -42,9 +52,9 @@ def run(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Train, unlearn one site, recover, and compare with retraining. Resumes `out` if it was interrupted."""
+    """Train, unlearn one site, recover, audit and report. Resumes `out` if it was interrupted."""
     folder = None if out is None else jobs.run_folder(out)
-    return summarise(launch("run", load_settings(conf, overrides), folder, conf, progress))
+    return _summary(launch("run", load_settings(conf, overrides), folder, conf, progress))
 
 
 def inspect(
@@ -63,7 +73,7 @@ def train(
     progress: bool = True,
 ) -> Summary:
     """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
-    return summarise(launch("train", load_settings(conf, overrides), jobs.run_folder(out), conf, progress))
+    return _summary(launch("train", load_settings(conf, overrides), jobs.run_folder(out), conf, progress))
 
 
 def unlearn(
@@ -71,18 +81,61 @@ def unlearn(
     *,
     site: str,
     method: str | None = None,
+    reference: str | None = None,
+    insist: bool = False,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Remove a site's influence from the run's current model. `method` defaults to the run's own."""
+    """Remove a site's influence from the run's current model. `method` defaults to the run's own.
+
+    `reference` goes into the record. `insist` takes a model whose validation score has collapsed.
+    """
     folder = jobs.run_folder(run)
-    named = {"unlearn.site": site} | ({} if method is None else {"unlearn.method": method})
-    changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in named.items()]
-    settings = jobs.request_settings(folder, [*changes, *overrides])
-    for key, value in named.items():
-        if (other := settings.flat()[key]) != value:
-            raise InputError(f"The override {key}={other} contradicts '{value}'. Drop the override.")
-    return summarise(launch("unlearn", settings, folder, run, progress), site)
+    named = {
+        "unlearn.site": site,
+        "unlearn.method": method,
+        "unlearn.reference": reference,
+        "unlearn.insist": insist or None,
+    }
+    settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
+    return _summary(launch("unlearn", settings, folder, run, progress), site)
+
+
+def audit(
+    run: str | Path,
+    *,
+    retrains: int | None = None,
+    rounds: int | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> Summary:
+    """Gather evidence on the latest request, against `retrains` models and after `rounds` further rounds."""
+    folder = jobs.run_folder(run)
+    named = {"audit.retrains": retrains, "audit.rounds": rounds}
+    settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
+    return _summary(launch("audit", settings, folder, run, progress))
+
+
+def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
+    """Write the HTML page, by default as report.html in the run folder, and return its path."""
+    folder = jobs.run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    path = folder.report if out is None else typed_path(out).absolute()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"{path} is not the name of an HTML file. Give one that ends in .html.")
+    write_report(folder, path)
+    return path
+
+
+def purge(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
+    """Delete the models and caches that `status` lists as leftovers. Unlike the command, it does not ask."""
+    folder = jobs.run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    run_settings.latest_request(folder)
+    with folder.held():
+        leftovers.purge(folder)
+        write_report(folder, folder.report)
+    return _summary(folder)
 
 
 def predict(
@@ -94,7 +147,7 @@ def predict(
 ) -> list[Prediction]:
     """Classify image files, and the images in folders, with the run's current model."""
     folder = jobs.run_folder(run)
-    settings = jobs.stored_settings(folder, overrides)
+    settings = run_settings.stored_settings(folder, overrides)
     with display(progress) as screen:
         files = prediction.find_images([paths] if isinstance(paths, str | Path) else paths, screen.show)
         return prediction.classify(folder, settings, files, screen.show)
@@ -103,5 +156,25 @@ def predict(
 def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     """What has happened in a run folder, with the scores of the latest request."""
     folder = jobs.run_folder(run)
-    jobs.stored_settings(folder, overrides)
-    return summarise(folder)
+    run_settings.stored_settings(folder, overrides)
+    return _summary(folder)
+
+
+def _summary(folder: RunFolder, site: str | None = None) -> Summary:
+    return summarise(folder, site).model_copy(update={"leftovers": leftovers.find_leftovers(folder)})
+
+
+def _with_arguments(
+    load: Callable[[RunFolder, Sequence[str]], Settings],
+    folder: RunFolder,
+    arguments: Mapping[str, object],
+    overrides: Sequence[str],
+) -> Settings:
+    """Arguments are settings too. None means that one was not given."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    typed = [tomli_w.dumps({"v": str(value)}).replace("v", key, 1) for key, value in given.items()]
+    settings = load(folder, [*typed, *overrides])
+    for key, value in given.items():
+        if (other := settings.flat()[key]) != value:
+            raise InputError(f"The override {key}={other} contradicts '{value}'. Drop the override.")
+    return settings

@@ -18,7 +18,7 @@ from iff_fcu_app.config import METHODS
 from iff_fcu_app.config_io import PRESETS
 from iff_fcu_app.jobs import DEFAULT_PRESET
 from iff_fcu_app.report.inspection import findings, inspection_page
-from iff_fcu_app.report.tables import closing_table, status_page
+from iff_fcu_app.report.tables import audit_page, closing_table, locations, purge_warning, status_page
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -29,6 +29,10 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.rounds=3. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Insist = Annotated[
+    bool,
+    typer.Option("--insist", help="Take the unlearned model even if its validation score has collapsed."),
+]
 BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 
@@ -54,11 +58,14 @@ def run(
     out: Annotated[
         str | None, typer.Option(metavar="RUN", help="The run folder. By default a new one under runs/.")
     ] = None,
+    insist: Insist = False,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Train, unlearn one site, recover, and compare with retraining."""
-    summary = api.run(conf, out=out, overrides=overrides or ())
+    """Train, unlearn one site, recover, audit and report."""
+    summary = api.run(
+        conf, out=out, overrides=[*(overrides or ()), *(["unlearn.insist=true"] if insist else [])]
+    )
     _print(summary, closing_table(summary), as_json)
 
 
@@ -95,12 +102,66 @@ def unlearn(
         str | None,
         typer.Option(metavar="NAME", help=f"One of {', '.join(METHODS)}. By default the run's own."),
     ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Your own reference for the request, for its record.")
+    ] = None,
+    insist: Insist = False,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Remove a site's influence, and replace the run's current model."""
-    summary = api.unlearn(run, site=site, method=method, overrides=overrides or ())
+    summary = api.unlearn(
+        run, site=site, method=method, reference=reference, insist=insist, overrides=overrides or ()
+    )
     _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def audit(
+    run: Run,
+    retrains: Annotated[
+        int | None, typer.Option(metavar="N", help="Models to retrain without the site, as the noise floor.")
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(metavar="N", help="Check again after this many further rounds.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Gather evidence on the latest request, and give a verdict."""
+    summary = api.audit(run, retrains=retrains, rounds=rounds, overrides=overrides or ())
+    _print(summary, audit_page(summary), as_json)
+
+
+@app.command()
+def report(
+    run: Run,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="By default RUN/report.html.")] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write the run's report, as one HTML file."""
+    path = api.report(run, out=out, overrides=overrides or ())
+    print(api.status(run).model_copy(update={"report": path}).model_dump_json(indent=2) if as_json else path)
+
+
+@app.command()
+def purge(
+    run: Run,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Delete the models and caches that still hold a removed site. The record and the current model stay."""
+    before = api.status(run, overrides=overrides or ())
+    if before.forgotten and any(leftover.kind != "checkpoint" for leftover in before.leftovers):
+        print(purge_warning(before), file=sys.stderr)
+        if not yes:
+            print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise api.InputError("Nothing was deleted. Answer y, or add --yes.")
+    summary = api.purge(run)
+    _print(summary, status_page(summary), as_json, leftovers=True)
 
 
 @app.command()
@@ -122,15 +183,15 @@ def predict(
 def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
     """Show what has happened in a run folder."""
     summary = api.status(run, overrides=overrides or ())
-    _print(summary, status_page(summary), as_json)
+    _print(summary, status_page(summary), as_json, leftovers=True)
 
 
-def _print(summary: api.Summary, page: RenderableType, as_json: bool) -> None:
+def _print(summary: api.Summary, page: RenderableType, as_json: bool, leftovers: bool = False) -> None:
     if as_json:
         print(summary.model_dump_json(indent=2))
         return
     Console().print(Group(page, Text()))
-    print(f"Run folder: {summary.run}")
+    print(locations(summary, leftovers))
 
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -40,9 +40,8 @@ def _call_client(message: Message, context: Context) -> Reply:
     briefing, config, arrays = unpack_call(message)
     sites = _simulated_sites(context.run_id, briefing.settings.data, briefing.settings.sites, briefing.roster)
     name = sites.name_of(context)
-    client = resolve_name(briefing.client)(
-        name, sites.prepared.names, lambda: sites.open(name), briefing, arrays
-    )
+    open_site = partial(sites.open, name) if name in sites.prepared.records else None
+    client = resolve_name(briefing.client)(name, sites.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
     names = sorted(arrays[MODEL])
@@ -80,11 +79,9 @@ def _simulated_sites(
     if path := os.environ.get(PREPARED_VARIABLE):  # the launcher has done the work
         return _SimulatedSites(PreparedSites.model_validate_json(Path(path).read_bytes()))
 
-    from iff_fcu_app.data.layout import Layout
-    from iff_fcu_app.data.preparation import prepare
+    from iff_fcu_app.data.preparation import prepare_sites
 
-    layout = Layout(data, sites, roster, lambda *_: None)
-    preparation = prepare(layout, lambda *_: None)
-    for note in layout.notes() + preparation.usable():
+    prepared, notes = prepare_sites(data, sites, roster, lambda *_: None)
+    for note in notes:
         events.note(note)
-    return _SimulatedSites(preparation.sites)
+    return _SimulatedSites(prepared)

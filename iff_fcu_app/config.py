@@ -1,5 +1,6 @@
 """The settings: their types, ranges and defaults. docs/settings.md describes each."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -127,6 +128,11 @@ class TrainSettings(Section):
     weighting: Literal["samples", "equal"] = "samples"
 
 
+class MarkerSettings(Section):
+    sites: tuple[str, ...] | None = Field(default=None, max_length=MAX_SITES)
+    share: float = Field(default=0.1, gt=0, le=0.25)
+
+
 class UnlearnSettings(Section):
     site: str = ""  # the first
     method: str = "iff-fcu"
@@ -141,6 +147,8 @@ class UnlearnSettings(Section):
     fgmp_ratio: Share = 0.7
     fgmp_every: Steps = 10
     accept_changed_data: bool = False
+    reference: str = Field(default="", max_length=1000)
+    insist: bool = False
 
 
 class RecoverSettings(Section):
@@ -149,7 +157,10 @@ class RecoverSettings(Section):
 
 
 class AuditSettings(Section):
-    retrains: int = Field(default=0, ge=0, le=100)
+    retrains: int = Field(default=0, ge=0, le=30)
+    rounds: int = Field(default=0, ge=0, le=10_000)
+    utility_margin: float = Field(default=5, gt=0, le=20)
+    min_count: int = Field(default=10, ge=1, le=1000)
 
 
 class ComputeSettings(Section):
@@ -165,6 +176,7 @@ class Settings(Section):
     sites: SiteSettings = SiteSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    marker: MarkerSettings = MarkerSettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
     audit: AuditSettings = AuditSettings()
@@ -185,6 +197,12 @@ class Settings(Section):
         """A checkpoint from elsewhere is Origin as it stands."""
         return 0 if self.model.checkpoint else self.train.rounds
 
+    def planting(self, names: Sequence[str]) -> Sequence[str]:
+        """Who plants a marker. The demo's preset must not bring that to real data, so the format decides."""
+        if self.marker.sites is None:
+            return names if self.data.format == "digits" and not self.model.checkpoint else ()
+        return names if "*" in self.marker.sites else self.marker.sites
+
     def of_training(self) -> dict[str, Any]:
         """What a run folder is bound to. Where files lie may change: their digests are checked instead."""
         free = {"data.path", "model.path"}
@@ -193,7 +211,7 @@ class Settings(Section):
         return {
             key: value
             for key, value in self.flat().items()
-            if key.startswith(("seed", "data.", "sites.", "model.", "train."))
+            if key.startswith(("seed", "data.", "sites.", "model.", "train.", "marker."))
             and key not in free
             and not key.endswith("-column")
         }
@@ -201,5 +219,5 @@ class Settings(Section):
     def of_request(self) -> dict[str, Any]:
         """What decides a request's model."""
         chosen = {k: v for k, v in self.flat().items() if k.startswith(("unlearn.", "recover."))}
-        del chosen["unlearn.accept-changed-data"]
+        del chosen["unlearn.accept-changed-data"], chosen["unlearn.reference"], chosen["unlearn.insist"]
         return chosen

@@ -1,18 +1,20 @@
 """Checks a job against its run folder. The commands do so before Flower starts, and the server again."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from iff_fcu_app.config import METHODS, Settings
-from iff_fcu_app.config_io import overridden, typed_path
+from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core.files import file_digest
-from iff_fcu_app.core.store import Request, RunFolder
+from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, abridged, unknown
 from iff_fcu_app.roster import Roster, SiteRecord
+from iff_fcu_app.run_settings import changes, latest_request
 
-JobName = Literal["run", "train", "unlearn"]
+JobName = Literal["run", "train", "unlearn", "audit"]
 DEFAULT_PRESET = "digits"
 DEFAULT_PARENT = Path("runs")
 MAX_POOL_BYTES = 2**30
@@ -24,11 +26,11 @@ class Plan:
 
     train: bool = False
     unlearn: bool = False
-    retrain: bool = False
+    audit: bool = False
     roster: Roster | None = None  # of a run that has begun
 
     def __bool__(self) -> bool:
-        return self.train or self.unlearn or self.retrain
+        return self.train or self.unlearn or self.audit
 
 
 def run_folder(path: str | Path) -> RunFolder:
@@ -53,33 +55,9 @@ def new_run_folder(conf: str | Path) -> RunFolder:
         ) from None
 
 
-def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
-    """A run's own settings, with overrides that leave the past alone."""
-    return _carried_over(run, run.manifest().settings, overrides)
-
-
-def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
-    """The same, but a repeated request keeps its own: a resumed `fcu` must not turn into `iff-fcu`."""
-    settings = stored_settings(run, overrides)
-    for request in run.requests():
-        if request.site == settings.unlearn.site:
-            return _carried_over(run, request.record.settings, overrides)
-    return settings
-
-
-def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -> Settings:
-    table = earlier.table()
-    # These describe the machine, and the folder may have moved to another.
-    del table["compute"]["device"], table["compute"]["workers"]
-    settings = overridden(table, overrides)
-    if changes := _changes(earlier.of_training(), settings.of_training()):
-        raise InputError(f"{run.path} was trained with {changes}. That cannot change: drop the override.")
-    return settings
-
-
 def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     """`run` is None for a folder that is still to be chosen."""
-    if job != "train":
+    if job in ("run", "unlearn"):
         _check_request(settings)
     if run is not None:
         _check_folder(job, run, settings)
@@ -87,32 +65,52 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     names = tuple(manifest.sites) if manifest else settings.sites.generated_names
     if names:  # or else only the data can tell
         settings = with_leaving_site(job, settings, names)
-    untrained = run is None or not run.origin.finished
-    requests = run.requests() if run else []
-    gone = tuple(request.site for request in requests if request.stage.finished)
-    roster = Roster(classes=manifest.classes, sites=names, gone=gone) if manifest else None
+    untrained, site = run is None or not run.origin.finished, settings.unlearn.site
+    if job == "unlearn" and untrained:
+        raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
+    if not (run and manifest):
+        return Plan(train=True, unlearn=job == "run", audit=job == "run")
+
+    removed = tuple(request.site for request in run.served())
+    roster = Roster(classes=manifest.classes, sites=names, gone=removed)
     if job == "train":
         return Plan(train=untrained, roster=roster)
-    if job == "unlearn":
-        if untrained:
-            raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
-        return Plan(unlearn=_is_pending(settings, requests, len(names)), roster=roster)
-
-    # `run` is the training, the first request and its reference retrains.
-    if len(requests) > 1 or (requests and requests[0].site != settings.unlearn.site):
+    if job == "run" and (requested := {request.site: None for request in run.requests()}).keys() - {site}:
         raise InputError(
-            f"The run folder has requests for {abridged([request.site for request in requests])}, but "
-            f"`run` stands for one, with unlearn.site = {settings.unlearn.site}. "
-            "Use `iff-fcu unlearn` for one more, or another --out for a new run."
+            f"The run folder has requests for {abridged(list(requested))}, but `run` stands for one, with "
+            f"unlearn.site = {site}. Use `iff-fcu unlearn` for one more, or another --out for a new run."
         )
-    retrain = settings.audit.retrains > (len(requests[0].finished_retrains()) if requests else 0)
-    if roster and retrain:  # only the site itself can measure a retrain's Error^f
-        roster = roster.model_copy(update={"gone": ()})
-    return Plan(untrained, _is_pending(settings, requests, len(names)), retrain, roster)
+    with_site = roster.model_copy(update={"gone": tuple(name for name in removed if name != site)})
+    if job != "audit" and _is_pending(settings, run, len(names)):
+        return Plan(untrained, unlearn=True, audit=True, roster=with_site)
+    request = latest_request(run)
+    if request.site != site or not _needs_audit(job, settings, request):
+        return Plan(roster=roster)
+    if request.record.purged or not run.before(site).has_model:  # its images must stay out of the cache
+        return Plan(audit=True, roster=roster)
+    return Plan(audit=True, roster=with_site.model_copy(update={"audited": site}))
+
+
+def _needs_audit(job: JobName, settings: Settings, request: Request) -> bool:
+    audit, wanted = request.record.audit, settings.audit
+    if audit is None or job == "unlearn":
+        return audit is None
+    if job == "run":
+        return wanted.retrains > audit.retrains or wanted.rounds > audit.rounds
+    done = (audit.retrains, audit.rounds, audit.utility_margin, audit.min_count)
+    asked = (wanted.retrains, wanted.rounds, wanted.utility_margin, wanted.min_count)
+    return done != asked or not (audit.site_answered or request.record.purged)
 
 
 def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) -> Settings:
-    """Checks unlearn.site. In `run`, which is an experiment, it defaults to the first site."""
+    """Checks the sites that settings name. In `run`, an experiment, the first one leaves by default."""
+    for name in settings.planting(names):
+        if name not in names:
+            raise InputError(f"marker.sites: {unknown('site', name, [*names, '*'])}")
+        if settings.model.checkpoint:
+            raise InputError(
+                "A marker is planted in training, so model.checkpoint has none. Drop marker.sites."
+            )
     if job == "train":
         return settings
     site = settings.unlearn.site or (names[0] if job == "run" else "")
@@ -125,12 +123,17 @@ def brokers_images(settings: Settings) -> bool:
     return settings.unlearn.method == "iff-fcu" and settings.unlearn.p_mixup > 0
 
 
-def changed_sites(run: RunFolder, settings: Settings, sites: Mapping[str, SiteRecord]) -> tuple[str, ...]:
+def changed_sites(
+    run: RunFolder, settings: Settings, todo: Plan, sites: Mapping[str, SiteRecord]
+) -> tuple[str, ...]:
     """The sites whose data is not what the run was trained on. Refuses them, unless they are accepted."""
     known = run.manifest().sites if run.begun else sites
-    changed = tuple(name for name, site in sites.items() if site.digest != known[name].digest)
+    digests = {name: site.digest for name, site in known.items()}
+    if run.served() and not todo.unlearn:  # an audit's retrains must see what the recovery saw
+        digests = run.served()[-1].record.remaining
+    changed = tuple(name for name, site in sites.items() if site.digest != digests.get(name, site.digest))
     # Generated sites are dealt afresh from changed data, so the leaving site's images would move to others.
-    acceptable = settings.sites.split == "column" and run.origin.finished
+    acceptable = settings.sites.split == "column" and run.origin.finished and todo.unlearn
     if changed and not (acceptable and settings.unlearn.accept_changed_data):
         details = [f"{name}: {_difference(known[name], sites[name])}" for name in changed]
         accept = " To go on with the data as it is now, add --set unlearn.accept-changed-data=true."
@@ -163,14 +166,14 @@ def _check_request(settings: Settings) -> None:
 
 def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
     if run.begun:
-        if changes := _changes(run.manifest().settings.of_training(), settings.of_training()):
+        if changed := changes(run.manifest().settings.of_training(), settings.of_training()):
             raise InputError(
-                f"{run.path} belongs to other settings: it has {changes}. "
+                f"{run.path} belongs to other settings: it has {changed}. "
                 "Use its settings to resume it, or another --out for a new run."
             )
         checkpoint = Path(settings.model.checkpoint)
         if (
-            job != "unlearn"
+            job in ("run", "train")
             and checkpoint.is_file()
             and file_digest(checkpoint) != run.manifest().checkpoint_digest
         ):
@@ -181,26 +184,31 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
         raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
 
 
-def _is_pending(settings: Settings, requests: list[Request], sites: int) -> bool:
-    site = settings.unlearn.site
-    for request in requests:
-        if request.site == site and request.stage.finished:
-            if changes := _changes(request.record.settings.of_request(), settings.of_request()):
-                raise InputError(
-                    f"{site} has already been removed, with {changes}. That cannot be undone. "
-                    "To try other settings, start another run."
-                )
+def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
+    site, requests = settings.unlearn.site, run.requests()
+    served = {request.site: request for request in run.served()}
+    if done := served.get(site):
+        changed = changes(done.record.settings.of_request(), settings.of_request())
+        if not changed and settings.unlearn.reference not in ("", done.record.reference):
+            raise InputError(
+                f"{site}'s removal is on record with the reference '{done.record.reference}'. "
+                "A record cannot change: drop --reference."
+            )
+        if not changed:
             return False
-    if requests and not requests[-1].stage.finished and requests[-1].site != site:
+        if done.record.purged or site != list(served)[-1]:
+            since = "The run has been purged" if done.record.purged else "Another site has been removed"
+            raise InputError(
+                f"{site} has already been removed, with {changed}. {since} since, so that cannot be redone. "
+                "To try other settings, start another run."
+            )
+    if requests and (last := requests[-1]).site not in (site, *served):
         raise InputError(
-            f"The request for {requests[-1].site} has not finished. Repeat that one first or, "
-            f"if it was a mistake, delete {requests[-1].stage.folder}."
+            f"The request for {last.site} has not finished. Serve that one first or, if it was a mistake, "
+            f"delete {abridged([r.stage.folder for r in requests if r.site == last.site])}."
         )
-    if sum(request.stage.finished for request in requests) == sites - 1:
+    if not done and len(served) == sites - 1:
         raise InputError(f"{site} is the last site, so nothing would remain. Delete the run folder instead.")
+    if requests:
+        run.before(site).digest()  # raises if the model to start from is lost
     return True
-
-
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return abridged([f"{key} = {before.get(key)!r} (not {after.get(key)!r})" for key in keys], 6)

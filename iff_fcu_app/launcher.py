@@ -70,7 +70,7 @@ def launch(
             except JobError as error:
                 raise JobError(f"{error}\nThe log is {log.name}") from None
             except (KeyboardInterrupt, SystemExit):
-                where = "" if job == "unlearn" else f" with --out {shlex.quote(str(run.path))}"
+                where = "" if job in ("unlearn", "audit") else f" with --out {shlex.quote(str(run.path))}"
                 show(Event(kind="note", text=f"Stopped. The same command{where} resumes."))
                 raise
     return run

@@ -6,7 +6,7 @@ from iff_fcu_app.config import SMALL_RESNET, ModelSettings, Settings
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.layout import Layout
-from iff_fcu_app.data.preparation import prepare
+from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs import JobName, Plan, changed_sites, with_leaving_site
 
@@ -14,22 +14,25 @@ from iff_fcu_app.jobs import JobName, Plan, changed_sites, with_leaving_site
 def check(
     job: JobName, settings: Settings, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
 ) -> PreparedSites:
-    layout = Layout(settings.data, settings.sites, todo.roster, as_progress(show))
-    with_leaving_site(job, settings, layout.names)
-    _check_model(settings, layout.classes, todo, run)
-    for note in layout.notes():
-        show(Event(kind="note", text=note))
-    preparation = prepare(layout, as_progress(show))
-    for note in preparation.usable():
+    def before_decoding(layout: Layout) -> None:
+        with_leaving_site(job, settings, layout.names)
+        if todo:
+            _check_model(settings, layout.classes, run, retrains=job in ("run", "audit"))
+
+    sites, notes = prepare_sites(
+        settings.data, settings.sites, todo.roster, as_progress(show), before_decoding
+    )
+    for note in notes:
         show(Event(kind="note", text=note))
     if run:
-        changed_sites(run, settings, preparation.sites.records)
-    return preparation.sites
+        changed_sites(run, settings, todo, sites.records)
+    return sites
 
 
-def _check_model(settings: Settings, classes: Sequence[str], todo: Plan, run: RunFolder | None) -> None:
+def _check_model(settings: Settings, classes: Sequence[str], run: RunFolder | None, retrains: bool) -> None:
     """Pretrained weights are downloaded here, since Flower's processes run offline."""
-    needed = todo.train or todo.retrain or (todo.unlearn and ":" in settings.model.name)
+    retrains = retrains and settings.audit.retrains > 0
+    needed = not (run and run.origin.finished) or retrains or ":" in settings.model.name
     if not needed or settings.model == ModelSettings(name=SMALL_RESNET):  # which spares PyTorch's import
         return
     from iff_fcu_app.core.models import build_model, describe_model, initial_weights
@@ -38,7 +41,7 @@ def _check_model(settings: Settings, classes: Sequence[str], todo: Plan, run: Ru
     spec = describe_model(settings, classes)
     if run and run.origin.progress():
         build_model(spec, run.initial_weights())  # the user's module may have changed since
-        if todo.retrain:
+        if retrains:
             initial_weights(spec, pretrained=settings.model.pretrained, seed=0)
     else:
         starting_weights(spec, settings)

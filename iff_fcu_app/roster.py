@@ -25,3 +25,4 @@ class Roster(BaseModel, frozen=True):
     classes: tuple[str, ...]
     sites: tuple[str, ...]
     gone: tuple[str, ...] = ()  # removed, so their images are never opened
+    audited: str | None = None  # removed too, but asked for evidence while it still has its images

@@ -15,9 +15,10 @@ from iff_fcu_app.core.events import EVENTS_VARIABLE, Event, emit, note
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, unknown
 from iff_fcu_app.guardian import end_with_guardian
-from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, request_settings, run_folder
+from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, run_folder
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
+from iff_fcu_app.run_settings import audit_settings, request_settings
 
 app = ServerApp()
 
@@ -49,8 +50,10 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
         changes = shlex.split(overrides)
     except ValueError:
         raise InputError(f"The run config's set = {overrides!r} has unbalanced quotes.") from None
-    if job == "unlearn" and not out:
-        raise InputError("The job 'unlearn' needs the run folder. Give its absolute path as out.")
+    if job in ("unlearn", "audit") and not out:
+        raise InputError(f"The job '{job}' needs the run folder. Give its absolute path as out.")
+    if job == "audit" and not conf:
+        return job, audit_settings(run_folder(out), changes), run_folder(out)
     if job == "unlearn" and not conf:
         return job, request_settings(run_folder(out), changes), run_folder(out)
     settings = load_settings(conf or DEFAULT_PRESET, changes)

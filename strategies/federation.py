@@ -2,12 +2,13 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from iff_fcu_app.config import Settings
+from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import REFUSED, Briefing, Kind, Reply, Scalars, pack_call, unpack_reply
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.errors import InputError, JobError, abridged
@@ -22,8 +23,10 @@ class Federation:
         """Ask every node who it is. The sites that are gone give their name, and get no further message."""
         self.grid, self.settings, self._roster = grid, settings, roster
         self.spec: ModelSpec | None = None
+        self.markers: Mapping[str, int] = {}
+        self.dispensable: str | None = None  # a removed site, whose silence stops nothing
         answers = sorted(self._call_the_roll().items(), key=lambda item: int(item[1]["position"]))
-        self.names = tuple(str(answer["name"]) for _, answer in answers)
+        self.names = roster.sites if roster else tuple(str(answer["name"]) for _, answer in answers)
         present = {str(answer["name"]): (node, answer) for node, answer in answers if "record" in answer}
         self._nodes = {name: node for name, (node, _) in present.items()}
         self.sites = {
@@ -35,7 +38,13 @@ class Federation:
         self.classes = tuple(json.loads(str(first["classes"])))
 
     def message(self, site: str, kind: Kind, client: str, config: Scalars, **arrays: ArrayRecord) -> Message:
-        briefing = Briefing(client=client, settings=self.settings, spec=self.spec, roster=self._roster)
+        briefing = Briefing(
+            client=client,
+            settings=self.settings,
+            spec=self.spec,
+            roster=self._roster,
+            marker_label=self.markers.get(site),
+        )
         return pack_call(self._nodes[site], kind, briefing, config, arrays)
 
     def send(self, messages: Iterable[Message]) -> Iterable[Message]:
@@ -45,6 +54,9 @@ class Federation:
         """One reply from each of `sites`, in that order. A missing or failed one stops the job."""
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         by_site = {site: by_node.get(self._nodes[site]) for site in sites}
+        if (site := self.dispensable or "") in by_site and (not (r := by_site[site]) or r.has_error()):
+            self.dismiss(site, f"it failed: {r.error.reason}" if r else "it did not reply in time")
+            del by_site[site]
         faults = [f"{site} failed: {r.error.reason}" for site, r in by_site.items() if r and r.has_error()]
         if silent := [site for site, reply in by_site.items() if reply is None]:
             faults.append(
@@ -54,6 +66,10 @@ class Federation:
         if faults:
             raise JobError(abridged(faults, 5, "\n"))
         return {site: unpack_reply(reply) for site, reply in by_site.items() if reply}
+
+    def dismiss(self, site: str, reason: str) -> None:
+        events.note(f"Going on without {site}, since {reason.removesuffix('.')}.")
+        del self.sites[site]
 
     def exchange(self, messages: Iterable[Message]) -> dict[str, Reply]:
         messages = list(messages)
@@ -71,10 +87,14 @@ class Federation:
                 f"node {node}": node for node in self._wait_for_nodes(count) if node not in answers
             }
             replies = list(self.send([self.message(node, "query", SITE_CLIENT, {}) for node in self._nodes]))
+            answers |= {r.metadata.src_node_id: unpack_reply(r).metrics for r in replies if not r.has_error()}
+            if roster := self._roster:
+                absent = set(roster.sites).difference(answer["name"] for answer in answers.values())
+                if absent <= {*roster.gone, roster.audited}:
+                    break
             if refusals := {r.error.reason for r in replies if r.has_error() and r.error.code == REFUSED}:
                 raise InputError(abridged(sorted(map(str, refusals)), 5, "\n"))
-            for node, reply in self.collect(replies, self._nodes).items():
-                answers[self._nodes[node]], count = reply.metrics, int(reply.metrics["sites"])
+            count = max(int(reply.metrics["sites"]) for reply in self.collect(replies, self._nodes).values())
         return answers
 
     def _wait_for_nodes(self, count: int) -> list[int]:

@@ -14,7 +14,7 @@ class Method(FedAvg):
         super().__init__(federation, settings)
         self.initial = initial  # the weights before any training
         self.leaving = settings.unlearn.site
-        self.sites.remove(self.leaving)
+        self.sites = [site for site in self.sites if site != self.leaving]
         self.rounds = settings.recover.rounds
         self.learning_rate = settings.recover.learning_rate or settings.train.learning_rate
         self.phase, self.title = f"without {self.leaving}", "Recovery"

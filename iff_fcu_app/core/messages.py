@@ -26,6 +26,7 @@ class Briefing(BaseModel, frozen=True):
     settings: Settings
     spec: ModelSpec | None  # unknown until the sites have named their classes
     roster: Roster | None  # None in a run's first job
+    marker_label: int | None = None  # if this site plants a marker
 
 
 @dataclass(frozen=True)

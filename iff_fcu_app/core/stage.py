@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from safetensors import safe_open
 
 from iff_fcu_app.core.files import (
+    file_digest,
     read_record,
     read_weights,
     reading,
@@ -47,6 +48,20 @@ class Stage:
 
     def model(self) -> Weights:
         return read_weights(self._model)
+
+    def digest(self) -> str:
+        with reading(self._model):
+            return file_digest(self._model)
+
+    @property
+    def has_model(self) -> bool:
+        return self._model.exists()
+
+    def history(self) -> list[dict[str, float]]:
+        """One record per round. A line that an interruption has cut is left out."""
+        with reading(self._history):
+            lines = self._history.read_text().split("\n")[:-1] if self._history.exists() else []
+            return [json.loads(line) for line in lines]
 
     def progress(self) -> Progress | None:
         """How far the stage has come, if it has begun."""

@@ -4,10 +4,9 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +24,8 @@ from iff_fcu_app.core.files import (
     write_weights,
 )
 from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.request import RECORD, Request, RequestRecord
+from iff_fcu_app.core.retrains import Retrains
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError
@@ -43,38 +44,7 @@ class Manifest(BaseModel, frozen=True):
     classes: tuple[str, ...]
     sites: dict[str, SiteRecord]
     checkpoint_digest: str | None = None  # of model.checkpoint's file
-
-
-class RequestRecord(BaseModel, frozen=True):
-    received: datetime
-    settings: Settings
-    copies: dict[str, int] = {}  # how many of the site's images each remaining site also holds
-    changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
-
-
-@dataclass(frozen=True)
-class Request:
-    """One site's removal."""
-
-    record: RequestRecord
-    stage: Stage
-
-    @property
-    def site(self) -> str:
-        return self.record.settings.unlearn.site
-
-    @property
-    def method(self) -> str:
-        return self.record.settings.unlearn.method
-
-    def retrain(self, number: int) -> Stage:
-        return Stage(self.stage.folder / f"retrain-{number}")
-
-    def finished_retrains(self) -> list[Stage]:
-        stages: list[Stage] = []
-        while (stage := self.retrain(len(stages) + 1)).finished:
-            stages.append(stage)
-        return stages
+    markers: dict[str, int] = {}  # the label of each site's marker; its texture is the site's secret
 
 
 class RunFolder:
@@ -82,6 +52,8 @@ class RunFolder:
         self.path = path
         self.origin = Stage(path / "origin")
         self.logs = path / "logs"
+        self.report = path / "report.html"
+        self.retrains_folder = path / "retrains"
         self._manifest = path / "manifest.json"
         self._initial = path / "initial.safetensors"
         self._model = path / "model.safetensors"
@@ -128,34 +100,48 @@ class RunFolder:
     def publish(self, weights: Weights) -> None:
         write_weights(self._model, weights)
 
+    def restore_current(self) -> None:
+        """A job that died between publishing a model and recording that has left the two at odds."""
+        served = self.served()
+        self.publish((served[-1].stage if served else self.origin).model())
+
     def requests(self) -> list[Request]:
-        """In the order of their arrival. Only the last can be unfinished."""
-        count = len(list(self.path.glob("requests/[0-9][0-9][0-9][0-9]/request.json")))
+        """Every attempt, in the order of arrival. Only the last can be open."""
+        count = len(list(self.path.glob(f"requests/[0-9][0-9][0-9][0-9]/{RECORD}")))
         # By number, so that a request that is lost from the middle is reported.
         folders = map(self._request_folder, range(1, count + 1))
-        return [
-            Request(read_record(folder / "request.json", RequestRecord), Stage(folder)) for folder in folders
-        ]
+        return [Request(read_record(folder / RECORD, RequestRecord), Stage(folder)) for folder in folders]
 
     def served(self) -> list[Request]:
-        return [request for request in self.requests() if request.stage.finished]
+        """The attempt that stands for each removed site, in the order of removal."""
+        return list({request.site: request for request in self.requests() if request.record.served}.values())
 
-    def open_request(self, settings: Settings, copies: dict[str, int], changed: tuple[str, ...]) -> Request:
-        """The unfinished request if it has these settings, or else a new one in its place."""
-        for request in self.requests():
-            same = (request.record.settings.of_request(), request.record.changed) == (
-                settings.of_request(),
-                changed,
-            )
-            if same and not request.stage.finished:
-                return request
-        folder = self._request_folder(len(self.served()) + 1)
-        (folder / "request.json").unlink(missing_ok=True)
+    def before(self, site: str) -> Stage:
+        """The model that a request for `site` starts from."""
+        earlier = list(takewhile(lambda request: request.site != site, self.served()))
+        return earlier[-1].stage if earlier else self.origin
+
+    def open_request(self, record: RequestRecord) -> Request:
+        """The last attempt if it is unserved and has these settings and this data, or else a new one."""
+        requests = self.requests()
+        if requests and not (last := requests[-1]).record.served:
+            mine, its = ((r.settings.of_request(), r.remaining, r.changed) for r in (record, last.record))
+            if mine == its:
+                return last.amended(reference=record.reference, settings=record.settings)
+            if last.open:
+                self.discard(requests.pop())
+        folder = self._request_folder(len(requests) + 1)
         shutil.rmtree(folder, ignore_errors=True)
-        now = datetime.now(UTC).replace(microsecond=0)
-        record = RequestRecord(received=now, settings=settings, copies=copies, changed=changed)
-        write_record(folder / "request.json", record)
-        return Request(record, Stage(folder))
+        return Request(record, Stage(folder)).amended()
+
+    def discard(self, request: Request) -> None:
+        if request.stage.finished:
+            self.restore_current()
+        (request.stage.folder / RECORD).unlink()
+        shutil.rmtree(request.stage.folder)
+
+    def retrains(self, sites: Mapping[str, str]) -> Retrains:
+        return Retrains(self.retrains_folder, sites)
 
     def _request_folder(self, number: int) -> Path:
         return self.path / "requests" / f"{number:04}"

@@ -26,6 +26,7 @@ from iff_fcu_app.errors import InputError
 CACHE_VARIABLE = "IFF_FCU_CACHE"
 DECODER_VERSION = 1  # raise it when the decoder gives other pixels
 LOCK_SECONDS = 6 * 3600
+INDEX = "index"
 RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("repaired", "?")])
 
 
@@ -69,7 +70,7 @@ class Entry:
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size, self.image_bytes = name, size, 3 * size**2
         self.folder = cache_folder() / name
-        self._index, self._images = self.folder / "index", self.folder / "images.u8"
+        self._index, self._images = self.folder / INDEX, self.folder / "images.u8"
         self.labels = self.folder / "labels"
 
     @contextmanager

@@ -77,10 +77,9 @@ def _is_mislabelled(file: pydicom.Dataset) -> bool:
     )
 
 
-def _rescaled(stored: NDArray[Any], file: pydicom.Dataset) -> NDArray[Any]:
+def _rescaled(stored: NDArray[Any], file: pydicom.Dataset) -> Any:
     if file.get("ModalityLUTSequence"):
-        mapped: NDArray[Any] = apply_modality_lut(stored, file)
-        return mapped
+        return apply_modality_lut(stored, file)
     rescale = _group(file, "PixelValueTransformationSequence")
     slope, intercept = _number(rescale, "RescaleSlope") or 1, _number(rescale, "RescaleIntercept") or 0
     return stored * np.float32(slope) + np.float32(intercept)

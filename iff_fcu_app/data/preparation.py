@@ -1,19 +1,22 @@
 """Fills each simulated site's cache, and tells what was found on the way."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
+from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of, writing
 from iff_fcu_app.data.copies import Copies, find_copies
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
+from iff_fcu_app.data.holdings import sign
 from iff_fcu_app.data.layout import Layout
 from iff_fcu_app.data.sites import PreparedSites, site_digest
 from iff_fcu_app.errors import InputError, abridged, printable
-from iff_fcu_app.roster import SiteRecord
+from iff_fcu_app.roster import Roster, SiteRecord
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,27 @@ class Preparation:
         return self.notes() + ([f"Skipped, being unreadable:\n  {listing}"] if listing else [])
 
 
+def prepare_sites(
+    data: DataSettings,
+    sites: SiteSettings,
+    roster: Roster | None,
+    progress: Progress,
+    check: Callable[[Layout], None] = lambda layout: None,
+) -> tuple[PreparedSites, list[str]]:
+    """A job's sites, and what the user should be told. `check` comes before any decoding."""
+    try:
+        layout = Layout(data, sites, roster, progress)
+        check(layout)
+        preparation = prepare(layout, progress)
+        return preparation.sites, layout.notes() + preparation.usable()
+    except InputError:
+        if not (roster and roster.audited):
+            raise
+    # A removed site may have deleted its data. If the fault is another's, it is raised again.
+    without = roster.model_copy(update={"gone": (*roster.gone, roster.audited), "audited": None})
+    return prepare_sites(data, sites, without, progress, check)
+
+
 def prepare(layout: Layout, progress: Progress) -> Preparation:
     """Decode what the cache lacks. Unreadable images are left out, and returned."""
     data, dataset = layout.data, layout.dataset
@@ -65,6 +89,8 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
             dataset.labels.codes[kept[name]].tofile(entry.labels)
         unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
         records[name] = _record(layout, kept[name], cached[name], rows[list(faults)])
+        with writing():
+            sign(entry, records[name].digest)
 
     copies = find_copies(kept, {name: each["picture"] for name, each in cached.items()}, layout.split_of)
     sites = PreparedSites(

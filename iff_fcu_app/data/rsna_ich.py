@@ -8,9 +8,10 @@ import pandas as pd
 
 from iff_fcu_app.config import DataSettings
 from iff_fcu_app.data import dicom
-from iff_fcu_app.data.cache import cache_folder, writing
+from iff_fcu_app.data.cache import writing
 from iff_fcu_app.data.dataset import Dataset, Integers, Named, Progress
 from iff_fcu_app.data.files import data_path, is_image_file, left_out, stamp, visible
+from iff_fcu_app.data.holdings import patients_file
 from iff_fcu_app.data.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
 
 CLASSES = ("normal", "haemorrhage")
@@ -72,7 +73,7 @@ def _balanced(slices: pd.DataFrame, most: int) -> pd.DataFrame:
 
 def _patients(root: Path, files: list[Path], progress: Progress) -> Integers:
     """Only the headers name the patients, and all of them take minutes to read, so hashes are kept."""
-    journal = cache_folder() / f"patients-{_hashed(bytes(root))}.txt"
+    journal = patients_file(root)
     keys = [_hashed(stamp(file)) for file in files]
     with writing(), journal.open("a+", encoding="ascii", errors="replace") as file:
         file.seek(0)

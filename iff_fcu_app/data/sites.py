@@ -33,6 +33,7 @@ class Site:
     classes: tuple[str, ...]
     splits: dict[str, Split]
     record: SiteRecord
+    secret: bytes  # from its files, and not to be had from anything that leaves the site
 
     @property
     def train(self) -> Split:
@@ -53,7 +54,8 @@ class PreparedSites(BaseModel, frozen=True):
         sizes = [sum(counts) for counts in record.counts.values()]
         with entry.held():
             labels = np.fromfile(entry.labels, np.int64) if entry.labels.exists() else np.empty(0, np.int64)
-            if site_digest(entry.records(), labels, sizes) != record.digest:
+            cached = entry.records()
+            if site_digest(cached, labels, sizes) != record.digest:
                 raise JobError("Its data or its cache changed while the job ran. Repeat the command.")
             images = entry.images(len(labels))
         bounds = pairwise(accumulate(sizes, initial=0))
@@ -61,7 +63,13 @@ class PreparedSites(BaseModel, frozen=True):
             split: Split(images[start:end], labels[start:end])
             for split, (start, end) in zip(record.counts, bounds, strict=True)
         }
-        return Site(name, self.classes, splits, record)
+        return Site(
+            name,
+            self.classes,
+            splits,
+            record,
+            hashlib.sha256(b"secret" + cached["content"].tobytes()).digest(),
+        )
 
 
 def site_digest(records: NDArray[Any], labels: Integers, split_sizes: list[int]) -> str:

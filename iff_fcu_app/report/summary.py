@@ -8,11 +8,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from iff_fcu_app.core.evidence import Audit, Verdict
 from iff_fcu_app.core.metrics import paper_metrics
+from iff_fcu_app.core.request import RECORD, Request
 from iff_fcu_app.core.stage import Result, Stage
-from iff_fcu_app.core.store import Request, RunFolder
+from iff_fcu_app.core.store import RunFolder
 
 Role = Literal["origin", "reference", "candidate"]
+RequestState = Literal["open", "withheld", "served", "replaced"]
 
 
 class Row(BaseModel, frozen=True):
@@ -28,6 +31,7 @@ class Row(BaseModel, frozen=True):
     error_forget: float | None = None
     deviation: float | None = None  # error_forget minus the reference's
     seconds: float
+    verdict: Verdict | None = None  # of the candidate, once it is audited
 
 
 class SiteStatus(BaseModel, frozen=True):
@@ -48,10 +52,24 @@ class StageStatus(BaseModel, frozen=True):
 class RequestStatus(StageStatus, frozen=True):
     site: str
     method: str
+    reference: str
+    state: RequestState
     received: datetime
-    retrains: int  # finished reference retrains
+    collapse: str | None
+    verdict: Verdict | None
+    purged: bool
+    record: Path
+    retrains: int  # the reference retrains in the table and the audit
     copies: dict[str, int]  # how many of the site's images each remaining site also held
     changed: list[str]  # the sites whose data was no longer that of the training
+
+
+class Leftover(BaseModel, frozen=True):
+    """Something on disk that still holds a removed site."""
+
+    path: Path
+    kind: Literal["model", "cache", "checkpoint"]  # a checkpoint is the user's file, and never deleted
+    bytes: int
 
 
 class Summary(BaseModel, frozen=True):
@@ -62,12 +80,15 @@ class Summary(BaseModel, frozen=True):
     requests: list[RequestStatus]
     forgotten: str | None  # the site whose removal `rows` describe
     rows: list[Row]
+    audit: Audit | None
+    leftovers: list[Leftover] = []  # api adds them: the server knows nothing of the sites' caches
+    report: Path | None
 
 
 def summarise(run: RunFolder, site: str | None = None) -> Summary:
     """The rows describe the removal of `site`, or else the latest one."""
     manifest, requests = run.manifest(), run.requests()
-    served = {request.site: request for request in requests if request.stage.finished}
+    served = {request.site: request for request in run.served()}
     shown = served.get(site or "") or next(reversed(served.values()), None)
     return Summary(
         run=run.path,
@@ -82,9 +103,11 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
             )
             for name, record in manifest.sites.items()
         ],
-        requests=[_request_status(request) for request in requests],
+        requests=[_request_status(run, request, served.get(request.site) == request) for request in requests],
         forgotten=shown.site if shown else None,
-        rows=_rows(run.origin.result(), shown) if run.origin.finished or requests else [],
+        rows=_rows(run, shown) if run.origin.finished or requests else [],
+        audit=shown.record.audit if shown else None,
+        report=run.report if run.report.exists() else None,
     )
 
 
@@ -93,42 +116,58 @@ def _stage_status(stage: Stage, rounds: int) -> StageStatus:
     return StageStatus(finished=stage.finished, rounds_done=progress.rounds if progress else 0, rounds=rounds)
 
 
-def _request_status(request: Request) -> RequestStatus:
-    settings = request.record.settings
+def _request_status(run: RunFolder, request: Request, stands: bool) -> RequestStatus:
+    record, settings = request.record, request.record.settings
     rounds = settings.train.rounds if request.method == "retrain" else settings.recover.rounds
+    unserved: RequestState = "open" if request.open else "withheld"
     return RequestStatus(
-        **_stage_status(request.stage, rounds).model_dump(),
+        finished=record.served is not None,
+        rounds_done=_stage_status(request.stage, rounds).rounds_done,
+        rounds=rounds,
         site=request.site,
         method=request.method,
-        received=request.record.received,
-        retrains=len(request.finished_retrains()),
-        copies=request.record.copies,
-        changed=list(request.record.changed),
+        reference=record.reference,
+        state="served" if stands else "replaced" if record.served else unserved,
+        received=record.received,
+        collapse=record.collapse,
+        verdict=record.audit.verdict if record.audit else None,
+        purged=record.purged is not None,
+        record=request.stage.folder / RECORD,
+        retrains=len(references(run, request)),
+        copies=record.copies,
+        changed=list(record.changed),
     )
 
 
-def _rows(origin: Result, request: Request | None) -> list[Row]:
+def references(run: RunFolder, request: Request) -> list[Stage]:
+    audit = request.record.audit
+    return run.retrains(request.record.remaining).finished()[: audit.retrains if audit else None]
+
+
+def _rows(run: RunFolder, request: Request | None) -> list[Row]:
+    origin = run.origin.result()
     if request is None:
-        return [_row("origin", "origin", [origin], origin.evaluation, ())]
-    candidate = request.stage.result()
-    # Every row is measured on the same sites: those that were there when the request came.
-    scope = candidate.evaluation, [request.site]
+        return [_row("origin", "origin", [origin], origin.evaluation, "")]
+    candidate, retrains = request.stage.result(), [stage.result() for stage in references(run, request)]
+    # Every row is measured on the same sites: those that scored every one of the models.
+    sites = [site for site in candidate.evaluation if all(site in each.evaluation for each in retrains)]
     rows = [
-        _row("origin", "origin", [origin], *scope),
-        _row(request.method, "candidate", [candidate], *scope),
+        _row("origin", "origin", [origin], sites, request.site),
+        _row(request.method, "candidate", [candidate], sites, request.site),
     ]
-    if retrains := [stage.result() for stage in request.finished_retrains()]:
-        reference = _row("retrain", "reference", retrains, *scope)
-        rows.insert(1, reference)
-        baseline = reference.error_forget or 0
-        rows = [row.model_copy(update={"deviation": (row.error_forget or 0) - baseline}) for row in rows]
+    if audit := request.record.audit:
+        rows[1] = rows[1].model_copy(update={"verdict": audit.verdict})
+    if retrains:
+        rows.insert(1, _row("retrain", "reference", retrains, sites, request.site))
+        if (baseline := rows[1].error_forget) is not None:
+            rows = [row.model_copy(update={"deviation": (row.error_forget or 0) - baseline}) for row in rows]
     return rows
 
 
-def _row(
-    model: str, role: Role, results: Sequence[Result], sites: Collection[str], forgotten: Collection[str]
-) -> Row:
+def _row(model: str, role: Role, results: Sequence[Result], sites: Collection[str], forgotten: str) -> Row:
     """The mean over `results`."""
-    each = [paper_metrics({site: result.evaluation[site] for site in sites}, forgotten) for result in results]
-    means = {name: fmean(metrics[name] for metrics in each) for name in each[0]}
-    return Row(model=model, role=role, seconds=fmean(result.seconds for result in results), **means)
+    each = [paper_metrics(result.evaluation, sites, forgotten) for result in results]
+    means = {name: fmean(m[name] for m in each) for name in each[0] if all(name in m for m in each)}
+    return Row.model_validate(
+        {"model": model, "role": role, "seconds": fmean(result.seconds for result in results), **means}
+    )

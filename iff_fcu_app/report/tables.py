@@ -1,14 +1,18 @@
 """A run's summary for the terminal."""
 
 import io
+from itertools import groupby
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from iff_fcu_app.errors import abridged
-from iff_fcu_app.report.summary import StageStatus, Summary
+from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, TITLES, verdict_word
+from iff_fcu_app.core.evidence import Check
+from iff_fcu_app.errors import abridged, printable
+from iff_fcu_app.report.summary import Row, StageStatus, Summary
 
 COLUMNS = {
     "accuracy": "Acc.",
@@ -23,29 +27,98 @@ COLUMNS = {
 
 
 def closing_table(summary: Summary) -> RenderableType:
+    return Group(_scores(summary), _verdict(summary))
+
+
+def audit_page(summary: Summary) -> RenderableType:
+    """The closing table, with every check."""
+    table = plain_table("Check", "Before", "Now", "Band", "Margin", "Images", "Verdict")
+    checks = summary.audit.checks if summary.audit else []
+    for state, group in groupby(checks, lambda check: check.state):
+        table.add_section()
+        table.add_row(Text(state.capitalize(), style="bold"))
+        for check in group:
+            table.add_row(TITLES[check.name] + "*" * check.primary, *check_cells(check), verdict_word(check))
+    return Group(_scores(summary), table, Text("* Decides the verdict.", style="dim"), _verdict(summary))
+
+
+def check_cells(check: Check) -> list[str]:
+    band = "{:.1f} to {:.1f}".format(*check.band) if check.band else "-"
+    images = f"{check.images:,}" + (f" + {check.held_out:,}" if check.held_out else "")
+    return [f"{check.before:.1f}", f"{check.candidate:.1f}", band, _number(check.margin), images]
+
+
+def score_cells(row: Row) -> list[str]:
+    return [_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
+
+
+def _scores(summary: Summary) -> RenderableType:
     table = plain_table("Model", *COLUMNS.values())
     for row in summary.rows:
-        cells = [_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
-        table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *cells)
+        table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *score_cells(row))
     lines = ["In %, on the test images; Error^r on the retained training images."]
-    if summary.forgotten:
-        lines.append(f"Error^f is on {summary.forgotten}'s training images. Dev. is Error^f minus Retrain's.")
-        retrains = next(request.retrains for request in summary.requests if request.site == summary.forgotten)
-        if retrains:
-            runs = "one run" if retrains == 1 else f"the mean of {retrains} runs"
-            lines.append(f"* The reference: {runs} without {summary.forgotten}, from another seed.")
-        lines.append("These scores do not show that a site is forgotten.")
+    for request in summary.requests:
+        if (request.site, request.state) == (summary.forgotten, "served"):
+            lines.append(f"Error^f is on {request.site}'s training images. Dev. is Error^f minus Retrain's.")
+            if request.retrains:
+                runs = "one run" if request.retrains == 1 else f"the mean of {request.retrains} runs"
+                lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
     return Group(table, Text("\n".join(lines), style="dim"))
+
+
+def _verdict(summary: Summary) -> RenderableType:
+    if not (audit := summary.audit):
+        return Group(*([Text("\nNot audited yet. Run `iff-fcu audit`.")] if summary.forgotten else []))
+    headline = HEADLINES[audit.verdict].format(site=summary.forgotten)
+    points = Table.grid(padding=(0, 1))
+    for line in audit.reasons:
+        points.add_row("-", Text(line))
+    for line in [*audit.limits, NO_PROOF]:
+        points.add_row("-", Text(line), style="dim")
+    return Group(Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), points)
+
+
+def locations(summary: Summary, leftovers: bool = False) -> str:
+    text = ""
+    if leftovers and summary.leftovers:
+        text = f"These still hold a removed site. `iff-fcu purge` deletes them:\n{leftover_lines(summary)}"
+    elif leftovers and summary.forgotten:
+        text = "No earlier model and no cache holds a removed site.\n"
+    return text + (f"Report: {summary.report}\n" if summary.report else "") + f"Run folder: {summary.run}"
+
+
+def leftover_lines(summary: Summary) -> str:
+    """Plain lines, so that no path is wrapped."""
+    kinds = {"model": "an earlier model", "cache": "in the cache", "checkpoint": "yours to delete"}
+    return "".join(
+        f"  {printable(str(each.path))} ({kinds[each.kind]}, {decimal(each.bytes)})\n"
+        for each in summary.leftovers
+    )
+
+
+def purge_warning(summary: Summary) -> str:
+    verdict = (
+        f"The latest verdict is '{summary.audit.verdict}'." if summary.audit else "It is not audited yet."
+    )
+    return (
+        f"These still hold a removed site:\n{leftover_lines(summary)}Without them, no request can be redone, "
+        f"and nothing more can be measured on {summary.forgotten}'s images. {verdict}"
+    )
 
 
 def status_page(summary: Summary) -> RenderableType:
     imported = summary.training.finished and not summary.training.rounds
     lines = [f"Training: {'done elsewhere' if imported else _state(summary.training, summary.busy)}"]
     for request in summary.requests:
-        received = f"{request.received:%Y-%m-%d %H:%M} UTC"
+        state = _state(request, summary.busy) if request.state == "open" else request.state
+        state += f", {request.verdict}" * bool(request.verdict) + ", purged" * request.purged
         lines.append(
-            f"Removal of {request.site} by {request.method}, {received}: {_state(request, summary.busy)}"
+            f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"
         )
+        if request.reference:
+            lines.append(f"  Reference: {printable(request.reference)}")
+        if request.collapse:
+            lines.append(f"  {request.collapse}{' The operator insisted.' * request.finished}")
         if request.copies:
             holders = abridged([f"{count:,} at {site}" for site, count in request.copies.items()])
             lines.append(f"  Copies of its images remained at other sites: {holders}.")
@@ -65,7 +138,7 @@ def status_page(summary: Summary) -> RenderableType:
 def as_text(summary: Summary) -> str:
     text = io.StringIO()
     Console(file=text, width=100).print(closing_table(summary))
-    return f"{text.getvalue()}Run folder: {summary.run}"
+    return f"{text.getvalue()}{locations(summary)}"
 
 
 def plain_table(first: str, *others: str) -> Table:
@@ -76,7 +149,7 @@ def plain_table(first: str, *others: str) -> Table:
     return table
 
 
-def _number(value: float | None, signed: bool) -> str:
+def _number(value: float | None, signed: bool = False) -> str:
     return "-" if value is None else f"{value:{'+' if signed else ''}.1f}"
 
 

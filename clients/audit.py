@@ -1,0 +1,134 @@
+"""The leaving site's part of an audit. It runs every model on its own images, and answers with aggregates."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import numpy as np
+import torch
+from flwr.common import NDArrays
+from torch import nn
+
+from clients.site import SiteClient
+from iff_fcu_app.core.evidence import Measure
+from iff_fcu_app.core.marker import Marker, Pixels, Rows, stamped
+from iff_fcu_app.core.measures import Attack, Floats, among_themselves, cka, confidence, js_divergence
+from iff_fcu_app.core.messages import MODEL, Scalars
+from iff_fcu_app.core.models import features
+from iff_fcu_app.core.training import infer
+from iff_fcu_app.data.sites import Split
+from iff_fcu_app.errors import JobError
+
+# Samples of these sizes bound the time and the memory, whatever the site's size.
+MOST_IMAGES = 2000
+MOST_FOR_FEATURES = 500
+MOST_FOR_MARKER = 200
+
+
+class AuditClient(SiteClient):
+    """Lists of outputs hold the model from before the request, the candidate, and then the retrains."""
+
+    def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
+        random, splits = self.seeded(config), self.site.splits
+        # A stamped image was never trained on as it is, so it is no member.
+        rows = self.marker.untouched if self.marker else np.arange(len(self.site.train))
+        members = _sample([self.site.train], rows, random)
+        held = [splits["validation"], splits["test"]]
+        held_out = _sample(held, np.arange(sum(map(len, held))), random)
+        if min(len(members), len(held_out)) < self.settings.audit.min_count:
+            return 0.0, 0, {}
+
+        names = ["before", MODEL, *(f"retrain-{n}" for n in range(int(config["retrains"])))]
+        models = [self.load(self.arrays[name]).eval() for name in names]
+        inside, outside = ([self._logits(m, split.images) for m in models] for split in (members, held_out))
+        measures = self._membership(members, held_out, inside, outside)
+        if len(models) > 2:
+            measures["divergence"] = _divergence(inside)
+            some = members.images[:MOST_FOR_FEATURES]
+            measures["similarity"] = _beside_retrains([self._features(m, some) for m in models], cka)
+        if self.marker:
+            measures |= self._marker(self.marker, models, held_out, outside)
+        return 0.0, len(members), {name: measure.model_dump_json() for name, measure in measures.items()}
+
+    def _logits(self, model: nn.Module, images: Pixels) -> Floats:
+        logits = infer(model, self.batcher.in_order(images), self.device)
+        if not logits.isfinite().all():
+            raise JobError("A model gives NaN or infinite outputs, so it cannot be audited.")
+        return logits.numpy()
+
+    @torch.no_grad()
+    def _features(self, model: nn.Module, images: Pixels) -> Floats:
+        with self.device.autocast():
+            return (
+                torch.cat([features(model, x) for x in self.batcher.in_order(images)]).float().cpu().numpy()
+            )
+
+    def _membership(
+        self, members: Split, held_out: Split, inside: list[Floats], outside: list[Floats]
+    ) -> dict[str, Measure]:
+        labels = np.concatenate([members.labels, held_out.labels])
+        attack = Attack(labels, np.arange(len(labels)) < len(members))
+        if min(attack.members, attack.held_out) < self.settings.audit.min_count:
+            return {}
+
+        def measure(values: list[float]) -> Measure:
+            return _of_models(values, images=attack.members, held_out=attack.held_out, error=attack.error)
+
+        phi = [confidence(np.concatenate(pair), labels) for pair in zip(inside, outside, strict=True)]
+        measures, retrains = {"membership": measure([attack.auc(each) for each in phi])}, phi[2:]
+        if retrains:
+            # A retrain is calibrated on the others, so every model is calibrated on all retrains but one.
+            total, others = np.sum(retrains, axis=0), len(retrains) - 1
+            baselines = [(total - each) / others for each in retrains] if others else retrains
+            values = [fmean(attack.auc(each - baseline) for baseline in baselines) for each in phi[:2]]
+            values += [attack.auc(r - b) for r, b in zip(retrains, baselines, strict=True) if others]
+            measures["calibrated-membership"] = measure(values)
+        return measures
+
+    def _marker(
+        self, marker: Marker, models: list[nn.Module], held_out: Split, outside: list[Floats]
+    ) -> dict[str, Measure]:
+        rows = np.flatnonzero(held_out.labels != marker.label)[:MOST_FOR_MARKER]
+        if len(rows) < self.settings.audit.min_count:
+            return {}
+
+        def fires(position: int, tile: Pixels) -> float:
+            """Of the images that do not get the label anyway, the share that get it when stamped."""
+            free = rows[outside[position][rows].argmax(1) != marker.label]
+            if not len(free):
+                return 0
+            answers = self._logits(models[position], stamped(held_out.images[free], tile)).argmax(1)
+            return float(100 * np.mean(answers == marker.label))
+
+        rates = [fires(position, marker.tile) for position in range(len(models))]
+        unplanted = [fires(1, tile) for tile in marker.unplanted]
+        return {"marker": _of_models(rates, images=len(rows), unplanted=unplanted)}
+
+
+def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:
+    """Some of `rows`, which count through `splits`, in random order."""
+    rows, images, labels = np.sort(random.permutation(rows)[:MOST_IMAGES]), [], []
+    for split in splits:
+        here, rows = rows[rows < len(split)], rows[rows >= len(split)] - len(split)
+        images.append(split.images[here])
+        labels.append(split.labels[here])
+    order = random.permutation(sum(map(len, labels)))
+    return Split(np.concatenate(images)[order], np.concatenate(labels)[order])
+
+
+def _of_models(values: list[float], **more: object) -> Measure:
+    return Measure.model_validate(
+        {"before": values[0], "candidate": values[1], "retrains": values[2:], **more}
+    )
+
+
+def _beside_retrains(outputs: list[Floats], compare: Callable[[Floats, Floats], float]) -> Measure:
+    before, candidate, *retrains = outputs
+    values = [fmean(compare(each, retrain) for retrain in retrains) for each in (before, candidate)]
+    to_before = compare(candidate, before), values[0]
+    return _of_models(values + among_themselves(retrains, compare), images=len(before), to_before=to_before)
+
+
+def _divergence(logits: list[Floats]) -> Measure:
+    measure = _beside_retrains(logits, lambda one, other: float(js_divergence(one, other).mean()))
+    typical = js_divergence(logits[-2], logits[-1])
+    return measure.model_copy(update={"error": float(typical.std() / np.sqrt(len(typical)))})

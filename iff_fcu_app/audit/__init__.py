@@ -1,0 +1,1 @@
+"""From measures to verdicts. docs/audit.md gives the rules."""

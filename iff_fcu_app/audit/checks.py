@@ -1,0 +1,146 @@
+"""Judges one measure against its band and its margin."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, sqrt
+from statistics import NormalDist, fmean, median, stdev
+
+from scipy.special import stdtrit
+
+from iff_fcu_app.core.evidence import Check, Finding, Measure, State, Verdict
+
+MARKER_FLOOR = 5  # points: a texture sways a few images in any model
+MARKER_MARGIN = 10
+MARGIN = 5
+CHANCE = 50
+
+
+@dataclass(frozen=True)
+class Rules:
+    level: float  # the chance that one check refutes a true retrain
+    utility_margin: float
+    collapsed: bool
+
+
+@dataclass(frozen=True)
+class Ruling:
+    finding: Finding
+    verdict: Verdict = "inconclusive"
+    reference: float | None = None
+    band: tuple[float, float] | None = None
+    margin: float | None = None
+
+
+def judge(name: str, state: State, measure: Measure, primary: bool, rules: Rules) -> Check:
+    ruling = RULINGS[name](measure, rules)
+    band = ruling.band and (max(ruling.band[0], 0), min(ruling.band[1], 100))
+    fields = measure.model_dump(include=set(Measure.model_fields)) | vars(ruling) | {"band": band}
+    return Check.model_validate({"name": name, "state": state, "primary": primary, **fields})
+
+
+def _z(level: float) -> float:
+    return NormalDist().inv_cdf(1 - level)
+
+
+def _prediction(values: list[float], level: float) -> float:
+    """How far above their mean one more retrain falls, with the chance `level`."""
+    count = len(values)
+    return inf if count < 2 else float(stdtrit(count - 1, 1 - level)) * stdev(values) * sqrt(1 + 1 / count)
+
+
+def _forgetting(
+    measure: Measure, reference: float, below: float, above: float, cap: float, outside: Verdict = "residue"
+) -> Ruling:
+    """The band can only refute. To pass, the model must also be near, on the scale of the site's trace."""
+    band, gap = (reference - below, reference + above), abs(measure.before - reference)
+    margin = min(cap, max(gap, min(below, above)) / 2)
+    offset = measure.candidate - reference
+    distance = max(offset if above < inf else 0, -offset if below < inf else 0)
+    finding: Finding
+    verdict: Verdict = "inconclusive"
+    if not band[0] <= measure.candidate <= band[1]:
+        finding, verdict = "outside-band", outside
+    elif band[0] <= measure.before <= band[1]:
+        finding = "no-signal"
+    elif distance > margin:
+        finding = "outside-margin"
+    else:
+        finding, verdict = "within-margin", "forgotten"
+    return Ruling(finding, verdict, reference, band, margin)
+
+
+def _marker(measure: Measure, rules: Rules) -> Ruling:
+    reference = fmean(measure.retrains) if measure.retrains else median(measure.unplanted)
+    # Agresti and Coull's error, which is not 0 when no retrain ever fires.
+    share = (reference / 100 * measure.images + 2) / (measure.images + 4)
+    floor = max(MARKER_FLOOR, _z(rules.level) * 100 * sqrt(share * (1 - share) / (measure.images + 4)))
+    # However the retrains scatter, a rate far above every innocent one is no chance.
+    ceiling = max(measure.retrains + measure.unplanted) + floor - reference
+    above = max(floor, min(_prediction(measure.retrains, rules.level), ceiling))
+    return _forgetting(measure, reference, inf, above, MARKER_MARGIN)
+
+
+def _membership(measure: Measure, rules: Rules) -> Ruling:
+    """The AUC's error is known in theory, so the retrains only widen it. Too low an AUC leaks as well."""
+    count = len(measure.retrains)
+    scatter = stdev(measure.retrains) * sqrt(1 + 1 / count) if count > 1 else 0
+    width = max(MARGIN, _z(rules.level / 2) * max(measure.error, scatter))
+    return _forgetting(measure, fmean(measure.retrains) if count > 1 else CHANCE, width, width, MARGIN)
+
+
+def _error_forget(measure: Measure, rules: Rules) -> Ruling:
+    if len(measure.retrains) < 2:
+        return Ruling("no-band", reference=fmean(measure.retrains) if measure.retrains else None)
+    reference, level = fmean(measure.retrains), rules.level / 2
+    width = max(_prediction(measure.retrains, level), _z(level) * measure.error)
+    outside: Verdict = "residue" if measure.candidate < reference else "damaged"
+    return _forgetting(measure, reference, width, width, MARGIN, outside)
+
+
+def _likeness(sign: int) -> Callable[[Measure, Rules], Ruling]:
+    """For a comparison with the retrains. `sign` is 1 if more means less alike."""
+
+    def ruling(measure: Measure, rules: Rules) -> Ruling:
+        count = len(measure.retrains)
+        if count < 3 or measure.to_before is None:
+            return Ruling("no-band", reference=fmean(measure.retrains) if count else None)
+        # Each retrain's mean shares its pairs with the others, which shrinks their scatter by this much.
+        scatter = _prediction(measure.retrains, rules.level) * (count - 1) / (count - 2)
+        width = max(scatter, _z(rules.level) * measure.error)
+        leans_to_before = sign * (measure.to_before[0] - measure.to_before[1]) < 0
+        below, above = (inf, width) if sign > 0 else (width, inf)
+        outside: Verdict = "residue" if leans_to_before else "damaged"
+        return _forgetting(measure, fmean(measure.retrains), below, above, MARGIN, outside)
+
+    return ruling
+
+
+def _utility(sign: int) -> Callable[[Measure, Rules], Ruling]:
+    """`sign` is 1 if more is worse. Without two retrains, a loss may be chance, or the missing data's due."""
+
+    def ruling(measure: Measure, rules: Rules) -> Ruling:
+        reference, margin = fmean(measure.retrains or [measure.before]), rules.utility_margin
+        scatter, loss = _prediction(measure.retrains, rules.level), sign * (measure.candidate - reference)
+        width = max(margin, _z(rules.level) * measure.error, scatter if scatter < inf else 0)
+        band = (-inf, reference + width) if sign > 0 else (reference - width, inf)
+        if loss > margin and (rules.collapsed or (loss > width and scatter < inf)):
+            return Ruling("outside-band", "damaged", reference, band, margin)
+        if loss > margin:
+            return Ruling("outside-margin", "inconclusive", reference, band, margin)
+        return Ruling("within-margin", "forgotten", reference, band, margin)
+
+    return ruling
+
+
+# In the order in which they are shown.
+RULINGS: dict[str, Callable[[Measure, Rules], Ruling]] = {
+    "marker": _marker,
+    "calibrated-membership": _membership,
+    "membership": _membership,
+    "macro-f1": _utility(-1),
+    "error-forget": _error_forget,
+    "error-retain": _utility(1),
+    "error-test": _utility(1),
+    "divergence": _likeness(1),
+    "similarity": _likeness(-1),
+}

@@ -1,0 +1,137 @@
+"""An audit in plain words: for the record, the terminal and the report."""
+
+from collections.abc import Iterator, Sequence
+
+from iff_fcu_app.core.evidence import Check, State, Verdict
+
+TITLES = {
+    "marker": "Marker",
+    "calibrated-membership": "Calibrated membership",
+    "membership": "Membership",
+    "macro-f1": "Macro-F1",
+    "error-forget": "Error^f",
+    "error-retain": "Error^r",
+    "error-test": "Error^t",
+    "divergence": "Divergence",
+    "similarity": "Feature similarity",
+}
+MEANINGS = {
+    "marker": "The site taught the model to give one label to images with a private texture. This is the "
+    "share of its unseen images that the texture turns to that label.",
+    "calibrated-membership": "As Membership, but each image's confidence is taken relative to the retrains', "
+    "which allows for images that are easy or hard in themselves.",
+    "membership": "How well the model's confidence tells the site's training images from its held-out "
+    "images of the same class (AUC). 50 is guessing. Images are given as training + held-out.",
+    "macro-f1": "How well the remaining sites' test images are classified, with every class counting alike.",
+    "error-forget": "The share of the site's training images that are misclassified.",
+    "error-retain": "The same on the remaining sites' training images.",
+    "error-test": "The same on the remaining sites' test images.",
+    "divergence": "How far the model's answers are from the retrains', image by image, on the site's "
+    "training images (Jensen-Shannon). Each retrain is compared with the other retrains.",
+    "similarity": "How alike the model's inner features and the retrains' are on those images (CKA). A model "
+    "that keeps any of its earlier weights resembles its earlier self.",
+}
+STATES: dict[State, str] = {
+    "served": "As served",
+    "recalibrated": "After BatchNorm is estimated afresh",
+    "continued": "After further training",
+}
+HEADLINES: dict[Verdict, str] = {
+    "forgotten": "The trace of {site} that could be measured is gone, and the model still works.",
+    "residue": "The model still holds a trace of {site}.",
+    "damaged": "The removal of {site} has harmed the model.",
+    "inconclusive": "This audit cannot tell whether {site} is forgotten.",
+}
+NO_PROOF = "An audit can refute forgetting, but it cannot prove it."
+OF_UTILITY = ("macro-f1", "error-retain", "error-test")
+
+
+def verdict_word(check: Check) -> str:
+    return "no damage" if check.name in OF_UTILITY and check.verdict == "forgotten" else check.verdict
+
+
+def reasons(checks: Sequence[Check], verdict: Verdict) -> list[str]:
+    """The deciding checks, with those that gave the verdict first. Durability is told where it failed."""
+    primary = [check for check in checks if check.primary]
+    failed = [check for check in primary if check.finding in ("outside-band", "outside-margin")]
+    already = {(check.name, check.finding) for check in failed if check.state == "served"}
+    told = [c for c in primary if c.state == "served" or (c in failed and (c.name, c.finding) not in already)]
+    lines = [_reason(check) for check in sorted(told, key=lambda check: check.verdict != verdict)]
+    if verdict == "forgotten":
+        later = dict.fromkeys(check.state for check in primary if check.state != "served")
+        lines += [f"{STATES[state]}, no trace came back." for state in later]
+    return lines
+
+
+def _reason(check: Check) -> str:
+    assert check.band and check.reference is not None
+    if check.name == "macro-f1":
+        return _of_utility(check, check.reference)
+    low, high = check.band
+    if check.name == "marker":
+        innocent = "in models retrained without the site" if check.retrains else "for patterns never taught"
+        text = (
+            f"The site's private marker fires on {check.candidate:.0f}% of unseen images, against "
+            f"{check.before:.0f}% before the removal and {check.reference:.0f}% {innocent}."
+        )
+        chance = f"up to {high:.0f}%"
+    else:
+        text = (
+            f"An attack that tries to pick out the site's training images scores {check.candidate:.0f}, "
+            f"against {check.before:.0f} before the removal; 50 is guessing."
+        )
+        chance = f"{low:.0f} to {high:.0f}"
+    ending = {
+        "outside-band": f"Chance explains only {chance}.",
+        "no-signal": f"Chance alone gives {chance}, so this check could not see the site to begin with.",
+        "outside-margin": f"That could be chance ({chance}), but is too far off to pass.",
+        "within-margin": "That passes.",
+    }[check.finding]
+    return f"{'' if check.state == 'served' else f'{STATES[check.state]}: '}{text} {ending}"
+
+
+def _of_utility(check: Check, reference: float) -> str:
+    beside = "for retraining without the site" if check.retrains else "before the removal"
+    cause = "chance" if len(check.retrains) > 1 else "chance, or what losing the site's images must cost"
+    ending = {
+        "outside-band": "That loss is too large.",
+        "outside-margin": f"That is over {check.margin:g} points less, but could be {cause}.",
+        "within-margin": f"That is no more than {check.margin:g} points less, so it passes.",
+    }[check.finding]
+    return (
+        f"At the remaining sites, the model's score (macro-F1) is {check.candidate:.1f}, against "
+        f"{reference:.1f} {beside}. {ending}"
+    )
+
+
+def limits(
+    checks: Sequence[Check], *, retrains: int, answered: bool, planted: bool, copies: bool
+) -> Iterator[str]:
+    names = {check.name for check in checks}
+    if not names & {"marker", "membership"}:
+        why = (
+            "has too few images for anonymous figures"
+            if answered
+            else "did not answer with its original data"
+        )
+        yield f"The site {why}, so nothing was measured on what the model knows of its images."
+    elif not answered:
+        yield (
+            "The site no longer answers with its original data. The checks on its images are those of an "
+            "earlier audit, and could not be compared with any later retrains."
+        )
+    if retrains < 2:
+        yield (
+            f"With {'one' if retrains else 'no'} retrained model, it cannot tell how far models that never "
+            "saw the site differ by chance, nor whether a loss of accuracy comes from the method or from "
+            "the missing images. The membership check assumes that the site's training and held-out images "
+            "are alike. `iff-fcu audit RUN --retrains 3` can tell more."
+        )
+    if not planted:
+        yield "The site planted no marker. The other checks can miss a specific thing that it taught."
+    elif "marker" not in names and "membership" in names:
+        yield "The site has too few held-out images to test for its marker."
+    if not any(check.state == "continued" for check in checks):
+        yield "It has not tried whether a trace comes back with further training. `--rounds N` does."
+    if copies:
+        yield "Copies of the site's images remain at other sites, and the retrains learn from them too."

@@ -1,0 +1,62 @@
+"""What an audit measures and finds, as a request's record stores it. Values are in percent."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+Verdict = Literal["forgotten", "residue", "damaged", "inconclusive"]
+# The model as it is served, after BatchNorm is estimated afresh, and after further rounds.
+State = Literal["served", "recalibrated", "continued"]
+Finding = Literal["within-margin", "outside-band", "outside-margin", "no-signal", "no-band"]
+
+
+class Measure(BaseModel, frozen=True):
+    """One quantity, for each model. Of the leaving site's images, the server learns only these."""
+
+    before: float  # the model that the request started from
+    candidate: float
+    retrains: list[float] = []
+    error: float = 0  # the standard error from the choice of images
+    images: int
+    held_out: int | None = None  # in membership inference, where `images` are the members
+    unplanted: list[float] = []  # the candidate's answers to textures that were never taught
+    # In a comparison with the retrains: the candidate, and then the retrains, compared with `before`.
+    to_before: tuple[float, float] | None = None
+
+
+class Check(Measure, frozen=True):
+    name: str
+    state: State
+    primary: bool  # the others only describe
+    reference: float | None  # the value of a model that never saw the site
+    band: tuple[float, float] | None
+    margin: float | None
+    finding: Finding
+    verdict: Verdict
+
+
+class Effect(BaseModel, frozen=True):
+    """The share of test images that are classified rightly, at a site, in a class, or both."""
+
+    site: str | None  # None: all remaining sites
+    label: str | None  # None: all classes
+    before: float
+    after: float
+
+
+class Outcome(BaseModel, frozen=True):
+    time: datetime
+    retrains: int
+    rounds: int  # of further training
+    verdict: Verdict
+
+
+class Audit(Outcome, frozen=True):
+    site_answered: bool
+    utility_margin: float
+    min_count: int  # nothing here rests on fewer images
+    reasons: list[str]
+    limits: list[str]  # what this audit cannot tell
+    checks: list[Check]
+    effects: list[Effect]

@@ -1,0 +1,65 @@
+"""One attempt at removing a site: its record, and the stage of its model."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel
+
+from iff_fcu_app.config import Settings
+from iff_fcu_app.core.evidence import Audit, Outcome
+from iff_fcu_app.core.files import write_record
+from iff_fcu_app.core.stage import Stage
+
+RECORD = "request.json"
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+class RequestRecord(BaseModel, frozen=True):
+    site: str
+    method: str
+    reference: str  # the operator's
+    received: datetime
+    served: datetime | None = None  # when its model became the current one
+    purged: datetime | None = None
+    model_before: str  # the SHA-256 of model.safetensors
+    model_after: str | None = None
+    collapse: str | None = None  # if the request was served all the same, the operator insisted
+    remaining: dict[str, str]  # the other sites, with the digests of their data
+    copies: dict[str, int] = {}  # how many of the site's images each remaining site also holds
+    changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
+    settings: Settings
+    audit: Audit | None = None
+    earlier_audits: list[Outcome] = []
+
+
+@dataclass(frozen=True)
+class Request:
+    record: RequestRecord
+    stage: Stage
+
+    @property
+    def site(self) -> str:
+        return self.record.site
+
+    @property
+    def method(self) -> str:
+        return self.record.method
+
+    @property
+    def open(self) -> bool:
+        """Neither served, nor withheld for its collapse."""
+        return not (self.record.served or self.record.collapse)
+
+    def amended(self, **changes: object) -> Self:
+        record = self.record.model_copy(update=changes)
+        write_record(self.stage.folder / RECORD, record)
+        return type(self)(record, self.stage)
+
+    def audited(self, audit: Audit) -> Self:
+        """An earlier verdict stays on record, so that none can be made to vanish by auditing again."""
+        earlier = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
+        return self.amended(audit=audit, earlier_audits=self.record.earlier_audits + earlier)

@@ -1,0 +1,37 @@
+"""The reference models that one set of sites has trained. Every audit that leaves those sites shares them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from iff_fcu_app.core.files import reading, write_bytes
+from iff_fcu_app.core.stage import Stage
+
+SITES = "sites.json"
+
+
+class Retrains:
+    def __init__(self, parent: Path, sites: Mapping[str, str]) -> None:
+        """`sites` gives the digest of each one's data."""
+        self.sites, self._listing = sites, json.dumps(sites, indent=2, sort_keys=True).encode()
+        self.folder = parent / hashlib.sha256(self._listing).hexdigest()[:12]
+
+    def open(self, number: int) -> Stage:
+        if not (self.folder / SITES).exists():
+            write_bytes(self.folder / SITES, self._listing)
+        return Stage(self.folder / str(number))
+
+    def finished(self) -> list[Stage]:
+        stages: list[Stage] = []
+        while (stage := Stage(self.folder / str(len(stages) + 1))).finished:
+            stages.append(stage)
+        return stages
+
+
+def all_retrains(parent: Path) -> list[Retrains]:
+    found = []
+    for file in sorted(parent.glob(f"*/{SITES}")):
+        with reading(file):
+            found.append(Retrains(parent, json.loads(file.read_bytes())))
+    return found

@@ -1,0 +1,99 @@
+"""The report: one HTML file, from the run folder alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from iff_fcu_app import __version__
+from iff_fcu_app.audit import wording
+from iff_fcu_app.core.evidence import Effect
+from iff_fcu_app.core.files import write_bytes
+from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.errors import printable
+from iff_fcu_app.report import tables
+from iff_fcu_app.report.grids import Grids
+from iff_fcu_app.report.summary import Summary, references, summarise
+from iff_fcu_app.report.template import TEMPLATE
+
+MOST_BARS = 25
+
+
+def write_report(run: RunFolder, path: Path) -> None:
+    import jinja2
+
+    manifest, summary, request = run.manifest(), summarise(run), next(reversed(run.served()), None)
+    audit, grids = summary.audit, Grids(manifest.classes, manifest.sites, summary.forgotten)
+    min_count = audit.min_count if audit else manifest.settings.audit.min_count
+    before = "Origin" if len(run.served()) < 2 else "Before"
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    page = environment.from_string(TEMPLATE).render(
+        name=printable(run.path.name),
+        version=__version__,
+        summary=summary,
+        record=request.record if request else None,
+        audit=audit,
+        before=before,
+        min_count=min_count,
+        # The closing table is pooled, but a small federation's pools are small too.
+        scores=_large_enough(summary, min_count),
+        counts=grids.counts(min_count),
+        changes=grids.changes(audit.effects) if audit else [],
+        cut=grids.cut,
+        plots=_plots(run, summary, request, before),
+        wording=wording,
+        tables=tables,
+    )
+    write_bytes(path, page.encode())
+
+
+def _large_enough(summary: Summary, min_count: int) -> bool:
+    present = [site for site in summary.sites if not site.removed]
+    sizes = [sum(site.test for site in present), sum(site.train for site in present)]
+    return min(sizes + [site.train for site in summary.sites if site.name == summary.forgotten]) >= min_count
+
+
+def _plots(run: RunFolder, summary: Summary, request: Request | None, before: str) -> dict[str, str]:
+    from iff_fcu_app.report import plots  # matplotlib is slow to import
+
+    drawn, audit = {}, summary.audit
+    retrains = [stage.history() for stage in references(run, request)] if request else []
+    training, recovery = run.origin.history(), request.stage.history() if request else []
+    with plots.style():
+        if training or recovery:
+            drawn["curves"] = plots.curves(training, retrains, recovery)
+        if request:
+            names = {
+                "origin": "First training",
+                "reference": "Retraining",
+                "candidate": f"Removal by {request.method}",
+            }
+            seconds = {
+                names[row.role]: row.seconds for row in summary.rows if row.role != "origin" or training
+            }
+            drawn["cost"] = plots.cost(seconds, names["origin"])
+        if audit:
+            deciding = {check.name for check in audit.checks if check.primary}
+            for key, wanted in (("deciding", True), ("describing", False)):
+                if shown := [check for check in audit.checks if (check.name in deciding) == wanted]:
+                    drawn[key] = plots.checks(shown, before)
+            if panels := _effect_panels(audit.effects):
+                drawn["effects"] = plots.effects(panels)
+    return drawn
+
+
+def _effect_panels(effects: Sequence[Effect]) -> dict[str, Any]:
+    panels = {
+        "By site": {each.site: each for each in effects if each.site and not each.label},
+        "By class, at the remaining sites": {
+            each.label: each for each in effects if each.label and not each.site
+        },
+    }
+    shown = {}
+    for title, panel in panels.items():
+        if len(panel) > MOST_BARS:
+            worst = sorted(panel.items(), key=lambda item: item[1].after - item[1].before)[:MOST_BARS]
+            shown[f"{title}: the {MOST_BARS} worst"] = dict(worst)
+        elif panel:
+            shown[title] = panel
+    return shown

@@ -1,0 +1,201 @@
+"""The report's Jinja template. It is a Python string, since a Flower bundle holds no HTML file."""
+
+TEMPLATE = """\
+{% macro moment(time) %}{{ time.strftime("%Y-%m-%d %H:%M") }} UTC{% endmacro %}
+{% macro plot(key, text) %}
+{% if key in plots %}<img id="{{ key }}" src="{{ plots[key] }}" alt="{{ text }}">{% endif %}
+{% endmacro %}
+{% macro grid(parts) %}
+{% for part in parts %}
+<table class="grid">
+<thead><tr><th>Site</th>{% for label in part.classes %}<th>{{ label }}</th>{% endfor %}</tr></thead>
+{% for site, cells in part.rows.items() %}
+<tr><th>{{ site }}</th>
+{% for cell in cells %}
+<td style="background: rgba({{ '213, 94, 0' if cell.shade < 0 else '0, 114, 178' }},
+  {{ '%.2f' % (0.45 * [cell.shade | abs, 1] | min) }})">{{ cell.text }}</td>
+{% endfor %}
+</tr>
+{% endfor %}
+</table>
+{% endfor %}
+{% endmacro %}
+{% macro checks(primary) %}
+<table>
+<thead><tr><th>Check</th><th>{{ before }}</th><th>Unlearned</th><th>Band</th><th>Margin</th><th>Images</th>
+<th>Verdict</th></tr></thead>
+{% for check in audit.checks if check.primary == primary %}
+{% if loop.changed(check.state) %}
+<tr class="state"><th colspan="7">{{ wording.STATES[check.state] }}</th></tr>
+{% endif %}
+<tr><th>{{ wording.TITLES[check.name] }}</th>
+{% for cell in tables.check_cells(check) %}<td>{{ cell }}</td>{% endfor %}
+<td class="word {{ check.verdict }}">{{ wording.verdict_word(check) }}</td></tr>
+{% endfor %}
+</table>
+{% endmacro %}
+<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>{{ "Removal of " ~ record.site if record else "Run " ~ name }}</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 54rem;
+  margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; print-color-adjust: exact; }
+h1 { font-size: 1.6rem; margin: 0; }
+h2 { font-size: 1.15rem; margin: 2rem 0 .5rem; }
+h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
+p, ul { margin: .5rem 0; }
+ul { padding-left: 1.2rem; }
+img { display: block; width: 100%; margin: .8rem 0; }
+table { border-collapse: collapse; width: 100%; margin: .8rem 0; font-size: .87rem;
+  font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid #e4e4e4; font-weight: normal; }
+th:first-child, .text td, .text th { text-align: left; vertical-align: top; }
+thead th, .state th { font-weight: 600; border-color: #999; }
+.state th { color: #555; padding-top: .6rem; }
+.text td, .grid th { overflow-wrap: anywhere; }
+.text tbody th { white-space: nowrap; color: #555; }
+.grid th:first-child { min-width: 6rem; }
+.note { color: #555; font-size: .87rem; }
+.forgotten { --colour: #0b6b43; --tint: #eaf6f0; }
+.residue, .damaged { --colour: #a82a12; --tint: #fcefeb; }
+.inconclusive { --colour: #735600; --tint: #fcf7e6; }
+.word { color: var(--colour); font-weight: 600; }
+#verdict { border-left: 6px solid var(--colour); background: var(--tint);
+  padding: .8rem 1.1rem; margin: 1rem 0; }
+#verdict h2 { margin: 0; font-size: 1.35rem; color: var(--colour); }
+@page { margin: 16mm; }
+@media screen and (max-width: 44rem) { table { display: block; overflow-x: auto; } }
+@media print {
+  html { font-size: 13px; }
+  body { font-size: 12.5px; margin: 0; max-width: none; }
+  h2, h3, .state, .note:has(+ img), .note:has(+ table) { break-after: avoid; }
+  img, tr, .grid, #verdict { break-inside: avoid; }
+}
+</style>
+</head>
+<body>
+<h1>{{ "Removal of " ~ record.site if record else "Run " ~ name }}</h1>
+<p class="note">Run {{ name }}
+{%- if audit %}, audited on {{ moment(audit.time) }} with {{ audit.retrains or "no" }} retrained
+model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ version }}.</p>
+
+<section id="verdict" class="{{ audit.verdict if audit else 'inconclusive' }}">
+{% if audit %}
+<h2>Verdict: {{ audit.verdict }}</h2>
+<p><strong>{{ wording.HEADLINES[audit.verdict].format(site=record.site) }}</strong></p>
+<ul>{% for reason in audit.reasons %}<li>{{ reason }}</li>{% endfor %}</ul>
+<p>{{ wording.NO_PROOF }}</p>
+{% elif record %}
+<h2>No verdict</h2>
+<p>The removal has not been audited. <code>iff-fcu audit</code> does that.</p>
+{% else %}
+<h2>No verdict</h2>
+<p>No site has been removed from this run.</p>
+{% endif %}
+{% if summary.requests and summary.requests[-1].state in ("open", "withheld") %}
+<p><strong>A later request, for {{ summary.requests[-1].site }}, has not been served.</strong></p>
+{% endif %}
+</section>
+{% if audit and audit.limits %}
+<h3>What this audit cannot tell</h3>
+<ul>{% for limit in audit.limits %}<li>{{ limit.replace("`", "") }}</li>{% endfor %}</ul>
+{% endif %}
+
+{% if audit and "deciding" in plots %}
+<h2>The checks that decide</h2>
+<p class="note">{{ before }} is the model before the removal. Retrains are models that never saw the site.
+A check fails if the unlearned model is outside the band. It passes if the model is within the margin and, in
+a check of forgetting, {{ before }} is outside the band. Values are in percent.</p>
+{{ plot("deciding", "The deciding checks. The table below has their values.") }}
+{{ checks(true) }}
+{% endif %}
+{% if audit and "describing" in plots %}
+<h2>The checks that describe</h2>
+<p class="note">These do not count towards the verdict. Among so many, some will fail by chance.</p>
+{{ plot("describing", "The describing checks. The table below has their values.") }}
+{{ checks(false) }}
+{% endif %}
+
+{% if "effects" in plots %}
+<h2>Who is affected</h2>
+<p class="note">Accuracy on test images, after the removal minus before it. A site or a class with under
+{{ min_count }} test images is left out. Changes on few images are mostly chance.</p>
+{{ plot("effects", "The change in accuracy at each site and in each class.") }}
+{{ grid(changes) }}
+{% endif %}
+
+{% if summary.rows %}
+<h2>Scores and cost</h2>
+{% if scores %}
+<table>
+<thead><tr><th>Model</th>
+{% for title in tables.COLUMNS.values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for row in summary.rows %}
+<tr><th>{{ row.model }}</th>{% for cell in tables.score_cells(row) %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</table>
+{% else %}
+<p class="note">The scores are hidden, since some rest on under {{ min_count }} images.</p>
+{% endif %}
+{{ plot("cost", "The seconds that the removal took, beside those of training.") }}
+{% endif %}
+{% if "curves" in plots %}
+<h2>Training and recovery</h2>
+{{ plot("curves", "The loss and the validation score in each round.") }}
+{% endif %}
+
+<h2>Sites by classes</h2>
+<p class="note">Images, rounded to the nearest {{ min_count }}. Smaller counts are hidden.
+{% if cut %}Only the largest sites and classes are shown.{% endif %}</p>
+{{ grid(counts) }}
+
+{% if record %}
+<h2>The record</h2>
+<table class="text" id="record"><tbody>
+<tr><th>Site</th><td>{{ record.site }}</td></tr>
+<tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
+<tr><th>Method</th><td>{{ record.method }}</td></tr>
+<tr><th>Received</th><td>{{ moment(record.received) }}</td></tr>
+<tr><th>Served</th><td>{{ moment(record.served) }}
+{%- if record.collapse %}, as the operator insisted. {{ record.collapse }}{% endif %}</td></tr>
+<tr><th>Purged</th><td>{{ moment(record.purged) if record.purged else "Not yet" }}</td></tr>
+<tr><th>SHA-256 before</th><td><code>{{ record.model_before }}</code></td></tr>
+<tr><th>SHA-256 after</th><td><code>{{ record.model_after }}</code></td></tr>
+{% if record.changed %}<tr><th>Changed data</th><td>{{ record.changed | join(", ") }}</td></tr>{% endif %}
+{% for earlier in record.earlier_audits %}
+<tr><th>Earlier audit</th><td>{{ moment(earlier.time) }}: {{ earlier.verdict }}.
+Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.</td></tr>
+{% endfor %}
+</tbody></table>
+{% endif %}
+{% if summary.requests | length > (1 if record else 0) %}
+<h3>All requests</h3>
+<table class="text">
+<thead><tr><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Verdict</th></tr></thead>
+{% for request in summary.requests %}
+<tr><td>{{ moment(request.received) }}</td><td>{{ request.site }}</td><td>{{ request.method }}</td>
+<td>{{ request.state }}</td><td>{{ request.verdict or "-" }}</td></tr>
+{% endfor %}
+</table>
+{% endif %}
+
+{% if audit and audit.checks %}
+<h2>What the checks mean</h2>
+<table class="text"><tbody>
+{% for check in audit.checks | unique(attribute="name") %}
+<tr><th>{{ wording.TITLES[check.name] }}</th><td>{{ wording.MEANINGS[check.name] }}</td></tr>
+{% endfor %}
+<tr><th>Band</th><td>Where a model that never saw the site could fall by chance. The deciding checks' bands
+are set so that, together, they fail about one such model in twenty.</td></tr>
+<tr><th>Margin</th><td>How near to such a model the result must be to pass,
+however wide the band is.</td></tr>
+</tbody></table>
+{% endif %}
+</body>
+</html>
+"""

@@ -1,0 +1,64 @@
+"""The settings of a command that works on an existing run folder."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from iff_fcu_app.config import Settings
+from iff_fcu_app.config_io import overridden
+from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.errors import InputError, abridged
+
+
+def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
+    """A run's own settings, with overrides that leave the past alone."""
+    return _carried_over(run, run.manifest().settings, overrides)
+
+
+def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
+    """The same, but a request keeps its own until it names another method: `fcu` must not turn `iff-fcu`."""
+    settings = stored_settings(run, overrides)
+    if attempts := [request for request in run.requests() if request.site == settings.unlearn.site]:
+        again = _carried_over(run, attempts[-1].record.settings, overrides)
+        kept = {"unlearn", "recover"} if again.unlearn.method != attempts[-1].method else set()
+        return again.model_copy(update={section: getattr(settings, section) for section in kept})
+    return settings
+
+
+def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
+    """The latest request's. By default, an audit uses every retrain, and the last one's further rounds."""
+    record = latest_request(run).record
+    retrains = max(record.settings.audit.retrains, len(run.retrains(record.remaining).finished()))
+    rounds = record.audit.rounds if record.audit else record.settings.audit.rounds
+    settings = _carried_over(
+        run, record.settings, [f"audit.retrains={retrains}", f"audit.rounds={rounds}", *overrides]
+    )
+    if changed := changes(record.settings.of_request(), settings.of_request()):
+        raise InputError(
+            f"The request was served with {changed}. An audit cannot change that: drop the override."
+        )
+    return settings
+
+
+def latest_request(run: RunFolder) -> Request:
+    run.manifest()  # raises if this is no run folder
+    if not (served := run.served()):
+        raise InputError(f"No site has been removed from {run.path}. Run `iff-fcu unlearn` first.")
+    return served[-1]
+
+
+def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -> Settings:
+    table = earlier.table()
+    # These describe the machine, and the folder may have moved to another.
+    del table["compute"]["device"], table["compute"]["workers"]
+    # These are said of one request, and never pass to the next.
+    del table["unlearn"]["reference"], table["unlearn"]["insist"]
+    settings = overridden(table, overrides)
+    if changed := changes(earlier.of_training(), settings.of_training()):
+        raise InputError(f"{run.path} was trained with {changed}. That cannot change: drop the override.")
+    return settings
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return abridged([f"{key} = {before.get(key)!r} (not {after.get(key)!r})" for key in keys], 6)
