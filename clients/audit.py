@@ -1,6 +1,7 @@
 """The leaving site's part of an audit. It runs every model on its own images, and answers with aggregates."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from statistics import fmean
 
 import numpy as np
@@ -101,7 +102,12 @@ class AuditClient(SiteClient):
 
         rates = [fires(position, marker.tile) for position in range(len(models))]
         unplanted = [fires(1, tile) for tile in marker.unplanted]
-        return {"marker": _of_models(rates, images=len(rows), unplanted=unplanted)}
+        in_retrains = [fires(*pair) for pair in zip(cycle(range(2, len(models))), marker.unplanted)]
+        return {
+            "marker": _of_models(
+                rates, images=len(rows), unplanted=unplanted, unplanted_in_retrains=in_retrains
+            )
+        }
 
 
 def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:

@@ -75,8 +75,10 @@ def _marker(measure: Measure, rules: Rules) -> Ruling:
     share = (reference / 100 * measure.images + 2) / (measure.images + 4)
     floor = max(MARKER_FLOOR, _z(rules.level) * 100 * sqrt(share * (1 - share) / (measure.images + 4)))
     # However the retrains scatter, a rate far above every innocent one is no chance.
-    ceiling = max(measure.retrains + measure.unplanted) + floor - reference
-    above = max(floor, min(_prediction(measure.retrains, rules.level), ceiling))
+    innocent = measure.retrains + measure.unplanted_in_retrains if measure.retrains else measure.unplanted
+    above = max(floor, min(_prediction(measure.retrains, rules.level), max(innocent) + floor - reference))
+    if rules.collapsed:  # a broken model answers to any texture
+        above = max(above, max(measure.unplanted) + floor - reference)
     return _forgetting(measure, reference, inf, above, MARKER_MARGIN)
 
 

@@ -125,13 +125,13 @@ def limits(
             f"With {'one' if retrains else 'no'} retrained model, it cannot tell how far models that never "
             "saw the site differ by chance, nor whether a loss of accuracy comes from the method or from "
             "the missing images. The membership check assumes that the site's training and held-out images "
-            "are alike. `iff-fcu audit RUN --retrains 3` can tell more."
+            "are alike. `audit --retrains 3` can tell more."
         )
     if not planted:
         yield "The site planted no marker. The other checks can miss a specific thing that it taught."
     elif "marker" not in names and "membership" in names:
         yield "The site has too few held-out images to test for its marker."
     if not any(check.state == "continued" for check in checks):
-        yield "It has not tried whether a trace comes back with further training. `--rounds N` does."
+        yield "It has not tried whether further training brings a trace back. `audit --rounds 5` does."
     if copies:
         yield "Copies of the site's images remain at other sites, and the retrains learn from them too."

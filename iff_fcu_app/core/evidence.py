@@ -21,6 +21,7 @@ class Measure(BaseModel, frozen=True):
     images: int
     held_out: int | None = None  # in membership inference, where `images` are the members
     unplanted: list[float] = []  # the candidate's answers to textures that were never taught
+    unplanted_in_retrains: list[float] = []
     # In a comparison with the retrains: the candidate, and then the retrains, compared with `before`.
     to_before: tuple[float, float] | None = None
 

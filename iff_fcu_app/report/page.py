@@ -8,7 +8,9 @@ from iff_fcu_app import __version__
 from iff_fcu_app.audit import wording
 from iff_fcu_app.core.evidence import Effect
 from iff_fcu_app.core.files import write_bytes
+from iff_fcu_app.core.metrics import pooled, scores
 from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import printable
 from iff_fcu_app.report import tables
@@ -57,8 +59,8 @@ def _plots(run: RunFolder, summary: Summary, request: Request | None, before: st
     from iff_fcu_app.report import plots  # matplotlib is slow to import
 
     drawn, audit = {}, summary.audit
-    retrains = [stage.history() for stage in references(run, request)] if request else []
-    training, recovery = run.origin.history(), request.stage.history() if request else []
+    retrains = [_history(stage, request.site) for stage in references(run, request)] if request else []
+    training, recovery = _history(run.origin), _history(request.stage, request.site) if request else []
     with plots.style():
         if training or recovery:
             drawn["curves"] = plots.curves(training, retrains, recovery)
@@ -80,6 +82,15 @@ def _plots(run: RunFolder, summary: Summary, request: Request | None, before: st
             if panels := _effect_panels(audit.effects):
                 drawn["effects"] = plots.effects(panels)
     return drawn
+
+
+def _history(stage: Stage, leaving: str | None = None) -> list[dict[str, float]]:
+    """With the finished model's validation score, as one more round would have logged it."""
+    if (history := stage.history()) and stage.finished:
+        evaluation = stage.result().evaluation
+        last = scores(pooled(evaluation[site]["validation"] for site in evaluation if site != leaving))
+        history.append({"round": len(history) + 1} | {f"validation_{k}_before": v for k, v in last.items()})
+    return history
 
 
 def _effect_panels(effects: Sequence[Effect]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -46,7 +47,7 @@ def style() -> Iterator[None]:
 
 
 def _figure(height: float) -> Figure:
-    return Figure((WIDTH, height), layout="constrained")
+    return Figure((WIDTH, height), layout=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
 
 
 def _url(figure: Figure) -> str:
@@ -104,7 +105,7 @@ def _check_row(axes: Axes, check: Check, row: int) -> None:
 def curves(training: History, retrains: Sequence[History], recovery: History) -> str:
     figure = _figure(2.6)
     runs = [(training, "Training", BEFORE, 0), *((each, "Retrains", "#999999", 0) for each in retrains)]
-    runs.append((recovery, "Recovery", CANDIDATE, len(training)))
+    runs.append((recovery, "Recovery", CANDIDATE, sum("loss" in each for each in training)))
     # A round scores the model that it starts from.
     panels = {"Training loss": ("loss", 0), "Validation macro-F1, %": ("validation_macro_f1_before", -1)}
     for axes, (title, (key, shift)) in zip(figure.subplots(1, 2), panels.items(), strict=True):

@@ -43,8 +43,8 @@ def audit_page(summary: Summary) -> RenderableType:
 
 
 def check_cells(check: Check) -> list[str]:
-    band = "{:.1f} to {:.1f}".format(*check.band) if check.band else "-"
-    images = f"{check.images:,}" + (f" + {check.held_out:,}" if check.held_out else "")
+    band = "{:.1f}\N{EN DASH}{:.1f}".format(*check.band) if check.band else "-"
+    images = f"{check.images:,}" + (f"+{check.held_out:,}" if check.held_out else "")
     return [f"{check.before:.1f}", f"{check.candidate:.1f}", band, _number(check.margin), images]
 
 

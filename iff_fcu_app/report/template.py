@@ -59,7 +59,9 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 .state th { color: #555; padding-top: .6rem; }
 .text td, .grid th { overflow-wrap: anywhere; }
 .text tbody th { white-space: nowrap; color: #555; }
-.grid th:first-child { min-width: 6rem; }
+.grid { table-layout: fixed; }
+.grid th, .grid td { padding-inline: .3rem; }
+.grid th:first-child { width: 8rem; }
 .note { color: #555; font-size: .87rem; }
 .forgotten { --colour: #0b6b43; --tint: #eaf6f0; }
 .residue, .damaged { --colour: #a82a12; --tint: #fcefeb; }
@@ -103,7 +105,9 @@ model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ ver
 </section>
 {% if audit and audit.limits %}
 <h3>What this audit cannot tell</h3>
-<ul>{% for limit in audit.limits %}<li>{{ limit.replace("`", "") }}</li>{% endfor %}</ul>
+<ul>{% for limit in audit.limits %}<li>
+{%- for part in limit.split("`") %}{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}
+{%- endif %}{% endfor %}</li>{% endfor %}</ul>
 {% endif %}
 
 {% if audit and "deciding" in plots %}
