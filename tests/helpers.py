@@ -1,6 +1,8 @@
 import csv
 import re
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ TINY = (
     "train.local-steps=2",
     "train.batch-size=16",
     "train.learning-rate=1e-3",
+    "marker.sites=[]",
     "unlearn.site=site-1",
     "unlearn.steps=3",
     "unlearn.fgmp-every=2",
@@ -47,11 +50,14 @@ def flags(*overrides):
     return [f"--set={override}" for override in overrides]
 
 
-def do(job, folder, *overrides, tamper=None, nodes=None):
+def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
     """Carry out a job with the tiny settings, in this process. Returns the grid, for its record."""
     settings = tiny(*overrides)
     grid = LocalGrid(nodes or settings.sites.count, tamper)
-    carry_out(job, settings, RunFolder(folder), grid)
+    with (
+        nullcontext() if report else mock.patch("iff_fcu_app.coordinator.write_report")
+    ):  # which takes a second
+        carry_out(job, settings, RunFolder(folder), grid)
     return grid
 
 

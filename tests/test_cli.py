@@ -48,6 +48,11 @@ from tests.helpers import TINY, do, flags, manual_code, snapshot
         (["unlearn", "run", "--site", "site-1", "--method", "FCU"], ["Did you mean 'fcu'"]),
         (["unlearn", "run", "--site", "site-1", "--set", "train.rounds=9"], ["train.rounds = 2 (not 9)"]),
         (["unlearn", "nowhere", "--site", "site-1"], ["nowhere is not a folder"]),
+        (["audit", "run"], ["No site has been removed", "iff-fcu unlearn"]),
+        (["purge", "run", "--yes"], ["No site has been removed"]),
+        (["purge", "nowhere", "--yes"], ["nowhere is not a folder"]),
+        (["report", "run", "--out", "run/model.safetensors"], ["ends in .html"]),
+        (["run", "--set", "audit.retrains=31"], ["at most 30"]),
         (["status", "."], ["has no manifest.json"]),
         (["predict", "run", "a.jpg"], ["a.jpg is neither"]),
         (["predict", "run", "run"], ["holds no JPEG, PNG, TIFF or DICOM"]),
@@ -83,7 +88,7 @@ def test_status_as_json_and_as_a_table(command, trained):
     ]
     page = command("status", trained)[1]
     for row in rows:
-        (line,) = [line for line in page.splitlines() if line.lstrip().startswith(row["model"])]
+        (line,) = [line for line in page.splitlines() if line.startswith(f" {row['model']}")]
         keys = ("accuracy", "macro_f1", "balanced_accuracy", "error_test", "error_retain", "error_forget")
         assert line.split()[1:7] == [f"{row[key]:.1f}" for key in keys]
         assert row["seconds"] > 0
@@ -124,7 +129,7 @@ def test_quick_commands_import_no_heavy_library(origin, arguments):
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported
-    assert not imported & {"torch", "ray", "flwr", "pandas", "sklearn"}
+    assert not imported & {"torch", "ray", "flwr", "pandas", "sklearn", "scipy", "matplotlib"}
 
 
 def test_the_manuals_plain_pytorch_example_agrees_with_predict(origin, tmp_path, monkeypatch):
@@ -134,3 +139,12 @@ def test_the_manuals_plain_pytorch_example_agrees_with_predict(origin, tmp_path,
     exec(manual_code("models")[1], scope := {})
     (prediction,) = api.predict("runs/mine", "image.png")
     assert scope["probabilities"] == pytest.approx(prediction.probabilities, abs=1e-6)
+
+
+def test_a_finished_audit_prints_every_check(command, trained):
+    do("run", trained, "audit.retrains=1")
+    status, out, _ = command("audit", trained)
+    audit = json.loads(command("audit", trained, "--retrains", 1, "--json")[1])["audit"]
+    assert status == 0 and f"Verdict: {audit['verdict']}." in out and "cannot prove it" in out
+    assert all(f" {check['candidate']:.1f} " in out for check in audit["checks"])
+    assert "An audit cannot change that" in command("audit", trained, "--set", "unlearn.site=site-2")[2]

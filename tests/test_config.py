@@ -41,7 +41,7 @@ def test_the_manual_lists_every_setting_and_no_other():
         r"^\| `(seed|[a-z]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
     )
     assert sorted(documented) == sorted(
-        [*Settings().flat(), "recover.learning-rate", "model.mean", "model.std"]
+        [*Settings().flat(), "recover.learning-rate", "model.mean", "model.std", "marker.sites"]
     )
 
 

@@ -101,7 +101,7 @@ def test_a_wrong_number_of_nodes_names_the_flag(tmp_path):
 
 def test_sites_smaller_than_a_batch_and_with_empty_splits_train(tmp_path):
     overrides = ("data.max-images=24", "sites.count=4", "sites.min-size=1", "sites.alpha=0.1")
-    do("run", tmp_path, *overrides)
+    do("run", tmp_path, *overrides, report=True)
     sites = api.status(tmp_path).sites
     assert max(site.train for site in sites) < 16 and min(site.validation for site in sites) == 0
     assert sum(site.train + site.validation + site.test for site in sites) == 24

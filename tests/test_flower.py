@@ -218,6 +218,7 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
             wait_until(lambda: not guardian.running())
         finally:
             guardian.close()
+    assert (tmp_path / "run" / "report.html").exists()
     assert "Error^f is on site-1" in (tmp_path / "log").read_text()
     assert api.status(tmp_path / "run").requests[0].finished
 
@@ -255,6 +256,10 @@ def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
     summary = json.loads(command.finish())
     assert (summary["forgotten"], summary["training"]["rounds"]) == (CLINICS[1], 0)
     assert tuple(site["name"] for site in summary["sites"]) == CLINICS
+
+    (clinic.parent / "images" / "02.png").unlink()  # one of the removed site's
+    summary = json.loads(Command(tmp_path, "audit", "runs/study", "--retrains", "2", "--json").finish())
+    assert (summary["audit"]["retrains"], summary["audit"]["site_answered"]) == (2, False)
 
 
 @pytest.mark.usefixtures("imagenet")

@@ -34,7 +34,7 @@ def test_contract(origin, trained, tmp_path, method):
         k: (v.dtype, v.shape) for k, v in before.items()
     }
     assert all(np.isfinite(array).all() for array in after.values())
-    asked = [e.client for e in grid.exchanges if e.site == "site-2" and e.client != "SiteClient"]
+    asked = [e.client for e in grid.exchanges if e.site == "site-2" and e.kind == "train"]
     assert asked == (["UnlearnClient"] if "fcu" in method else [])
     assert any(e.client == "DonorClient" for e in grid.exchanges) == (method == "iff-fcu")
 
@@ -75,7 +75,9 @@ def test_the_local_step_equals_a_plain_loop_of_the_papers_formulas(origin, train
 def test_unlearning_moves_features_from_the_trained_to_the_downgraded_model(origin, trained, tmp_path):
     short = unpack_reply(unlearning_step(do("unlearn", trained, "unlearn.steps=1")).reply).metrics
     twin = shutil.copytree(origin, tmp_path / "twin")
-    long = unpack_reply(unlearning_step(do("unlearn", twin, "unlearn.steps=40")).reply).metrics
+    long = unpack_reply(
+        unlearning_step(do("unlearn", twin, "unlearn.steps=40", "unlearn.insist=true")).reply
+    ).metrics
     gaps = [each["cosine_to_downgraded"] - each["cosine_to_trained"] for each in (short, long)]
     assert gaps[1] > max(gaps[0], 0)
 
@@ -109,7 +111,7 @@ def test_no_earlier_batchnorm_statistic_survives_even_without_recovery(origin, t
 
     # The first layer's statistics, from the remaining sites' images by hand.
     model, means, sizes = plain.load(trained), [], []
-    calls = {e.site: unpack_call(e.call)[1] for e in grid.exchanges if e.client == "RecalibrateClient"}
+    calls = {e.site: unpack_call(e.call)[1] for e in grid.exchanges[::-1] if e.client == "RecalibrateClient"}
     for site in open_sites(tiny())[1:]:
         rows = shuffled_rows(len(site.train), 16, np.random.default_rng(calls[site.name]["seed"]))
         images = plain.normalise(trained, site.train.images[np.concatenate([next(rows), next(rows)])])
@@ -156,7 +158,7 @@ def test_a_removed_site_takes_no_part_in_a_later_request(trained, method):
 def test_reference_retrains_differ_and_the_table_shows_their_mean(tmp_path):
     grid = do("run", tmp_path, "audit.retrains=2", "unlearn.method=retrain")
     (request,) = RunFolder(tmp_path).served()
-    retrains = request.finished_retrains()
+    retrains = RunFolder(tmp_path).retrains(request.record.remaining).finished()
     assert len({model_bytes(stage.folder) for stage in [request.stage, *retrains]}) == 3
     assert model_bytes(tmp_path) == model_bytes(request.stage.folder)
     assert sum(e.site == "site-1" and e.kind == "train" for e in grid.exchanges) == 2  # Origin's rounds

@@ -10,7 +10,8 @@ from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.isic2018 import IMAGES
 from iff_fcu_app.errors import InputError, JobError
-from iff_fcu_app.jobs import new_run_folder, request_settings
+from iff_fcu_app.jobs import new_run_folder
+from iff_fcu_app.run_settings import request_settings
 from tests.helpers import TINY, do, lay_out, model_bytes, snapshot, tiny, write_isic
 
 
@@ -27,12 +28,13 @@ def failing_at(number):
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    assert len(do("run", folder, "audit.retrains=1").exchanges) == 29
+    assert len(do("run", folder, "audit.retrains=1").exchanges) == 41
     return folder
 
 
-# In turn: the roll call, both rounds, the evaluation, each step of the request, and the reference retrain.
-@pytest.mark.parametrize("message", [1, 4, 7, 10, 13, 15, 16, 18, 20, 25, 29])
+# In turn: the roll call, both rounds, the evaluation, each step of the request, the reference retrain,
+# and the audit's BatchNorm and evaluation. The leaving site's silence would not stop the last two.
+@pytest.mark.parametrize("message", [1, 4, 7, 10, 13, 15, 16, 18, 20, 25, 29, 30, 34, 39])
 def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_path, message):
     with pytest.raises(JobError):
         do("run", tmp_path, "audit.retrains=1", tamper=failing_at(message))
@@ -40,7 +42,7 @@ def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_
         assert model_bytes(tmp_path) == model_bytes(uninterrupted / "origin")
         assert not api.status(tmp_path).requests[0].finished
     grid = do("run", tmp_path, "audit.retrains=1")
-    assert len(grid.exchanges) <= 29 - message + 3 + 5  # a roll call, and at most one step again
+    assert len(grid.exchanges) <= 41 - message + 3 + 5  # a roll call, and at most one step again
     resumed, whole = snapshot(tmp_path), snapshot(uninterrupted)
     assert resumed.keys() == whole.keys()
     for name in whole:
@@ -122,11 +124,11 @@ def test_a_finished_run_does_not_answer_for_other_data(isic, tmp_path):
 
 def test_what_a_served_request_rules_out(trained):
     do("unlearn", trained)
-    with pytest.raises(InputError, match=r"already been removed, with unlearn.method = 'iff-fcu'"):
-        api.unlearn(trained, site="site-1", method="fcu")
     with pytest.raises(InputError, match="has requests for site-1"):
         api.run(out=trained, overrides=[*TINY, "unlearn.site=site-2"])
     do("unlearn", trained, "unlearn.site=site-2")
+    with pytest.raises(InputError, match=r"with unlearn.method = 'iff-fcu'.* Another site has been removed"):
+        api.unlearn(trained, site="site-1", method="fcu")
     with pytest.raises(InputError, match="site-3 is the last site"):
         api.unlearn(trained, site="site-3")
     with pytest.raises(InputError, match="has requests for site-1, site-2"):

@@ -28,7 +28,7 @@ def collapse(before: Evaluation, after: Evaluation, remaining: Collection[str]) 
     recall = (hits + 1) / (sizes + 2)
     error = 100 * sqrt(np.sum(recall * (1 - recall) / sizes)) / len(sizes)
     was, now, guess = scores(old)["balanced_accuracy"], scores(new)["balanced_accuracy"], 100 / len(sizes)
-    if was - now <= max((was - guess) / 2, 2 * error):
+    if was - now <= max((was - guess) / 2, 3 * error):
         return None
     return (
         f"Balanced accuracy on the remaining sites' validation images fell from {was:.1f}% to {now:.1f}%. "

@@ -89,6 +89,7 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
     """The rows describe the removal of `site`, or else the latest one."""
     manifest, requests = run.manifest(), run.requests()
     served = {request.site: request for request in run.served()}
+    standing = {request.stage.folder for request in served.values()}
     shown = served.get(site or "") or next(reversed(served.values()), None)
     return Summary(
         run=run.path,
@@ -103,7 +104,7 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
             )
             for name, record in manifest.sites.items()
         ],
-        requests=[_request_status(run, request, served.get(request.site) == request) for request in requests],
+        requests=[_request_status(run, request, request.stage.folder in standing) for request in requests],
         forgotten=shown.site if shown else None,
         rows=_rows(run, shown) if run.origin.finished or requests else [],
         audit=shown.record.audit if shown else None,
