@@ -51,7 +51,14 @@ class Auditor:
         collapsed = utility.collapse(before, after, self.remaining) is not None
         checks = judge_all(measures, options.utility_margin, collapsed)
         planted, copies = self.site in manifest.markers, bool(self.request.record.copies)
-        limits = wording.limits(checks, retrains=retrains, answered=answered, planted=planted, copies=copies)
+        limits = wording.limits(
+            checks,
+            retrains=retrains,
+            answered=answered,
+            planted=planted,
+            copies=copies,
+            imported=bool(manifest.checkpoint_digest),
+        )
         return Audit(
             time=now(),
             retrains=retrains,

@@ -10,12 +10,19 @@ from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs import JobName, Plan, changed_sites, with_leaving_site
 
+UNKNOWN_PAST = (
+    "Warning: the data does not give both the sites and the splits that model.checkpoint was trained with, "
+    "so some are drawn. If it has seen the test images, its scores are too high, and the audit is unsound."
+)
+
 
 def check(
     job: JobName, settings: Settings, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
 ) -> PreparedSites:
     def before_decoding(layout: Layout) -> None:
         with_leaving_site(job, settings, layout.names)
+        if settings.model.checkpoint and (layout.dataset.splits is None or layout.dataset.sites is None):
+            show(Event(kind="note", text=UNKNOWN_PAST))
         if todo:
             _check_model(settings, layout.classes, run, retrains=job in ("run", "audit"))
 

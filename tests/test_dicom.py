@@ -74,6 +74,22 @@ def test_other_modalities_use_their_own_first_window(decode):
     assert grey(decode(file)) == [[0, 0], [51, 255]]
 
 
+@pytest.mark.parametrize(
+    "file",
+    [
+        dicom(np.uint8(BRAIN), 8, WindowCenter=128, WindowWidth=256, RescaleIntercept=0),
+        dicom(STORED, WindowCenter=1064.5, WindowWidth=81, **NO_RESCALE),
+    ],
+)
+def test_ct_that_is_not_in_hounsfield_units_keeps_its_own_window(decode, file):
+    assert grey(decode(file)) == BRAIN
+
+
+def test_a_sigmoid_window(decode):
+    file = dicom(STORED, Modality="MG", WindowCenter=40, WindowWidth=80, VOILUTFunction="SIGMOID")
+    np.testing.assert_allclose(grey(decode(file)), 255 / (1 + np.exp(-4 * (HOUNSFIELD - 40) / 80)), atol=0.51)
+
+
 def test_colour_stays_as_it_is(decode):
     colours = np.random.default_rng(0).integers(0, 200, (3, 3, 3), dtype=np.uint8)
     np.testing.assert_array_equal(decode(dicom(colours, 8, Modality="US", **NO_RESCALE)).pixels, colours)

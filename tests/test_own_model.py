@@ -154,8 +154,9 @@ def test_an_imported_model_gets_new_weights_as_its_downgraded_one_and_needs_its_
         lambda state: state,
         lambda state: {name: tensor.half() for name, tensor in state.items()},
         lambda state: state | {"fc.weight": torch.zeros(10, 128)},
+        lambda state: {name: 2 * t if "running_var" in name else t for name, t in state.items()},
     ],
-    ids=["the same", "rounded", "another head"],
+    ids=["the same", "rounded", "another head", "other statistics"],
 )
 def test_a_downgraded_model_equal_to_the_trained_one_is_refused(command, origin, tmp_path, disguise):
     torch.save(disguise(load_file(origin / "model.safetensors")), tmp_path / "a.pt")
@@ -163,3 +164,24 @@ def test_a_downgraded_model_equal_to_the_trained_one_is_refused(command, origin,
     status, _, err = command("train", "--out", "run", *flags(*TINY, *files))
     assert status == 2 and "equals the trained one" in err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_downgraded_model_may_have_a_classifier_for_other_classes(origin, tmp_path):
+    state = load_file(origin / "initial.safetensors")
+    save_file(
+        state | {"fc.weight": torch.ones(1000, 128), "fc.bias": torch.ones(1000)}, file := tmp_path / "a.bin"
+    )
+    do("train", tmp_path / "run", f"model.checkpoint={origin}/model.safetensors", f"model.downgraded={file}")
+    np.testing.assert_equal(
+        RunFolder(tmp_path / "run").initial_weights(), RunFolder(origin).initial_weights()
+    )
+
+
+def test_a_model_may_have_an_infinite_constant_and_a_forward_head(module, tmp_path):
+    name = module(
+        manual_code("models")[0].replace("return", "model =")
+        + "    import torch; model.register_buffer('mask', torch.tensor([0, -torch.inf]))\n"
+        + "    model.forward_head = lambda x: x\n    return model"
+    )
+    do("run", tmp_path / "run", name)
+    assert RunFolder(tmp_path / "run").current_model()["mask"].tolist() == [0, -np.inf]

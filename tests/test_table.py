@@ -74,7 +74,7 @@ def test_paths_may_be_absolute_and_columns_may_have_other_names(clinic, tmp_path
     ("benign", "malignant", "classes"),
     [
         ("10", "2.0", ("2", "10")),
-        ("None", "NA", ("NA", "None")),
+        ("None", "true", ("None", "true")),
         ("01", "1", ("01", "1")),
         ("1.5", "15", ("1.5", "15")),
         ("-1", "1", ("-1", "1")),
@@ -98,6 +98,13 @@ def test_labels_stay_text_and_numbers_sort_as_numbers(clinic, benign, malignant,
         ("a.png,,Graz,p", r"empty label: 92 \(a.png\)"),
         (",benign,Graz,p", "empty path: 92"),
         ("a.png,benign,,p", r"empty site: 92 \(a.png\)"),
+        ("a.png,NA,Graz,p", "NA or an empty label: 92"),
+        ("a.png,benign,Graz,1.23457E+15", "spreadsheet has rounded"),
+        (
+            'a.png,benign,Graz,"\nb.png,benign,Graz,p\nc.png,benign,Graz,"',
+            "quotation mark in line 92 runs on",
+        ),
+        ('a.png,benign,Graz,"two\nlines"\nb.png,,Graz,p', r"empty label: 94 \(b.png\)"),
         ("a.png,#N/A,Graz,p", "formula's error as their label: 92"),
         ("a.png,Benign,Graz,p", "'Benign' and 'benign' differ only in case or punctuation: see line 92"),
         ("a.png,benign.,Graz,p", "differ only in case or punctuation"),
@@ -132,7 +139,7 @@ def test_a_bad_file_names_the_cause(tmp_path, name, content, message):
 
 
 def test_a_table_past_a_limit_is_refused_unread(clinic, monkeypatch):
-    monkeypatch.setattr(label_tables.pd, "read_csv", lambda *_, **__: pytest.fail("It was parsed"))
+    monkeypatch.setattr(label_tables.csv, "reader", lambda *_, **__: pytest.fail("It was parsed"))
     edit(clinic, lambda text: text + "\n" * 10_000_000)
     with pytest.raises(InputError, match="over 10,000,000 rows"):
         read(clinic)
@@ -178,3 +185,34 @@ def test_the_class_order_can_be_set(clinic):
     assert layout.dataset.labels.codes[:4].tolist() == [2, 2, 0, 0]
     with pytest.raises(InputError, match=r"classes \(benign\) that are not among data.classes"):
         read(clinic, "data.classes=[malignant,unsure]")
+
+
+def test_a_patient_typed_in_two_cases_is_one_and_a_trailing_comma_is_nothing(clinic):
+    edit(
+        clinic,
+        with_rows(
+            lambda rows: [f"{row}," if n % 2 else row.replace(",p", ",P") for n, row in enumerate(rows)]
+        ),
+    )
+    assert_is_the_clinic(read(clinic), clinic.parent)
+
+
+def test_nothing_is_dropped_in_silence(clinic):
+    edit(clinic, with_splits(lambda number: ""))
+    for folder in ("listed", "unlisted"):
+        noise(clinic.parent / folder / "a.png", 0)
+    edit(clinic, lambda text: text + "\nlisted/a.png,benign,Graz,p0,")
+    empty, unlisted = read(clinic).notes()
+    assert "split column of labels.csv is empty" in empty and unlisted.endswith("/unlisted/a.png.")
+
+    book = openpyxl.load_workbook(file := as_workbook(clinic, "Graz"))
+    book.create_sheet("Leeds").append(["path", "diagnosis", "site"])
+    book.save(file)
+    with pytest.raises(InputError, match="In the sheet 'Leeds'"):
+        read(file)
+
+
+def test_groups_that_are_no_patients_are_suspected(clinic):
+    edit(clinic, with_rows(lambda rows: [row.rpartition(",")[0] + ",control" for row in rows]))
+    with pytest.raises(InputError, match="there are 1, of up to 90 images"):
+        read(clinic)

@@ -105,7 +105,7 @@ def _of_utility(check: Check, reference: float) -> str:
 
 
 def limits(
-    checks: Sequence[Check], *, retrains: int, answered: bool, planted: bool, copies: bool
+    checks: Sequence[Check], *, retrains: int, answered: bool, planted: bool, copies: bool, imported: bool
 ) -> Iterator[str]:
     names = {check.name for check in checks}
     if not names & {"marker", "membership"}:
@@ -135,3 +135,5 @@ def limits(
         yield "It has not tried whether further training brings a trace back. `audit --rounds 5` does."
     if copies:
         yield "Copies of the site's images remain at other sites, and the retrains learn from them too."
+    if imported:
+        yield "Origin was trained elsewhere. The checks hold only if it never saw the images now held out."

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.core.weights import Weights, diverged
 from iff_fcu_app.errors import InputError, abridged
 
 MAX_FILE_BYTES = 2**33
-WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net")
+WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 # From DataParallel, torch.compile and Lightning.
 PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 # Training scripts store their options and scores beside the weights. These types only hold values.
@@ -29,9 +29,16 @@ HARMLESS: list[Any] = [
 SAVE_AGAIN = "Save only the weights, with torch.save(model.state_dict(), FILE)."
 
 
-def read_checkpoint(key: str, path: Path, like: Weights) -> Weights:
-    """The file that the setting `key` names, with the names, shapes and dtypes of `like`."""
+def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> Weights:
+    """The file that the setting `key` names, with the names, shapes and dtypes of `like`.
+
+    Given `classes`, a classifier for another number of them, such as ImageNet's, gives way to that of `like`.
+    """
     tensors = _unprefixed(_unwrapped(_load(key, path), path), like)
+    for name, array in like.items():
+        found = tensors[name].shape if name in tensors else array.shape
+        if found != array.shape and (classes, *found[1:]) == array.shape:
+            tensors[name] = torch.from_numpy(array)
     # Checkpoints from before PyTorch 0.4.1 lack these counters, and many exports drop them.
     counters = {name for name in like if name.endswith("num_batches_tracked")}
     differences = {
@@ -45,14 +52,15 @@ def read_checkpoint(key: str, path: Path, like: Weights) -> Weights:
     }
     if lines := [f"{fault}: {abridged(names, 6, '; ')}" for fault, names in differences.items() if names]:
         raise InputError(
-            f"{key}: {path} does not fit the model. Check model.name, and that the data has the classes it "
-            "was trained on, or name them all in data.classes. These keys differ:\n  " + "\n  ".join(lines)
+            f"{key}: {path} does not fit the model. Check model.name, and remove keys that are not "
+            "the model's. It needs one output for each class, even of two; data.classes names them. "
+            "These keys differ:\n  " + "\n  ".join(lines)
         )
     weights = {}
     for name, array in like.items():
         tensor = tensors.get(name, torch.zeros(array.shape)).detach()
         weights[name] = tensor.to(torch.from_numpy(array).dtype).numpy().copy(order="C")
-    if broken := [name for name, array in weights.items() if not np.isfinite(array).all()]:
+    if broken := [name for name, array in weights.items() if diverged(array, like[name])]:
         raise InputError(f"{key}: {path} has NaN or infinite values in {abridged(broken, 6)}. Use another.")
     return weights
 
@@ -63,7 +71,9 @@ def _load(key: str, path: Path) -> object:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{key}: {path} is over 8 GiB, the limit for a checkpoint. {SAVE_AGAIN}")
     try:
-        if path.suffix.lower() == ".safetensors":
+        with path.open("rb") as file:
+            is_safetensors = file.read(9).endswith(b"{")  # its JSON header follows its length
+        if is_safetensors:
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -71,7 +81,7 @@ def _load(key: str, path: Path) -> object:
         raise InputError(f"{key}: no permission to read {path}. Ask its owner for access.") from None
     except Exception as error:  # a damaged file can raise nearly anything
         found = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        fault = "is damaged, or is neither safetensors nor a PyTorch state dict"
+        fault = "is damaged, or is neither safetensors nor a PyTorch state dict (TorchScript is not one)"
         if found:
             fault = f"holds a pickled object ({found[1]}), which could run code, so it is not loaded"
         raise InputError(f"{key}: {path} {fault}. {SAVE_AGAIN}") from None

@@ -140,7 +140,7 @@ def get_weights(model: nn.Module) -> Weights:
 
 def features(model: Any, images: Tensor) -> Tensor:
     """The pooled features that feed the classifier."""
-    if not hasattr(model, "forward_head"):  # which timm's models have
+    if not (hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")):  # as timm's models have
         return own_model.features(model, images)
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled

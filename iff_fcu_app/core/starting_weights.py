@@ -28,7 +28,9 @@ def starting_weights(spec: ModelSpec, settings: Settings) -> tuple[Weights, Weig
         return initial, initial
     trained = read_checkpoint("model.checkpoint", Path(model.checkpoint), like=initial)
     if model.downgraded:
-        initial = read_checkpoint("model.downgraded", Path(model.downgraded), like=initial)
+        initial = read_checkpoint(
+            "model.downgraded", Path(model.downgraded), like=initial, classes=len(spec.classes)
+        )
     if _same_features(spec, trained, initial):
         source = model.downgraded or f"the new weights of {model.name}"
         raise InputError(
@@ -42,5 +44,11 @@ def starting_weights(spec: ModelSpec, settings: Settings) -> tuple[Weights, Weig
 @torch.no_grad()
 def _same_features(spec: ModelSpec, first: Weights, second: Weights) -> bool:
     images = torch.randn(4, 3, spec.image_size, spec.image_size, generator=torch.Generator().manual_seed(0))
-    one, other = (features(build_model(spec, weights).eval(), images) for weights in (first, second))
-    return bool((one - other).norm() <= SAME_MODEL_DISTANCE * one.norm())
+    for training in (False, True):  # in training, BatchNorm's stored statistics can hide nothing
+        outputs = []
+        for weights in (first, second):
+            with torch.random.fork_rng(devices=[]):  # the same dropout for both
+                outputs.append(features(build_model(spec, weights).train(training), images))
+        if (outputs[0] - outputs[1]).norm() <= SAME_MODEL_DISTANCE * outputs[0].norm():
+            return True
+    return False

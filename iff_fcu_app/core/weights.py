@@ -30,6 +30,11 @@ def find_fault(weights: Weights, like: Weights) -> str | None:
     for name, array in weights.items():
         if (array.shape, array.dtype) != (like[name].shape, like[name].dtype):
             return f"{name} as {array.dtype}{array.shape} instead of {like[name].dtype}{like[name].shape}"
-        if not np.isfinite(array).all():
+        if diverged(array, like[name]):
             return f"NaN or infinite values in {name}, so its learning rate is probably too high"
     return None
+
+
+def diverged(array: NDArray[Any], like: NDArray[Any]) -> bool:
+    """A constant may be infinite, as in an attention mask."""
+    return not (np.isfinite(array) | (array == like)).all()

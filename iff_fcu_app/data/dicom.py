@@ -86,12 +86,14 @@ def _rescaled(stored: NDArray[Any], file: pydicom.Dataset) -> Any:
 
 
 def _windowed(values: NDArray[Any], file: pydicom.Dataset, rules: DicomRules) -> NDArray[np.uint8]:
-    if file.get("Modality") == "CT" or (not file.get("Modality") and "RescaleIntercept" in file):
-        half = rules.window_width / 2
-        return grey_levels(values, rules.window_level - half, rules.window_level + half)
-    # Other modalities have no common scale, so the file's own display rule holds.
     window = _group(file, "FrameVOILUTSequence")
     level, width = _number(window, "WindowCenter"), _number(window, "WindowWidth")
+    if _in_hounsfield_units(file, own_window=bool(width)):
+        half = rules.window_width / 2
+        return grey_levels(values, rules.window_level - half, rules.window_level + half)
+    # Other values have no common scale, so the file's own display rule holds.
+    if level is not None and width and window.get("VOILUTFunction") == "SIGMOID":
+        return grey_levels(np.tanh(2 * (values - level) / width), -1, 1)
     if level is not None and width:
         return grey_levels(values, level - width / 2, level + width / 2 - (width > 1))
     if tables := file.get("VOILUTSequence"):
@@ -100,6 +102,14 @@ def _windowed(values: NDArray[Any], file: pydicom.Dataset, rules: DicomRules) ->
     if file.BitsAllocated == 8 and values.min() >= 0 and values.max() <= 255:
         return grey_levels(values, 0, 255)
     return min_max(values)
+
+
+def _in_hounsfield_units(file: pydicom.Dataset, own_window: bool) -> bool:
+    """An archive's export of a CT slice may be an 8-bit picture, or lack the rescale."""
+    intercept = _number(_group(file, "PixelValueTransformationSequence"), "RescaleIntercept")
+    is_ct = file.get("Modality") == "CT" or (not file.get("Modality") and (intercept or 0) < 0)
+    rescaled = intercept is not None or "ModalityLUTSequence" in file
+    return bool(is_ct and file.BitsAllocated > 8 and (rescaled or not own_window))
 
 
 def _group(file: pydicom.Dataset, name: str) -> Any:

@@ -3,7 +3,7 @@
 import csv
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -88,6 +88,10 @@ class _Header:
             raise InputError(f"{self.path} has the column '{twice[0]}' twice. Rename or remove one.")
         return {name: names.index(header) for name, header in self._wanted.items() if header in names}
 
+    def nearly(self, cells: Iterable[str]) -> bool:
+        names = {cell.strip().lower() for cell in cells}
+        return len(names.intersection(self._wanted.values())) > 1
+
     def missing(self) -> InputError:
         found = f" It has: {abridged([f'{cell!r:.40}' for cell in self._nearest])}." if self._nearest else ""
         return InputError(
@@ -106,35 +110,49 @@ def _read_text(header: _Header) -> pd.DataFrame:
     try:
         _check_lines(path)
         above, separator, positions = _find_header(header)
+        lines, columns = [], {position: list[str]() for position in positions.values()}
         with path.open(encoding="utf-8-sig") as file:
-            # Skipped here, since a lone quotation mark in a title would mislead pandas.
-            for _ in range(above):
-                file.readline()
-            table = pd.read_csv(
-                file,
-                sep=separator,
-                header=None,
-                dtype=str,
-                na_filter=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
+            for line, cells in _regular_rows(islice(file, above, None), above + 1, separator, path):
+                lines.append(line)
+                for position, column in columns.items():
+                    column.append(cells[position])
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise InputError(
-            f"{path} is not a regular table: {str(error).strip()}, counting from the header. "
-            "Mend that line: a cell that holds the separator needs quotation marks."
-        ) from None
-    table.index += above + 1
-    return table.iloc[1:, list(positions.values())].set_axis(list(positions), axis=1)
+    except csv.Error as error:
+        raise InputError(f"{path} is not a regular table: {error}. Look for a lone quotation mark.") from None
+    return pd.DataFrame({name: columns[position] for name, position in positions.items()}, lines, dtype=str)
+
+
+def _regular_rows(
+    text: Iterable[str], first: int, separator: str, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, which is on line `first`, each with its line and at least as many cells."""
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
+    width, line = len(next(reader)), first + reader.line_num
+    for cells in reader:
+        following = first + reader.line_num
+        if following > line + 1:  # a cell may have several lines, but not ones that look like rows
+            inner = (part for cell in cells for part in cell.split("\n")[1:])
+            if any(part.count(separator) >= max(1, width - 2) for part in inner):
+                raise InputError(
+                    f"{path}: a quotation mark in line {line} runs on into later rows. Close or remove it."
+                )
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
+        elif len(cells) > width and any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{path} is not a regular table: line {line} has more cells than the header. "
+                "A cell that holds the separator needs quotation marks."
+            )
+        yield line, cells
+        line = following
 
 
 def _check_lines(path: Path) -> None:
     lines = 0
     with path.open(encoding="utf-8-sig") as file:
         while block := file.read(2**24):
-            if "\0" in block:  # pandas would cut the cell there
+            if "\0" in block:
                 raise InputError(f"{path} is not UTF-8 text, or is damaged. Save it as 'CSV UTF-8'.")
             if (lines := lines + block.count("\n")) > MAX_ROWS + 1:
                 raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. Remove some.")
@@ -185,6 +203,8 @@ def _read_sheet(sheet: Any, header: _Header) -> pd.DataFrame | None:
             table = pd.DataFrame(cells, columns=list(positions), dtype=str)
             table.index += above + 2
             return table
+        if header.nearly(map(_text, row)):  # its images must not vanish unnoticed
+            raise InputError(f"In the sheet '{sheet.title}': {header.missing()}")
     return None
 
 

@@ -70,9 +70,14 @@ class Layout:
             )
         for position, split in enumerate(SPLITS):
             if position not in self.split_of:
-                raise InputError(
-                    f"No site gets a {split} image. Use more images, or raise data.{split}-share."
-                )
+                remedy = f"Use more images, or raise data.{split}-share."
+                if self.data.keep_groups and self.dataset.groups is not None:
+                    sizes = np.bincount(self.dataset.groups)
+                    remedy += (
+                        f" A group is never divided, and there are {len(sizes):,}, of up to "
+                        f"{sizes.max():,} images. If they are not patients, set data.keep-groups=false."
+                    )
+                raise InputError(f"No site gets a {split} image. {remedy}")
 
     def _check_classes(self, roster: Roster | None) -> None:
         labels = self.dataset.labels

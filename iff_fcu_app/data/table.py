@@ -9,24 +9,29 @@ import pandas as pd
 from iff_fcu_app.config import DataSettings
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.data.dataset import Dataset, Integers, Progress
-from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
+from iff_fcu_app.data.files import CLUTTER, data_path, is_image_file, left_out, visible
 from iff_fcu_app.data.label_tables import one_row_each, read_table, refuse_rows
 from iff_fcu_app.data.names import SPLIT_WORDS, class_column, site_column
 from iff_fcu_app.errors import InputError
 
 OPTIONAL = ("site", "group", "split")
+MISSING = ("na", "n/a", "<na>", "nan", "null", "?")  # as R, pandas, databases and people write it
 SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
     file = data_path(settings, "a CSV, TSV or xlsx file with the columns path and label")
     table = _read_rows(file, settings, with_sites)
+    notes = []
+    if "split" in table and table["split"].isna().all():
+        notes.append(f"The split column of {file.name} is empty, so the splits are drawn at random.")
+        del table["split"]
     lines, sources = table.index.to_numpy(), [Path(path) for path in table["path"]]
 
     def where(row: int) -> str:
         return f"line {lines[row]} of {file}"
 
-    notes = left_out(_unlisted(sources), f"having no row in {file.name}")
+    notes += left_out(_unlisted(sources, file.parent), f"having no row in {file.name}")
     if "site" in table and not with_sites:
         notes.append(f"The sites are generated. To use those in {file.name}, set sites.split=column.")
     grouped = "group" in table and (table["group"] != "").any()
@@ -49,18 +54,24 @@ def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> pd.DataF
     # A column that the user has named must be there.
     optional = [role for role in OPTIONAL if headers[role] == role and not (role == "site" and with_sites)]
     table = read_table(file, headers, optional, "Rename them, or set data.path-column and its like.")
-    if "split" in table and (table["split"] == "").all():
-        del table["split"]
     for role in table.columns.drop("path"):
         failed = table[role].str.fullmatch(SPREADSHEET_ERROR)
         refuse_rows(table[failed], file, f"have a formula's error as their {role}")
         # pandas and some spreadsheets write 1 as 1.0.
         table[role] = table[role].str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        missing = table[role].str.lower().isin(MISSING) & ~table[role].isin(settings.classes)
+        table[role] = table[role].mask(missing, "")
+    if "group" in table:
+        rounded = table["group"].str.fullmatch(r"\d[.,]\d+E\+\d+")
+        refuse_rows(table[rounded], file, "have a group that a spreadsheet has rounded, as in 1.2E+15")
+        table["group"] = table["group"].str.casefold()  # dividing a patient does more harm than joining two
     for role in ("path", "label", "site") if with_sites else ("path", "label"):
-        refuse_rows(table[table[role] == ""], file, f"have an empty {role}")
+        refuse_rows(table[table[role] == ""], file, f"have NA or an empty {role}")
     if "split" in table:
-        table["split"] = table["split"].str.lower().map(SPLIT_WORDS)
-        refuse_rows(table[table["split"].isna()], file, "have a split other than train, validation or test")
+        given, table["split"] = (table["split"] != "").any(), table["split"].str.lower().map(SPLIT_WORDS)
+        refuse_rows(
+            table[table["split"].isna() & given], file, "have a split other than train, validation or test"
+        )
     if table["label"].nunique() == len(table) > 10:
         raise InputError(f"{file} gives every image another label. Check data.label-column.")
 
@@ -83,10 +94,15 @@ def _groups(table: pd.DataFrame) -> Integers:
     return np.asarray(pd.factorize(codes)[0], dtype=np.int64)
 
 
-def _unlisted(sources: list[Path]) -> list[Path]:
-    """Images that lie beside listed ones."""
+def _unlisted(sources: list[Path], home: Path) -> list[Path]:
+    """Images that lie beside listed ones or, below the table's folder, anywhere in the same tree."""
     listed = set(map(str, sources))
     folders = sorted(Path(folder) for folder in {path.rpartition("/")[0] or "/" for path in listed})
+    if len(folders) > 1 and (tree := Path(os.path.commonpath(folders))).is_relative_to(home):
+        folders = []
+        for folder, below, _ in os.walk(tree):
+            folders.append(Path(folder))
+            below[:] = sorted(name for name in below if name[0] != "." and name.lower() not in CLUTTER)
     readable = (folder for folder in folders if os.access(folder, os.R_OK) and folder.is_dir())
     entries = (entry for folder in readable for entry in visible(folder))
     return [entry for entry in entries if str(entry) not in listed and is_image_file(entry)]
