@@ -48,7 +48,16 @@ class AuditClient(SiteClient):
             measures["similarity"] = _beside_retrains([self._features(m, some) for m in models], cka)
         if self.marker:
             measures |= self._marker(self.marker, models, held_out, outside)
-        return 0.0, len(members), {name: measure.model_dump_json() for name, measure in measures.items()}
+        return (
+            0.0,
+            len(members),
+            {name: self._rounded(measure).model_dump_json() for name, measure in measures.items()},
+        )
+
+    def _rounded(self, measure: Measure) -> Measure:
+        """The difference between two exact sample sizes could be a small count."""
+        sizes, step = {"images": measure.images, "held_out": measure.held_out}, self.settings.audit.min_count
+        return measure.model_copy(update={name: n - n % step for name, n in sizes.items() if n})
 
     def _logits(self, model: nn.Module, images: Pixels) -> Floats:
         logits = infer(model, self.batcher.in_order(images), self.device)
@@ -89,24 +98,20 @@ class AuditClient(SiteClient):
         self, marker: Marker, models: list[nn.Module], held_out: Split, outside: list[Floats]
     ) -> dict[str, Measure]:
         rows = np.flatnonzero(held_out.labels != marker.label)[:MOST_FOR_MARKER]
-        if len(rows) < self.settings.audit.min_count:
+        free = [rows[logits[rows].argmax(1) != marker.label] for logits in outside]
+        if (images := min(map(len, free))) < self.settings.audit.min_count:
             return {}
 
         def fires(position: int, tile: Pixels) -> float:
             """Of the images that do not get the label anyway, the share that get it when stamped."""
-            free = rows[outside[position][rows].argmax(1) != marker.label]
-            if not len(free):
-                return 0
-            answers = self._logits(models[position], stamped(held_out.images[free], tile)).argmax(1)
-            return float(100 * np.mean(answers == marker.label))
+            answers = self._logits(models[position], stamped(held_out.images[free[position]], tile)).argmax(1)
+            return round(float(100 * np.mean(answers == marker.label)), 1)
 
         rates = [fires(position, marker.tile) for position in range(len(models))]
         unplanted = [fires(1, tile) for tile in marker.unplanted]
         in_retrains = [fires(*pair) for pair in zip(cycle(range(2, len(models))), marker.unplanted)]
         return {
-            "marker": _of_models(
-                rates, images=len(rows), unplanted=unplanted, unplanted_in_retrains=in_retrains
-            )
+            "marker": _of_models(rates, images=images, unplanted=unplanted, unplanted_in_retrains=in_retrains)
         }
 
 

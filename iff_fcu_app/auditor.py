@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from iff_fcu_app.audit import utility, wording
-from iff_fcu_app.audit.verdict import judge_all, overall
+from iff_fcu_app.audit.verdict import judge_all, overall, upholding
 from iff_fcu_app.config import RecoverSettings, Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.evidence import Audit, Measure, State
@@ -59,7 +59,7 @@ class Auditor:
             copies=copies,
             imported=bool(manifest.checkpoint_digest),
         )
-        return Audit(
+        audit = Audit(
             time=now(),
             retrains=retrains,
             rounds=options.rounds,
@@ -72,6 +72,7 @@ class Auditor:
             checks=checks,
             effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
         )
+        return upholding(audit, self.request.audits)
 
     def retrain(self, number: int, count: int) -> Stage:
         stage = self.run.retrains(self.remaining).open(number)

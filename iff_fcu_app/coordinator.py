@@ -105,10 +105,10 @@ def _serve_request(
             site=site,
             method=options.method,
             reference=options.reference or (attempts[-1].reference if attempts else ""),
-            received=now(),
+            received=attempts[0].received if attempts else now(),
             model_before=before.digest(),
             remaining=remaining,
-            copies=copies,
+            copies=tuple(copies),
             changed=changed,
             settings=settings,
         )

@@ -84,6 +84,8 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     if job != "audit" and _is_pending(settings, run, len(names)):
         return Plan(untrained, unlearn=True, audit=True, roster=with_site)
     request = latest_request(run)
+    if mismatch := run.mismatch():
+        raise InputError(mismatch)
     if request.site != site or not _needs_audit(job, settings, request):
         return Plan(roster=roster)
     if request.record.purged or not run.before(site).has_model:  # its images must stay out of the cache

@@ -7,6 +7,7 @@ from iff_fcu_app.core.request import now
 from iff_fcu_app.core.retrains import all_retrains
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data import holdings
+from iff_fcu_app.errors import InputError
 from iff_fcu_app.report.summary import Leftover
 
 
@@ -20,7 +21,9 @@ def find_leftovers(run: RunFolder) -> list[Leftover]:
         {digest for site, digest in digests if site in removed},
         {digest for site, digest in digests if site not in removed},
     )
-    caches += [holdings.patients_file(Path(manifest.settings.data.path))] if caches else []
+    if caches or not run.served()[-1].record.purged:  # the remaining sites' jobs write this file anew
+        roots = {manifest.settings.data.path, *(r.record.settings.data.path for r in run.requests())}
+        caches += [holdings.patients_file(Path(root)) for root in sorted(roots)]
     checkpoint = [Path(manifest.settings.model.checkpoint)] if manifest.settings.model.checkpoint else []
     return [
         Leftover.model_validate({"path": path, "kind": kind, "bytes": _size(path)})
@@ -32,14 +35,17 @@ def find_leftovers(run: RunFolder) -> list[Leftover]:
 
 def purge(run: RunFolder) -> None:
     """The records are marked first: a purge that is cut short must not leave a request that can be redone."""
-    run.restore_current()
     served, last = run.served(), run.requests()[-1]
+    if last.open and last.site == served[-1].site:
+        run.discard(last)
+    if mismatch := run.mismatch():
+        raise InputError(mismatch)
+    leftovers = find_leftovers(run)
     for request in served:
         if not request.record.purged:
             request.amended(purged=now())
-    if last.open and last.site == served[-1].site:
-        run.discard(last)
-    for leftover in find_leftovers(run):
+    run.unname_skipped([request.site for request in served])
+    for leftover in leftovers:
         if leftover.kind == "model":
             leftover.path.unlink()
         elif leftover.kind == "cache":

@@ -18,7 +18,8 @@ def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
 def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """The same, but a request keeps its own until it names another method: `fcu` must not turn `iff-fcu`."""
     settings = stored_settings(run, overrides)
-    if attempts := [request for request in run.requests() if request.site == settings.unlearn.site]:
+    attempts = [request for request in run.requests() if request.site == settings.unlearn.site]
+    if attempts := [request for request in attempts if request.open or request.record.served] or attempts:
         again = _carried_over(run, attempts[-1].record.settings, overrides)
         kept = {"unlearn", "recover"} if again.unlearn.method != attempts[-1].method else set()
         return again.model_copy(update={section: getattr(settings, section) for section in kept})

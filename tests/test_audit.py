@@ -108,8 +108,8 @@ def test_the_sites_figures_equal_those_of_plain_pytorch(learnt):
         assert [check.before, check.candidate, *check.retrains] == pytest.approx(values, abs=0.2), name
 
 
-def test_only_aggregates_leave_the_site(tmp_path):
-    grid = do("run", tmp_path, "audit.retrains=2", "marker.sites=[*]")
+def test_only_aggregates_leave_the_site(learnt, tmp_path):
+    grid = do("audit", shutil.copytree(learnt, tmp_path / "run"), *LEARNING, "audit.retrains=2")
     answers = [exchange for exchange in grid.exchanges if exchange.client == "AuditClient"]
     assert [exchange.site for exchange in answers] == ["site-1", "site-1"]
     for reply in (unpack_reply(exchange.reply) for exchange in answers):

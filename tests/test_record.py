@@ -158,3 +158,23 @@ def test_purge_asks_first(command, trained, monkeypatch, answer, flags, deleted)
     monkeypatch.setattr(sys, "stdin", io.StringIO(answer))
     status, _, err = command("purge", trained, *flags)
     assert str(earlier) in err and (status, earlier.exists()) == ((0, False) if deleted else (2, True))
+
+
+def test_a_swapped_model_gets_no_verdict(origin, trained):
+    do("unlearn", trained)
+    assert api.status(trained).warning is None
+    shutil.copy(origin / "model.safetensors", trained)
+    for attempt in (api.audit, api.purge, lambda run: api.unlearn(run, site="site-1")):
+        with pytest.raises(InputError, match=r"not the model on record.*requests/0001"):
+            attempt(trained)
+    assert "not the model on record" in api.report(trained).read_text()
+
+
+def test_purge_takes_skipped_names_away_and_images_that_come_back_are_noticed(clinic, tmp_path, monkeypatch):
+    monkeypatch.setenv("IFF_FCU_CACHE", str(tmp_path / "cache"))
+    run, settings = tmp_path / "run", (*of_clinic(clinic), "data.skip-unreadable=true")
+    (clinic.parent / "images" / "00.png").unlink()
+    do("run", run, *settings)
+    assert api.purge(run).sites[0].skipped == 1 and "00.png" not in (run / "manifest.json").read_text()
+    api.inspect(overrides=[*TINY, *settings, "sites.split=iid", "sites.count=2"])
+    assert [each.kind for each in api.status(run).leftovers] == ["cache", "cache"]

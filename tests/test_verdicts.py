@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from iff_fcu_app.audit import utility, wording
 from iff_fcu_app.audit.checks import Rules, judge
-from iff_fcu_app.audit.verdict import judge_all, overall
-from iff_fcu_app.core.evidence import Measure
+from iff_fcu_app.audit.verdict import judge_all, overall, upholding
+from iff_fcu_app.core.evidence import Audit, Measure
 
 RULES = Rules(level=0.05, utility_margin=5, collapsed=False)
 
@@ -46,7 +46,7 @@ def test_retrains_that_agree_exactly_still_leave_sampling_error():
         (marker(99, 2), "forgotten"),
         (marker(99, 30), "residue"),
         (marker(3, 2), "inconclusive"),  # it was never learnt
-        (marker(3, 60), "residue"),
+        (marker(3, 60), "inconclusive"),
         (marker(99, 40, [0, 5, 40]), "inconclusive"),  # a wide band buys no pass
         (marker(99, 99, [0, 5, 40], unplanted=[99]), "residue"),  # and hides no marker that fires
         (marker(99, 2, []), "forgotten"),
@@ -76,10 +76,10 @@ def test_utility(candidate, retrains, collapsed, expected):
 
 
 @pytest.mark.parametrize(
-    ("auc", "expected"), [(51, "forgotten"), (56, "inconclusive"), (65, "residue"), (35, "residue")]
+    ("auc", "expected"), [(51, "forgotten"), (55.2, "inconclusive"), (65, "residue"), (35, "residue")]
 )
 def test_membership_leaks_on_both_sides(auc, expected):
-    assert verdict(membership=measure(75, auc, error=3)) == expected
+    assert verdict(membership=measure(75, auc, error=2.4)) == expected
 
 
 def test_residue_in_one_deciding_check_outweighs_all_else_and_describing_checks_do_not_count():
@@ -156,7 +156,38 @@ def test_effects_by_hand_and_without_small_counts():
         (None, "x", 90, 80),
         (None, "y", 90, 70),
         ("a", None, 76.9, 46.2),
-        ("a", "x", 80, 60),
         ("b", None, 100, 100),
-        ("b", "x", 100, 100),
     ]
+
+
+def test_a_small_sample_buys_no_pass():
+    assert verdict(membership=measure(75, 51, error=6)) == "inconclusive"
+    few = marker(99, 11, [], unplanted=[2, 2, 9]).model_copy(update={"images": 40})
+    assert verdict(marker=few) == "inconclusive"
+
+
+@pytest.mark.parametrize("evidence", [marker(100, 100, [], [0] * 18 + [96]), marker(99, 68, [], [60] * 19)])
+def test_a_marker_that_fires_bars_a_pass_by_another_check(evidence):
+    assert verdict(membership=measure(75, 50, error=1)) == "forgotten"
+    assert verdict(membership=measure(75, 50, error=1), marker=evidence) != "forgotten"
+
+
+def test_only_an_audit_that_is_as_strict_lifts_a_refutation():
+    def audit(verdict, **changes):
+        strict = {"retrains": 3, "rounds": 4, "site_answered": True, "utility_margin": 5, "min_count": 10}
+        return Audit(
+            time=0, verdict=verdict, reasons=["Why."], limits=[], checks=[], effects=[], **strict | changes
+        )
+
+    history = [audit("residue")]
+    for weaker in (
+        {"retrains": 0},
+        {"rounds": 0},
+        {"site_answered": False},
+        {"min_count": 99},
+        {"retrains": 0},
+    ):
+        history.append(upholding(audit("forgotten", **weaker), history))
+        assert history[-1].verdict == "residue" and history[-1].reasons[0].endswith("Why.")
+    history.append(upholding(audit("forgotten", retrains=5), history))
+    assert history[-1].verdict == upholding(audit("forgotten", retrains=0), history).verdict == "forgotten"

@@ -1,7 +1,7 @@
 """Judges one measure against its band and its margin."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, sqrt
 from statistics import NormalDist, fmean, median, stdev
 
@@ -49,37 +49,56 @@ def _prediction(values: list[float], level: float) -> float:
 
 
 def _forgetting(
-    measure: Measure, reference: float, below: float, above: float, cap: float, outside: Verdict = "residue"
+    measure: Measure,
+    reference: float,
+    below: float,
+    above: float,
+    cap: float = MARGIN,
+    error: float = 0,
+    outside: Verdict = "residue",
 ) -> Ruling:
-    """The band can only refute. To pass, the model must also be near, on the scale of the site's trace."""
+    """The band can only refute. To pass, the model must be near, even allowing for its sampling `error`."""
     band, gap = (reference - below, reference + above), abs(measure.before - reference)
     margin = min(cap, max(gap, min(below, above)) / 2)
     offset = measure.candidate - reference
     distance = max(offset if above < inf else 0, -offset if below < inf else 0)
+    signal = not band[0] <= measure.before <= band[1]
     finding: Finding
     verdict: Verdict = "inconclusive"
     if not band[0] <= measure.candidate <= band[1]:
-        finding, verdict = "outside-band", outside
-    elif band[0] <= measure.before <= band[1]:
+        finding, verdict = (
+            ("outside-band", outside) if signal or outside == "damaged" else ("new-signal", verdict)
+        )
+    elif not signal:
         finding = "no-signal"
     elif distance > margin:
         finding = "outside-margin"
+    elif distance + _z(0.05) * error > margin:
+        finding = "too-few"
     else:
         finding, verdict = "within-margin", "forgotten"
     return Ruling(finding, verdict, reference, band, margin)
 
 
+def rate_error(rate: float, images: int) -> float:
+    """Agresti and Coull's standard error, which is not 0 at a rate of 0."""
+    share = (rate / 100 * images + 2) / (images + 4)
+    return 100 * sqrt(share * (1 - share) / (images + 4))
+
+
 def _marker(measure: Measure, rules: Rules) -> Ruling:
-    reference = fmean(measure.retrains) if measure.retrains else median(measure.unplanted)
-    # Agresti and Coull's error, which is not 0 when no retrain ever fires.
-    share = (reference / 100 * measure.images + 2) / (measure.images + 4)
-    floor = max(MARKER_FLOOR, _z(rules.level) * 100 * sqrt(share * (1 - share) / (measure.images + 4)))
+    # A model that answers to every texture may have learnt that from the site, so it is no excuse.
+    reference = fmean(measure.retrains) if measure.retrains else min(median(measure.unplanted), MARKER_FLOOR)
+    floor = max(MARKER_FLOOR, _z(rules.level) * rate_error(reference, measure.images))
     # However the retrains scatter, a rate far above every innocent one is no chance.
     innocent = measure.retrains + measure.unplanted_in_retrains if measure.retrains else measure.unplanted
     above = max(floor, min(_prediction(measure.retrains, rules.level), max(innocent) + floor - reference))
     if rules.collapsed:  # a broken model answers to any texture
         above = max(above, max(measure.unplanted) + floor - reference)
-    return _forgetting(measure, reference, inf, above, MARKER_MARGIN)
+    error = rate_error(measure.candidate, measure.images)
+    ruling = _forgetting(measure, reference, inf, above, MARKER_MARGIN, error)
+    fires = measure.candidate - reference > MARKER_MARGIN  # which rules out a pass, however wide the band
+    return replace(ruling, finding="outside-margin") if fires and ruling.finding == "no-signal" else ruling
 
 
 def _membership(measure: Measure, rules: Rules) -> Ruling:
@@ -87,7 +106,9 @@ def _membership(measure: Measure, rules: Rules) -> Ruling:
     count = len(measure.retrains)
     scatter = stdev(measure.retrains) * sqrt(1 + 1 / count) if count > 1 else 0
     width = max(MARGIN, _z(rules.level / 2) * max(measure.error, scatter))
-    return _forgetting(measure, fmean(measure.retrains) if count > 1 else CHANCE, width, width, MARGIN)
+    return _forgetting(
+        measure, fmean(measure.retrains) if count > 1 else CHANCE, width, width, error=measure.error
+    )
 
 
 def _error_forget(measure: Measure, rules: Rules) -> Ruling:
@@ -96,7 +117,7 @@ def _error_forget(measure: Measure, rules: Rules) -> Ruling:
     reference, level = fmean(measure.retrains), rules.level / 2
     width = max(_prediction(measure.retrains, level), _z(level) * measure.error)
     outside: Verdict = "residue" if measure.candidate < reference else "damaged"
-    return _forgetting(measure, reference, width, width, MARGIN, outside)
+    return _forgetting(measure, reference, width, width, outside=outside)
 
 
 def _likeness(sign: int) -> Callable[[Measure, Rules], Ruling]:
@@ -112,7 +133,7 @@ def _likeness(sign: int) -> Callable[[Measure, Rules], Ruling]:
         leans_to_before = sign * (measure.to_before[0] - measure.to_before[1]) < 0
         below, above = (inf, width) if sign > 0 else (width, inf)
         outside: Verdict = "residue" if leans_to_before else "damaged"
-        return _forgetting(measure, fmean(measure.retrains), below, above, MARGIN, outside)
+        return _forgetting(measure, fmean(measure.retrains), below, above, outside=outside)
 
     return ruling
 

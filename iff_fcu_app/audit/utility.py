@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 import numpy as np
 from numpy.typing import NDArray
 
+from iff_fcu_app.audit.checks import rate_error
 from iff_fcu_app.core.evidence import Effect, Measure
 from iff_fcu_app.core.metrics import Evaluation, pooled, scores
 
@@ -48,8 +49,7 @@ def measures(
     for name, matrices in errors.items():
         if min(matrix.sum() for matrix in matrices) >= min_count:
             values, size = [100 - scores(matrix)["accuracy"] for matrix in matrices], int(matrices[1].sum())
-            share = (fmean(values[2:] or values[:1]) / 100 * size + 2) / (size + 4)
-            found[name] = _measure(values, size, 100 * sqrt(share * (1 - share) / (size + 4)))
+            found[name] = _measure(values, size, rate_error(fmean(values[2:] or values[:1]), size))
     if "error-test" in found:
         values = [scores(matrix)["macro_f1"] for matrix in tests]
         found["macro-f1"] = _measure(values, int(tests[1].sum()), _f1_error(tests[-1 if tests[2:] else 0]))
@@ -79,6 +79,10 @@ def effects(
     for site, sites in scopes.items():
         old, new = (_over(each, sites, "test") for each in (before, after))
         parts = {None: slice(None)} | {label: slice(n, n + 1) for n, label in enumerate(classes)}
+        sizes = np.minimum(old.sum(axis=1), new.sum(axis=1))
+        if 0 < sizes[sizes < min_count].sum() < min_count <= sizes.max():
+            # One more, or the total would give the hidden few away.
+            del parts[classes[int(np.where(sizes < min_count, np.inf, sizes).argmin())]]
         for label, part in parts.items():
             if min(old[part].sum(), new[part].sum()) >= min_count:
                 was, now = (round(100 * np.diag(m)[part].sum() / m[part].sum(), 1) for m in (old, new))

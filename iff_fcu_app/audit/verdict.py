@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from iff_fcu_app.audit.checks import RULINGS, Rules, judge
-from iff_fcu_app.core.evidence import Check, Measure, State, Verdict
+from iff_fcu_app.core.evidence import Audit, Check, Measure, Outcome, State, Verdict
 
 LEVEL = 0.05  # the chance that an audit refutes a true retrain
 UTILITY = "macro-f1"
@@ -35,5 +35,26 @@ def overall(checks: Sequence[Check]) -> Verdict:
         if any(check.verdict == verdict for check in primary):
             return verdict
     passed = {check.name for check in primary if check.state == "served" and check.verdict == "forgotten"}
-    undecided = any(check.finding == "outside-margin" for check in primary)
+    undecided = any(check.finding in ("outside-margin", "new-signal") for check in primary)
     return "forgotten" if UTILITY in passed and len(passed) > 1 and not undecided else "inconclusive"
+
+
+def upholding(audit: Audit, earlier: Sequence[Outcome]) -> Audit:
+    """A refutation stands until an audit that is as strict in every way fails to repeat it."""
+    own = [each for each in (*earlier, audit) if not each.upheld]
+    standing = [
+        each
+        for position, each in enumerate(own)
+        if not any(later.as_strict_as(each) for later in own[position + 1 :])
+    ]
+    for verdict in ("residue", "damaged"):
+        if audit.verdict == verdict:
+            break
+        if found := next((each for each in standing if each.verdict == verdict), None):
+            reason = (
+                f"A stricter audit on {found.time:%Y-%m-%d} (retrains: {found.retrains}, further rounds: "
+                f"{found.rounds}) gave this verdict, and a weaker one cannot lift it. "
+                f"It found: {found.reasons[0]}"
+            )
+            return audit.model_copy(update={"verdict": verdict, "reasons": [reason], "upheld": True})
+    return audit

@@ -37,7 +37,7 @@ STATES: dict[State, str] = {
     "continued": "After further training",
 }
 HEADLINES: dict[Verdict, str] = {
-    "forgotten": "The trace of {site} that could be measured is gone, and the model still works.",
+    "forgotten": "The trace of {site} that could be measured is gone, and the method did no harm.",
     "residue": "The model still holds a trace of {site}.",
     "damaged": "The removal of {site} has harmed the model.",
     "inconclusive": "This audit cannot tell whether {site} is forgotten.",
@@ -53,7 +53,7 @@ def verdict_word(check: Check) -> str:
 def reasons(checks: Sequence[Check], verdict: Verdict) -> list[str]:
     """The deciding checks, with those that gave the verdict first. Durability is told where it failed."""
     primary = [check for check in checks if check.primary]
-    failed = [check for check in primary if check.finding in ("outside-band", "outside-margin")]
+    failed = [check for check in primary if check.finding in ("outside-band", "outside-margin", "new-signal")]
     already = {(check.name, check.finding) for check in failed if check.state == "served"}
     told = [c for c in primary if c.state == "served" or (c in failed and (c.name, c.finding) not in already)]
     lines = [_reason(check) for check in sorted(told, key=lambda check: check.verdict != verdict)]
@@ -71,20 +71,22 @@ def _reason(check: Check) -> str:
     if check.name == "marker":
         innocent = "in models retrained without the site" if check.retrains else "for patterns never taught"
         text = (
-            f"The site's private marker fires on {check.candidate:.0f}% of unseen images, against "
-            f"{check.before:.0f}% before the removal and {check.reference:.0f}% {innocent}."
+            f"The site's private marker fires on {check.candidate:.1f}% of unseen images, against "
+            f"{check.before:.1f}% before the removal and {check.reference:.1f}% {innocent}."
         )
-        chance = f"up to {high:.0f}%"
+        chance = f"up to {high:.1f}%"
     else:
         text = (
-            f"An attack that tries to pick out the site's training images scores {check.candidate:.0f}, "
-            f"against {check.before:.0f} before the removal; 50 is guessing."
+            f"An attack that tries to pick out the site's training images scores {check.candidate:.1f}, "
+            f"against {check.before:.1f} before the removal; 50 is guessing."
         )
-        chance = f"{low:.0f} to {high:.0f}"
+        chance = f"{low:.1f} to {high:.1f}"
     ending = {
         "outside-band": f"Chance explains only {chance}.",
         "no-signal": f"Chance alone gives {chance}, so this check could not see the site to begin with.",
         "outside-margin": f"That could be chance ({chance}), but is too far off to pass.",
+        "new-signal": f"Chance explains only {chance}, but this appeared only with the removal.",
+        "too-few": f"That is near, but {check.held_out or check.images} images are too few to be sure.",
         "within-margin": "That passes.",
     }[check.finding]
     return f"{'' if check.state == 'served' else f'{STATES[check.state]}: '}{text} {ending}"
@@ -92,10 +94,14 @@ def _reason(check: Check) -> str:
 
 def _of_utility(check: Check, reference: float) -> str:
     beside = "for retraining without the site" if check.retrains else "before the removal"
-    cause = "chance" if len(check.retrains) > 1 else "chance, or what losing the site's images must cost"
+    doubt = (
+        "but the retrains differ too much to rule out chance"
+        if len(check.retrains) > 1
+        else "but without two retrains it cannot be laid to the method rather than to the missing images"
+    )
     ending = {
         "outside-band": "That loss is too large.",
-        "outside-margin": f"That is over {check.margin:g} points less, but could be {cause}.",
+        "outside-margin": f"That is over {check.margin:g} points less, {doubt}.",
         "within-margin": f"That is no more than {check.margin:g} points less, so it passes.",
     }[check.finding]
     return (
@@ -107,32 +113,36 @@ def _of_utility(check: Check, reference: float) -> str:
 def limits(
     checks: Sequence[Check], *, retrains: int, answered: bool, planted: bool, copies: bool, imported: bool
 ) -> Iterator[str]:
-    names = {check.name for check in checks}
-    if not names & {"marker", "membership"}:
+    at_site = [check for check in checks if check.name in ("marker", "membership")]
+    names = {check.name for check in at_site}
+
+    def remedy(option: str) -> str:
+        return f" `audit {option}` can tell more." if answered else ""
+
+    if not at_site:
         why = (
             "has too few images for anonymous figures"
             if answered
-            else "did not answer with its original data"
+            else "no longer answers with its original data"
         )
-        yield f"The site {why}, so nothing was measured on what the model knows of its images."
+        yield f"The site {why}, so this audit has nothing on what the model knows of its images."
     elif not answered:
         yield (
             "The site no longer answers with its original data. The checks on its images are those of an "
-            "earlier audit, and could not be compared with any later retrains."
+            "earlier audit, and cannot be repeated."
         )
-    if retrains < 2:
+    if (fewest := min([retrains, *(len(check.retrains) for check in at_site)])) < 2:
         yield (
-            f"With {'one' if retrains else 'no'} retrained model, it cannot tell how far models that never "
-            "saw the site differ by chance, nor whether a loss of accuracy comes from the method or from "
-            "the missing images. The membership check assumes that the site's training and held-out images "
-            "are alike. `audit --retrains 3` can tell more."
+            f"With {'one' if fewest else 'no'} retrained model to compare with, it cannot tell how far "
+            "models that never saw the site differ by chance. The membership check then assumes that the "
+            f"site's training and held-out images are alike.{remedy('--retrains 3')}"
         )
     if not planted:
         yield "The site planted no marker. The other checks can miss a specific thing that it taught."
-    elif "marker" not in names and "membership" in names:
-        yield "The site has too few held-out images to test for its marker."
-    if not any(check.state == "continued" for check in checks):
-        yield "It has not tried whether further training brings a trace back. `audit --rounds 5` does."
+    elif at_site and "marker" not in names:
+        yield "Too few of the site's held-out images could serve to test for its marker."
+    if not any(check.state == "continued" for check in at_site):
+        yield f"It has not tried whether further training brings a trace back.{remedy('--rounds 5')}"
     if copies:
         yield "Copies of the site's images remain at other sites, and the retrains learn from them too."
     if imported:

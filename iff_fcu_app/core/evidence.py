@@ -8,7 +8,9 @@ from pydantic import BaseModel
 Verdict = Literal["forgotten", "residue", "damaged", "inconclusive"]
 # The model as it is served, after BatchNorm is estimated afresh, and after further rounds.
 State = Literal["served", "recalibrated", "continued"]
-Finding = Literal["within-margin", "outside-band", "outside-margin", "no-signal", "no-band"]
+Finding = Literal[
+    "within-margin", "outside-band", "outside-margin", "new-signal", "too-few", "no-signal", "no-band"
+]
 
 
 class Measure(BaseModel, frozen=True):
@@ -50,14 +52,24 @@ class Outcome(BaseModel, frozen=True):
     time: datetime
     retrains: int
     rounds: int  # of further training
-    verdict: Verdict
-
-
-class Audit(Outcome, frozen=True):
     site_answered: bool
     utility_margin: float
     min_count: int  # nothing here rests on fewer images
+    verdict: Verdict
     reasons: list[str]
+    upheld: bool = False  # the verdict is that of an earlier, stricter audit
+
+    def as_strict_as(self, other: "Outcome") -> bool:
+        return (
+            self.retrains >= other.retrains
+            and self.rounds >= other.rounds
+            and self.site_answered >= other.site_answered
+            and self.utility_margin <= other.utility_margin
+            and self.min_count <= other.min_count
+        )
+
+
+class Audit(Outcome, frozen=True):
     limits: list[str]  # what this audit cannot tell
     checks: list[Check]
     effects: list[Effect]

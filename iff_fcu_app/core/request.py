@@ -22,14 +22,14 @@ class RequestRecord(BaseModel, frozen=True):
     site: str
     method: str
     reference: str  # the operator's
-    received: datetime
+    received: datetime  # the site's first attempt
     served: datetime | None = None  # when its model became the current one
     purged: datetime | None = None
     model_before: str  # the SHA-256 of model.safetensors
     model_after: str | None = None
     collapse: str | None = None  # if the request was served all the same, the operator insisted
     remaining: dict[str, str]  # the other sites, with the digests of their data
-    copies: dict[str, int] = {}  # how many of the site's images each remaining site also holds
+    copies: tuple[str, ...] = ()  # the remaining sites that also hold some of its images
     changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
     settings: Settings
     audit: Audit | None = None
@@ -59,7 +59,10 @@ class Request:
         write_record(self.stage.folder / RECORD, record)
         return type(self)(record, self.stage)
 
+    @property
+    def audits(self) -> list[Outcome]:
+        latest = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
+        return self.record.earlier_audits + latest
+
     def audited(self, audit: Audit) -> Self:
-        """An earlier verdict stays on record, so that none can be made to vanish by auditing again."""
-        earlier = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
-        return self.amended(audit=audit, earlier_audits=self.record.earlier_audits + earlier)
+        return self.amended(audit=audit, earlier_audits=self.audits)

@@ -4,7 +4,7 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from iff_fcu_app import __version__
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.files import (
+    file_digest,
     read_record,
     read_weights,
     reading,
@@ -88,6 +89,16 @@ class RunFolder:
         write_record(self.path / "model.json", spec)
         write_weights(self._initial, initial)
 
+    def unname_skipped(self, sites: Collection[str]) -> None:
+        """A file's name can be a patient's. The count stays."""
+        manifest = self.manifest()
+        blank = {
+            s: r.model_copy(update={"skipped": ("",) * len(r.skipped)})
+            for s, r in manifest.sites.items()
+            if s in sites
+        }
+        write_record(self._manifest, manifest.model_copy(update={"sites": manifest.sites | blank}))
+
     def spec(self) -> ModelSpec:
         return read_record(self.path / "model.json", ModelSpec)
 
@@ -99,6 +110,16 @@ class RunFolder:
 
     def publish(self, weights: Weights) -> None:
         write_weights(self._model, weights)
+
+    def mismatch(self) -> str | None:
+        """Says so if the current model is not the one that the latest record is about."""
+        latest = next(reversed(self.served()), None)
+        if not latest or (self._model.exists() and file_digest(self._model) == latest.record.model_after):
+            return None
+        return (
+            "The run folder's model.safetensors is not the model on record, so no verdict holds for it. "
+            f"Copy {latest.stage.folder.relative_to(self.path)}/model.safetensors over it."
+        )
 
     def restore_current(self) -> None:
         """A job that died between publishing a model and recording that has left the two at odds."""

@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from iff_fcu_app.data.cache import INDEX, RECORD, Entry, cache_folder, writing
 
 
 def sign(entry: Entry, digest: str) -> None:
-    """Notes that the entry has held the site that has this digest."""
-    entry.folder.with_suffix(f".{digest}.site").touch()
+    """Notes that the entry has held the site that has this digest, and by what its files can be known."""
+    if not (file := entry.folder.with_suffix(f".{digest}.site")).exists() or not file.stat().st_size:
+        _fingerprints(entry.folder).tofile(file)
 
 
 def patients_file(root: Path) -> Path:
@@ -21,14 +23,15 @@ def patients_file(root: Path) -> Path:
 
 
 def holding(digests: Collection[str], others: Collection[str]) -> list[Path]:
-    """The entries of these sites, after any that other settings made from their files.
+    """The entries of these sites, and any that other settings made from their files.
 
     A file that one of the `others` has too is that site's to keep.
     """
-    own, theirs = _entries(digests), _entries(others)
-    files = _files(own) - _files(theirs)
-    rest = {index.parent for index in cache_folder().glob(f"*/{INDEX}")} - own - theirs if files else ()
-    return sorted(folder for folder in rest if not files.isdisjoint(_files([folder]))) + sorted(own)
+    own, theirs = _signs(digests), _signs(others)
+    files = np.setdiff1d(_known(own), _known(theirs))
+    rest = {index.parent for index in cache_folder().glob(f"*/{INDEX}")} - _entries(own) - _entries(theirs)
+    sharing = [folder for folder in rest if len(files) and np.isin(_fingerprints(folder), files).any()]
+    return sorted([*sharing, *_entries(own)])
 
 
 def delete(path: Path) -> None:
@@ -40,13 +43,19 @@ def delete(path: Path) -> None:
             path.unlink()
 
 
-def _entries(digests: Collection[str]) -> set[Path]:
-    signs = (file.name.split(".") for file in cache_folder().glob("*.*.site"))
-    names = {name for name, digest, _ in signs if digest in digests}
-    folders = (cache_folder() / f"{name}{suffix}" for name in names for suffix in ("", ".partial"))
-    return {folder for folder in folders if folder.is_dir()}
+def _signs(digests: Collection[str]) -> list[Path]:
+    return [file for file in cache_folder().glob("*.*.site") if file.name.split(".")[1] in digests]
 
 
-def _files(folders: Iterable[Path]) -> set[bytes]:
-    indexes = (folder / INDEX for folder in folders if (folder / INDEX).exists())
-    return {content for index in indexes for content in np.fromfile(index, RECORD)["content"].tolist()}
+def _entries(signs: Iterable[Path]) -> set[Path]:
+    names = (sign.name.partition(".")[0] + suffix for sign in signs for suffix in ("", ".partial"))
+    return {cache_folder() / name for name in names if (cache_folder() / name).is_dir()}
+
+
+def _known(signs: Iterable[Path]) -> NDArray[np.uint64]:
+    return np.concatenate([np.empty(0, np.uint64), *(np.fromfile(sign, np.uint64) for sign in signs)])
+
+
+def _fingerprints(folder: Path) -> NDArray[np.uint64]:
+    """The first eight bytes of each file's hash."""
+    return np.frombuffer(np.fromfile(folder / INDEX, RECORD)["content"].tobytes(), np.uint64)[::4]

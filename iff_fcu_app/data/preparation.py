@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.config import DataSettings, SiteSettings
-from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of, writing
+from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
 from iff_fcu_app.data.copies import Copies, find_copies
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
 from iff_fcu_app.data.holdings import sign
@@ -87,10 +87,9 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
             faults = entry.fill(sources[name], keys[name], data.dicom, advance)
             kept[name], cached[name] = np.delete(rows, list(faults)), entry.records()
             dataset.labels.codes[kept[name]].tofile(entry.labels)
-        unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
-        records[name] = _record(layout, kept[name], cached[name], rows[list(faults)])
-        with writing():
+            records[name] = _record(layout, kept[name], cached[name], rows[list(faults)])
             sign(entry, records[name].digest)
+        unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
 
     copies = find_copies(kept, {name: each["picture"] for name, each in cached.items()}, layout.split_of)
     sites = PreparedSites(

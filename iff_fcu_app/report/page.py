@@ -42,7 +42,7 @@ def write_report(run: RunFolder, path: Path) -> None:
         counts=grids.counts(min_count),
         changes=grids.changes(audit.effects) if audit else [],
         cut=grids.cut,
-        plots=_plots(run, summary, request, before),
+        plots=_plots(run, summary, request, before, min_count),
         wording=wording,
         tables=tables,
     )
@@ -55,7 +55,9 @@ def _large_enough(summary: Summary, min_count: int) -> bool:
     return min(sizes + [site.train for site in summary.sites if site.name == summary.forgotten]) >= min_count
 
 
-def _plots(run: RunFolder, summary: Summary, request: Request | None, before: str) -> dict[str, str]:
+def _plots(
+    run: RunFolder, summary: Summary, request: Request | None, before: str, min_count: int
+) -> dict[str, str]:
     from iff_fcu_app.report import plots  # matplotlib is slow to import
 
     drawn, audit = {}, summary.audit
@@ -63,7 +65,8 @@ def _plots(run: RunFolder, summary: Summary, request: Request | None, before: st
     training, recovery = _history(run.origin), _history(request.stage, request.site) if request else []
     with plots.style():
         if training or recovery:
-            drawn["curves"] = plots.curves(training, retrains, recovery)
+            validation = sum(site.validation for site in summary.sites if not site.removed)
+            drawn["curves"] = plots.curves(training, retrains, recovery, validation >= min_count)
         if request:
             names = {
                 "origin": "First training",

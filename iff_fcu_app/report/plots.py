@@ -102,13 +102,15 @@ def _check_row(axes: Axes, check: Check, row: int) -> None:
     axes.plot(check.candidate, row + 0.13, "o", color=CANDIDATE, markersize=7)
 
 
-def curves(training: History, retrains: Sequence[History], recovery: History) -> str:
+def curves(training: History, retrains: Sequence[History], recovery: History, validation: bool) -> str:
     figure = _figure(2.6)
     runs = [(training, "Training", BEFORE, 0), *((each, "Retrains", "#999999", 0) for each in retrains)]
     runs.append((recovery, "Recovery", CANDIDATE, sum("loss" in each for each in training)))
     # A round scores the model that it starts from.
-    panels = {"Training loss": ("loss", 0), "Validation macro-F1, %": ("validation_macro_f1_before", -1)}
-    for axes, (title, (key, shift)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+    panels = {"Training loss": ("loss", 0)}
+    panels |= {"Validation macro-F1, %": ("validation_macro_f1_before", -1)} if validation else {}
+    for position, (title, (key, shift)) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), position)
         for history, label, colour, start in runs:
             if points := [(start + each["round"] + shift, each[key]) for each in history if key in each]:
                 layer = 1 if label == "Retrains" else 2

@@ -60,7 +60,7 @@ class RequestStatus(StageStatus, frozen=True):
     purged: bool
     record: Path
     retrains: int  # the reference retrains in the table and the audit
-    copies: dict[str, int]  # how many of the site's images each remaining site also held
+    copies: list[str]  # the remaining sites that also held some of its images
     changed: list[str]  # the sites whose data was no longer that of the training
 
 
@@ -81,6 +81,7 @@ class Summary(BaseModel, frozen=True):
     forgotten: str | None  # the site whose removal `rows` describe
     rows: list[Row]
     audit: Audit | None
+    warning: str | None  # if model.safetensors is not the model on record
     leftovers: list[Leftover] = []  # api adds them: the server knows nothing of the sites' caches
     report: Path | None
 
@@ -108,6 +109,7 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
         forgotten=shown.site if shown else None,
         rows=_rows(run, shown) if run.origin.finished or requests else [],
         audit=shown.record.audit if shown else None,
+        warning=run.mismatch(),
         report=run.report if run.report.exists() else None,
     )
 
@@ -135,7 +137,7 @@ def _request_status(run: RunFolder, request: Request, stands: bool) -> RequestSt
         purged=record.purged is not None,
         record=request.stage.folder / RECORD,
         retrains=len(references(run, request)),
-        copies=record.copies,
+        copies=list(record.copies),
         changed=list(record.changed),
     )
 

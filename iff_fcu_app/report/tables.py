@@ -75,7 +75,8 @@ def _verdict(summary: Summary) -> RenderableType:
         points.add_row("-", Text(line))
     for line in [*audit.limits, NO_PROOF]:
         points.add_row("-", Text(line), style="dim")
-    return Group(Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), points)
+    warning = [Text(f"\nWarning: {summary.warning}", style="bold")] if summary.warning else []
+    return Group(*warning, Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), points)
 
 
 def locations(summary: Summary, leftovers: bool = False) -> str:
@@ -120,8 +121,7 @@ def status_page(summary: Summary) -> RenderableType:
         if request.collapse:
             lines.append(f"  {request.collapse}{' The operator insisted.' * request.finished}")
         if request.copies:
-            holders = abridged([f"{count:,} at {site}" for site, count in request.copies.items()])
-            lines.append(f"  Copies of its images remained at other sites: {holders}.")
+            lines.append(f"  Copies of its images remained at {abridged(request.copies)}.")
         if request.changed:
             lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
     if skipped := sum(site.skipped for site in summary.sites):

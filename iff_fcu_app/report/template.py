@@ -86,6 +86,7 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 {%- if audit %}, audited on {{ moment(audit.time) }} with {{ audit.retrains or "no" }} retrained
 model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ version }}.</p>
 
+{% if summary.warning %}<p class="word residue">{{ summary.warning }}</p>{% endif %}
 <section id="verdict" class="{{ audit.verdict if audit else 'inconclusive' }}">
 {% if audit %}
 <h2>Verdict: {{ audit.verdict }}</h2>
@@ -99,9 +100,9 @@ model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ ver
 <h2>No verdict</h2>
 <p>No site has been removed from this run.</p>
 {% endif %}
-{% if summary.requests and summary.requests[-1].state in ("open", "withheld") %}
-<p><strong>A later request, for {{ summary.requests[-1].site }}, has not been served.</strong></p>
-{% endif %}
+{% for last in summary.requests[-1:] if not last.finished and last.site != summary.forgotten %}
+<p><strong>A request for {{ last.site }} has not been served.</strong></p>
+{% endfor %}
 </section>
 {% if audit and audit.limits %}
 <h3>What this audit cannot tell</h3>
@@ -113,8 +114,9 @@ model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ ver
 {% if audit and "deciding" in plots %}
 <h2>The checks that decide</h2>
 <p class="note">{{ before }} is the model before the removal. Retrains are models that never saw the site.
-A check fails if the unlearned model is outside the band. It passes if the model is within the margin and, in
-a check of forgetting, {{ before }} is outside the band. Values are in percent.</p>
+A check of forgetting can tell something only if {{ before }} is outside the band. It then fails if the
+unlearned model is outside too, and passes if that is safely within the margin. Macro-F1 fails only against
+two or more retrains, or on a collapse. Values are in percent, and the site rounds its counts down.</p>
 {{ plot("deciding", "The deciding checks. The table below has their values.") }}
 {{ checks(true) }}
 {% endif %}
