@@ -72,6 +72,7 @@ def main() -> None:
         help="Each is a method, perhaps with one setting: iff-fcu:unlearn.learning-rate=1e-5",
     )
     parser.add_argument("--keep", type=Path, help="A folder for the runs. By default they are deleted.")
+    parser.add_argument("--marker-cost", action="store_true", help="Also train each Origin with no marker.")
     arguments = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.WARNING)
     METHODS.update(CONTROLS)
@@ -80,9 +81,9 @@ def main() -> None:
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             run = RunFolder((arguments.keep or Path(scratch)) / f"seed-{seed}")
+            drawn = [f"seed={seed}", f"sites.seed={seed}", f"unlearn.site=site-{seed % 5 + 1}"]
             for candidate in arguments.candidates:
                 method, *more = candidate.split(":")
-                drawn = [f"seed={seed}", f"sites.seed={seed}", f"unlearn.site=site-{seed % 5 + 1}"]
                 request = [f"unlearn.method={method}", "unlearn.insist=true", *more]
                 settings = load_settings(arguments.conf, [*drawn, *arguments.overrides, *request])
                 carry_out("run", settings, run, LocalGrid(settings.sites.count, record=False))
@@ -96,6 +97,14 @@ def main() -> None:
                     if check.state == "served" and (check.primary or check.name == "error-forget")
                 }
                 print(seed, candidate, summary.audit.verdict, json.dumps(values), flush=True)
+            if arguments.marker_cost:
+                settings = load_settings(arguments.conf, [*drawn, *arguments.overrides, "marker.sites=[]"])
+                plain = RunFolder(Path(scratch) / "plain")
+                carry_out("train", settings, plain, LocalGrid(settings.sites.count, record=False))
+                for name, row in (("with", summary.rows[0]), ("without", api.status(plain.path).rows[0])):
+                    print(
+                        f"{seed} Origin {name} marker: accuracy {row.accuracy:.2f}, macro-F1 {row.macro_f1:.2f}"
+                    )
     for candidate, counts in verdicts.items():
         print(f"{candidate:14}", dict(counts))
 

@@ -72,7 +72,12 @@ def main() -> None:
         for name, override in CANDIDATES.items():
             run = RunFolder(Path(shutil.copytree(origin.path, Path(scratch) / name)))
             carry_out(
-                "unlearn", overridden(settings.table(), [override, f"unlearn.site={leaving.name}"]), run, grid
+                "unlearn",
+                overridden(
+                    settings.table(), [override, f"unlearn.site={leaving.name}", "unlearn.insist=true"]
+                ),
+                run,
+                grid,
             )
             report(name, run)
 
