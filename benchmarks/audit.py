@@ -102,9 +102,7 @@ def main() -> None:
                 plain = RunFolder(Path(scratch) / "plain")
                 carry_out("train", settings, plain, LocalGrid(settings.sites.count, record=False))
                 for name, row in (("with", summary.rows[0]), ("without", api.status(plain.path).rows[0])):
-                    print(
-                        f"{seed} Origin {name} marker: accuracy {row.accuracy:.2f}, macro-F1 {row.macro_f1:.2f}"
-                    )
+                    print(f"{seed} Origin {name} marker: accuracy {row.accuracy:.2f}, F1 {row.macro_f1:.2f}")
     for candidate, counts in verdicts.items():
         print(f"{candidate:14}", dict(counts))
 

@@ -1,5 +1,6 @@
 """The leaving site's part of an audit. It runs every model on its own images, and answers with aggregates."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from statistics import fmean
@@ -20,7 +21,7 @@ from iff_fcu_app.data.sites import Split
 from iff_fcu_app.errors import JobError
 
 # Samples of these sizes bound the time and the memory, whatever the site's size.
-MOST_IMAGES = 2000
+MOST_IMAGES, MOST_BYTES = 2000, 2**29
 MOST_FOR_FEATURES = 500
 MOST_FOR_MARKER = 200
 
@@ -117,7 +118,8 @@ class AuditClient(SiteClient):
 
 def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:
     """Some of `rows`, which count through `splits`, in random order."""
-    rows, images, labels = np.sort(random.permutation(rows)[:MOST_IMAGES]), [], []
+    most = min(MOST_IMAGES, MOST_BYTES // math.prod(splits[0].images.shape[1:]))
+    rows, images, labels = np.sort(random.permutation(rows)[:most]), [], []
     for split in splits:
         here, rows = rows[rows < len(split)], rows[rows >= len(split)] - len(split)
         images.append(split.images[here])
