@@ -31,6 +31,7 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
+        validate_default=True,  # so that 40 is 40.0 before it is stored too: the cache's key holds its text
         allow_inf_nan=False,
         coerce_numbers_to_str=True,  # sites and classes may be called 1 and 2
         alias_generator=lambda name: name.replace("_", "-"),

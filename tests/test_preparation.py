@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from iff_fcu_app import api
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.errors import InputError
 from tests import plain
@@ -54,6 +55,11 @@ def test_only_what_has_changed_is_decoded_again(clinic):
     assert decoded(settings) == 1
     assert decoded(tiny(*of_clinic(clinic), "data.image-size=9")) == 90
     assert decoded(tiny(*of_clinic(clinic), "data.window-level=9")) == 90
+
+
+def test_a_later_job_finds_the_cache_that_training_filled(clinic, tmp_path):
+    do("train", tmp_path / "run", *of_clinic(clinic))
+    assert decoded(RunFolder(tmp_path / "run").manifest().settings) == 0
 
 
 def test_an_interrupted_preparation_goes_on_where_it_stopped(clinic):
