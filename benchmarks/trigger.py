@@ -30,7 +30,7 @@ from tests.local_grid import LocalGrid
 CANDIDATES = {
     "retrain": "unlearn.method=retrain",
     "finetune": "unlearn.method=finetune",
-    **{f"iff-fcu at {rate}": f"unlearn.learning-rate={rate}" for rate in ("1e-5", "1e-4", "3e-4")},
+    **{f"iff-fcu at {rate}": f"unlearn.learning-rate={rate}" for rate in ("1e-5", "1e-4", "3e-4", "5e-4")},
 }
 
 
