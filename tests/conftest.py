@@ -16,6 +16,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # as the Ray workers of the tests, whose bytes are compared with ours
 
 
+def pytest_collection_modifyitems(items):
+    """The Flower tests take half of the time, so they start first, and the others run beside them."""
+    items.sort(key=lambda item: not item.get_closest_marker("flower"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
