@@ -22,7 +22,7 @@ from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.weights import Weights
 from strategies.federation import Federation
-from strategies.method import Method
+from strategies.method import Method, Supplies
 from strategies.retrain import Retrain
 from tests.local_grid import LocalGrid
 
@@ -49,10 +49,10 @@ class Reinitialised(Untouched):
 class Independent(Retrain):
     """One more retrain, which shares no seed with Origin or with the references."""
 
-    def __init__(self, federation: Federation, settings: Settings, initial: Weights) -> None:
+    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         seed = derive_seed(settings.seed, "independent")
         initial = initial_weights(federation.spec, pretrained=settings.model.pretrained, seed=seed)
-        super().__init__(federation, settings.model_copy(update={"seed": seed}), initial)
+        super().__init__(federation, settings.model_copy(update={"seed": seed}), Supplies(initial))
 
 
 CONTROLS = {

@@ -18,7 +18,7 @@ from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.core.models import features
 from iff_fcu_app.core.training import infer
 from iff_fcu_app.data.sites import Split
-from iff_fcu_app.errors import JobError
+from iff_fcu_app.errors import DivergedError
 
 # Samples of these sizes bound the time and the memory, whatever the site's size.
 MOST_IMAGES, MOST_BYTES = 2000, 2**29
@@ -63,7 +63,7 @@ class AuditClient(SiteClient):
     def _logits(self, model: nn.Module, images: Pixels) -> Floats:
         logits = infer(model, self.batcher.in_order(images), self.device)
         if not logits.isfinite().all():
-            raise JobError("A model gives NaN or infinite outputs, so it cannot be audited.")
+            raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
         return logits.numpy()
 
     @torch.no_grad()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.models import build_model, get_weights
-from iff_fcu_app.core.own_model import look_in
 from iff_fcu_app.core.training import infer
+from iff_fcu_app.core.user_code import look_in
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
 
@@ -37,6 +38,7 @@ class SiteClient(NumPyClient):
         self.name, self._open_site, self._spec = name, open_site, briefing.spec
         self._all_names, self._marker_label = all_names, briefing.marker_label
         self.settings = briefing.settings
+        self.options = SimpleNamespace(**briefing.options)
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
         look_in(self.settings.model.path)

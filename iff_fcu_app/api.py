@@ -11,21 +11,24 @@ import tomli_w
 
 from iff_fcu_app import jobs, leftovers, prediction, run_settings
 from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings, typed_path
+from iff_fcu_app.config_io import load_settings, located, typed_path
 from iff_fcu_app.core.evidence import Audit, Check
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
 from iff_fcu_app.prediction import Prediction
+from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import write_report
 from iff_fcu_app.report.progress import display
+from iff_fcu_app.report.publishing import publish_comparison
 from iff_fcu_app.report.summary import Row, Summary, summarise
 
 __all__ = [
     "Audit",
     "Check",
+    "Comparison",
     "IffFcuError",
     "InputError",
     "Inspection",
@@ -34,12 +37,14 @@ __all__ = [
     "Row",
     "Summary",
     "audit",
+    "compare",
     "inspect",
     "predict",
     "purge",
     "report",
     "run",
     "status",
+    "sweep",
     "train",
     "unlearn",
 ]
@@ -93,7 +98,7 @@ def unlearn(
     folder = jobs.run_folder(run)
     named = {
         "unlearn.site": site,
-        "unlearn.method": method,
+        "unlearn.method": method and located(method, Path.cwd()),
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
     }
@@ -114,6 +119,35 @@ def audit(
     named = {"audit.retrains": retrains, "audit.rounds": rounds}
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
     return _summary(launch("audit", settings, folder, run, progress))
+
+
+def compare(
+    run: str | Path,
+    *,
+    sites: str | Sequence[str] = (),
+    methods: str | Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    retrains: int | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> Comparison:
+    """Try methods side by side, by default all. Each of `sites` leaves in turn. The current model stays."""
+    return _compared("compare", run, sites, methods, seeds, (), retrains, overrides, progress)
+
+
+def sweep(
+    run: str | Path,
+    *,
+    sites: str | Sequence[str] = (),
+    vary: str | Sequence[str] = (),
+    methods: str | Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    retrains: int | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> Comparison:
+    """The same over settings, such as vary=["unlearn.alpha=0.2,2"]. By default, the paper's two ablations."""
+    return _compared("sweep", run, sites, methods, seeds, vary, retrains, overrides, progress)
 
 
 def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
@@ -160,6 +194,33 @@ def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     return _summary(folder)
 
 
+def _compared(
+    job: jobs.JobName,
+    run: str | Path,
+    sites: str | Sequence[str],
+    methods: str | Sequence[str],
+    seeds: Sequence[int],
+    vary: str | Sequence[str],
+    retrains: int | None,
+    overrides: Sequence[str],
+    progress: bool,
+) -> Comparison:
+    def listed(given: str | Sequence[str]) -> list[str]:
+        return [given] if isinstance(given, str) else list(given)
+
+    folder = jobs.run_folder(run)
+    named = {
+        "compare.sites": listed(sites) or None,
+        "compare.methods": [located(name, Path.cwd()) for name in listed(methods)] or None,
+        "compare.seeds": list(seeds) or None,
+        "compare.vary": listed(vary) or None,
+        "audit.retrains": retrains,
+    }
+    settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
+    launch(job, settings, folder, run, progress)
+    return publish_comparison(folder, jobs.resolved(job, settings, folder), sweep=job == "sweep")
+
+
 def _summary(folder: RunFolder, site: str | None = None) -> Summary:
     return summarise(folder, site).model_copy(update={"leftovers": leftovers.find_leftovers(folder)})
 
@@ -172,7 +233,10 @@ def _with_arguments(
 ) -> Settings:
     """Arguments are settings too. None means that one was not given."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    typed = [tomli_w.dumps({"v": str(value)}).replace("v", key, 1) for key, value in given.items()]
+    texts = {
+        key: list(map(str, value)) if isinstance(value, list) else str(value) for key, value in given.items()
+    }
+    typed = [tomli_w.dumps({"v": text}).replace("v", key, 1) for key, text in texts.items()]
     settings = load(folder, [*typed, *overrides])
     for key, value in given.items():
         if (other := settings.flat()[key]) != value:

@@ -3,7 +3,6 @@
 import csv
 import errno
 import json
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from iff_fcu_app.config import METHODS
 from iff_fcu_app.config_io import PRESETS
 from iff_fcu_app.jobs import DEFAULT_PRESET
 from iff_fcu_app.report.inspection import findings, inspection_page
+from iff_fcu_app.report.sheets import FORMULA_STARTS, as_cell, as_terminal
 from iff_fcu_app.report.tables import audit_page, closing_table, locations, purge_warning, status_page
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -33,8 +33,21 @@ Insist = Annotated[
     bool,
     typer.Option("--insist", help="Take the unlearned model even if its validation score has collapsed."),
 ]
+Sites = Annotated[
+    list[str] | None,
+    typer.Option("--site", metavar="NAME", help="The site that leaves. Repeat it to try each in turn."),
+]
+Seeds = Annotated[
+    list[int] | None,
+    typer.Option(
+        "--seed", metavar="N", help="Repeatable. Each seed but the run's own trains another Origin."
+    ),
+]
+Retrains = Annotated[
+    int | None, typer.Option(metavar="N", help="Models to retrain without the site, as the noise floor.")
+]
+METHOD_HELP = f"One of {', '.join(METHODS)}, or your own as FILE.py:CLASS."
 BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 
 
 def _print_version(wanted: bool) -> None:
@@ -100,7 +113,7 @@ def unlearn(
     site: Annotated[str, typer.Option(metavar="NAME", help="The site that leaves, such as site-1.")],
     method: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"One of {', '.join(METHODS)}. By default the run's own."),
+        typer.Option(metavar="NAME", help=f"{METHOD_HELP} By default the run's own."),
     ] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Your own reference for the request, for its record.")
@@ -119,9 +132,7 @@ def unlearn(
 @app.command()
 def audit(
     run: Run,
-    retrains: Annotated[
-        int | None, typer.Option(metavar="N", help="Models to retrain without the site, as the noise floor.")
-    ] = None,
+    retrains: Retrains = None,
     rounds: Annotated[
         int | None, typer.Option(metavar="N", help="Check again after this many further rounds.")
     ] = None,
@@ -131,6 +142,64 @@ def audit(
     """Gather evidence on the latest request, and give a verdict."""
     summary = api.audit(run, retrains=retrains, rounds=rounds, overrides=overrides or ())
     _print(summary, audit_page(summary), as_json)
+
+
+@app.command()
+def compare(
+    run: Run,
+    sites: Sites = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option("--method", metavar="NAME", help=f"{METHOD_HELP} Repeatable. By default all."),
+    ] = None,
+    seeds: Seeds = None,
+    retrains: Retrains = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Try methods side by side. The current model stays as it is."""
+    comparison = api.compare(
+        run,
+        sites=sites or (),
+        methods=methods or (),
+        seeds=seeds or (),
+        retrains=retrains,
+        overrides=overrides or (),
+    )
+    print(comparison.model_dump_json(indent=2) if as_json else as_terminal(comparison))
+
+
+@app.command()
+def sweep(
+    run: Run,
+    sites: Sites = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B,C",
+            help="A setting and its values. Several make a grid. By default the paper's ablations.",
+        ),
+    ] = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option("--method", metavar="NAME", help="Repeatable. By default the run's own."),
+    ] = None,
+    seeds: Seeds = None,
+    retrains: Retrains = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Try a method's settings side by side. The current model stays as it is."""
+    comparison = api.sweep(
+        run,
+        sites=sites or (),
+        vary=vary or (),
+        methods=methods or (),
+        seeds=seeds or (),
+        retrains=retrains,
+        overrides=overrides or (),
+    )
+    print(comparison.model_dump_json(indent=2) if as_json else as_terminal(comparison))
 
 
 @app.command()
@@ -196,17 +265,12 @@ def _print(summary: api.Summary, page: RenderableType, as_json: bool, leftovers:
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "prediction", *map(_as_text, predictions[0].probabilities)])
+    writer.writerow(["path", "prediction", *map(as_cell, predictions[0].probabilities)])
     for each in predictions:
         path = str(each.path)
         # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
         path = f"./{path}" if path.startswith(FORMULA_STARTS) else path
-        writer.writerow([path, _as_text(each.prediction), *(f"{p:.6f}" for p in each.probabilities.values())])
-
-
-def _as_text(name: str) -> str:
-    """A class's name, so that a spreadsheet does not run it as a formula."""
-    return f"'{name}" if name.startswith(FORMULA_STARTS) and not re.fullmatch(r"[+-][\d.]*", name) else name
+        writer.writerow([path, as_cell(each.prediction), *(f"{p:.6f}" for p in each.probabilities.values())])
 
 
 def _stop(number: int, frame: object) -> None:

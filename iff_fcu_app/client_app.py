@@ -12,8 +12,9 @@ from flwr.clientapp import ClientApp
 
 from iff_fcu_app.config import DataSettings, SiteSettings
 from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import MODEL, Reply, pack_failure, pack_reply, unpack_call
-from iff_fcu_app.errors import IffFcuError, InputError
+from iff_fcu_app.core.messages import DIVERGED, MODEL, REFUSED, Reply, pack_failure, pack_reply, unpack_call
+from iff_fcu_app.core.user_code import folder_of, look_in, where_in_user_code
+from iff_fcu_app.errors import DivergedError, IffFcuError, InputError
 from iff_fcu_app.roster import Roster
 
 if TYPE_CHECKING:
@@ -26,10 +27,12 @@ def answer(message: Message, context: Context) -> Message:
     try:
         return pack_reply(_call_client(message, context), message)
     except IffFcuError as error:
-        return pack_failure(str(error), message, refused=isinstance(error, InputError))
+        return pack_failure(
+            str(error), message, {InputError: REFUSED, DivergedError: DIVERGED}.get(type(error), 0)
+        )
     except Exception as error:
         logging.getLogger("flwr").exception("A client failed")
-        return pack_failure(f"{type(error).__name__}: {error}", message)
+        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {error}", message)
 
 
 for register in (app.query, app.train, app.evaluate):
@@ -41,6 +44,8 @@ def _call_client(message: Message, context: Context) -> Reply:
     sites = _simulated_sites(context.run_id, briefing.settings.data, briefing.settings.sites, briefing.roster)
     name = sites.name_of(context)
     open_site = partial(sites.open, name) if name in sites.prepared.records else None
+    for own in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
+        look_in(folder_of(own))
     client = resolve_name(briefing.client)(name, sites.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))

@@ -3,17 +3,29 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
 # Named, not imported: settings are checked without loading Flower, and on sites as well as the server.
 METHODS = {
     "iff-fcu": "strategies.iff_fcu:IffFcu",
     "fcu": "strategies.fcu:Fcu",
+    "federaser": "strategies.federaser:FedEraser",
+    "fukd": "strategies.fukd:Fukd",
+    "upga": "strategies.upga:Upga",
+    "mode": "strategies.mode:MoDe",
+    "ffmu": "strategies.ffmu:Ffmu",
+    "not": "strategies.negation:NoT",
+    "puf": "strategies.puf:Puf",
+    "fedquit": "strategies.fedquit:FedQuit",
+    "fedosd": "strategies.fedosd:FedOsd",
     "finetune": "strategies.finetune:Finetune",
+    "scratch": "strategies.scratch:Scratch",
     "retrain": "strategies.retrain:Retrain",
 }
+STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
 SMALL_RESNET = "small-resnet"
 MAX_CLASSES = MAX_SITES = 1000
+MAX_RETRAINS = 30
 MAX_IMAGES = 10_000_000
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
@@ -25,6 +37,16 @@ Column = Annotated[str, Field(min_length=1)]
 Mean = Annotated[float, Field(ge=-1000, le=1000)]
 Deviation = Annotated[float, Field(gt=0, le=1000)]
 Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
+
+
+def short_name(name: str) -> str:
+    """Of a method or a Strategy. The user's own are FOLDER/module:Class, and may move."""
+    return name.rpartition("/")[2]
+
+
+def options_key(name: str) -> str:
+    """Its table under `options`."""
+    return name.rpartition(":")[2].lower()
 
 
 class Section(BaseModel):
@@ -98,6 +120,7 @@ class SiteSettings(Section):
     alpha: float = Field(default=1.0, ge=0.01, le=1e6)
     equal_size: bool = False
     min_size: int = Field(default=10, ge=1, le=MAX_IMAGES)
+    public_share: float = Field(default=0, ge=0, le=0.5)
     seed: Seed = 0
 
     @property
@@ -127,6 +150,8 @@ class TrainSettings(Section):
     balance: Share = 0.0
     augment: tuple[Augmentation, ...] = ()
     weighting: Literal["samples", "equal"] = "samples"
+    strategy: str = "fedavg"
+    history: bool = True
 
 
 class MarkerSettings(Section):
@@ -147,6 +172,7 @@ class UnlearnSettings(Section):
     fgmp: Literal["paper", "released"] = "paper"
     fgmp_ratio: Share = 0.7
     fgmp_every: Steps = 10
+    public_path: str = ""
     accept_changed_data: bool = False
     reference: str = Field(default="", max_length=1000)
     insist: bool = False
@@ -158,10 +184,17 @@ class RecoverSettings(Section):
 
 
 class AuditSettings(Section):
-    retrains: int = Field(default=0, ge=0, le=30)
+    retrains: int = Field(default=0, ge=0, le=MAX_RETRAINS)
     rounds: int = Field(default=0, ge=0, le=10_000)
     utility_margin: float = Field(default=5, gt=0, le=20)
     min_count: int = Field(default=10, ge=1, le=1000)
+
+
+class CompareSettings(Section):
+    sites: tuple[str, ...] = Field(default=(), max_length=MAX_SITES)
+    methods: tuple[str, ...] = Field(default=(), max_length=100)
+    seeds: tuple[Seed, ...] = Field(default=(), max_length=100)
+    vary: tuple[str, ...] = Field(default=(), max_length=5)
 
 
 class ComputeSettings(Section):
@@ -181,7 +214,9 @@ class Settings(Section):
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
     audit: AuditSettings = AuditSettings()
+    compare: CompareSettings = CompareSettings()
     compute: ComputeSettings = ComputeSettings()
+    options: dict[str, dict[str, JsonValue]] = {}  # each Strategy's class checks its own
 
     def table(self) -> dict[str, Any]:
         """The settings as nested plain values, under the keys that users write."""
@@ -189,9 +224,13 @@ class Settings(Section):
 
     def flat(self) -> dict[str, Any]:
         table = self.table()
+        table |= {f"options.{name}": keys for name, keys in table.pop("options").items()}
         return {"seed": table.pop("seed")} | {
             f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()
         }
+
+    def changed(self, section: str, **values: object) -> "Settings":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     @property
     def origin_rounds(self) -> int:
@@ -208,17 +247,22 @@ class Settings(Section):
         """What a run folder is bound to. Where files lie may change: their digests are checked instead."""
         free = {"data.path", "model.path"}
         if self.sites.split == "column":
-            free |= {"sites.count", "sites.alpha", "sites.equal-size", "sites.min-size"}
+            free |= {"sites.count", "sites.alpha", "sites.equal-size", "sites.min-size", "sites.public-share"}
+        own = f"options.{options_key(self.train.strategy)}."
         return {
             key: value
             for key, value in self.flat().items()
-            if key.startswith(("seed", "data.", "sites.", "model.", "train.", "marker."))
+            if key.startswith(("seed", "data.", "sites.", "model.", "train.", "marker.", own))
             and key not in free
             and not key.endswith("-column")
-        }
+        } | {"train.strategy": short_name(self.train.strategy)}
 
     def of_request(self) -> dict[str, Any]:
         """What decides a request's model."""
-        chosen = {k: v for k, v in self.flat().items() if k.startswith(("unlearn.", "recover."))}
-        del chosen["unlearn.accept-changed-data"], chosen["unlearn.reference"], chosen["unlearn.insist"]
-        return chosen
+        method = self.unlearn.method
+        # Most of `unlearn` is IFF-FCU's, but a method from elsewhere may read it too.
+        read = ["unlearn."] if method in ("iff-fcu", "fcu") or method not in METHODS else ["unlearn.site"]
+        read += ["recover.", f"options.{options_key(method)}.", *["unlearn.public-path"] * (method == "fukd")]
+        free = ("unlearn.accept-changed-data", "unlearn.reference", "unlearn.insist")
+        chosen = {k: v for k, v in self.flat().items() if k.startswith(tuple(read)) and k not in free}
+        return chosen | {"unlearn.method": short_name(method)}

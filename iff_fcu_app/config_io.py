@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from iff_fcu_app.errors import InputError, unknown
 PRESET_FOLDER = Path(__file__).resolve().parent.parent / "conf"
 PRESETS = ("digits", "isic2018", "isic2018-cpu", "rsna-ich", "rsna-ich-cpu")
 MAX_FILE_BYTES = 2**20
-PATH_KEYS = {"data": ("path",), "model": ("path", "checkpoint", "downgraded")}
+PATH_KEYS = {"data": ("path",), "model": ("path", "checkpoint", "downgraded"), "unlearn": ("public-path",)}
+CLASS_KEYS = {"unlearn": "method", "train": "strategy", "compare": "methods"}
+DIGITS_PUBLIC_SHARE = 0.1
 
 
 def typed_path(text: str | Path) -> Path:
@@ -26,7 +29,11 @@ def typed_path(text: str | Path) -> Path:
 
 def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """`conf` is a preset's name or a TOML file."""
-    return overridden(_read_conf(str(conf)), overrides)
+    settings = overridden(_read_conf(str(conf)), overrides)
+    # Not in the demo's preset, which would bring it to real data, nor a default, which stored runs would get.
+    if settings.data.format == "digits" and "public_share" not in settings.sites.model_fields_set:
+        return settings.changed("sites", public_share=DIGITS_PUBLIC_SHARE)
+    return settings
 
 
 def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
@@ -36,6 +43,27 @@ def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
         return Settings.model_validate(_with_model_path(table, Path.cwd()))
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault) for fault in error.errors())) from None
+
+
+def checked_options(kind: type[Section], name: str, table: dict[str, Any]) -> dict[str, Any]:
+    """The table options.`name`, in the types of `kind` and with its defaults."""
+    try:
+        return kind.model_validate(table).model_dump(mode="json", by_alias=True, exclude_none=True)
+    except ValidationError as error:
+        faults = (_explain(fault, kind, f"options.{name}.") for fault in error.errors())
+        raise InputError("\n".join(faults)) from None
+
+
+def located(name: str, folder: Path) -> str:
+    """FOLDER/module:Class, if the module is a file of the user's. Other names stay as they are."""
+    file, colon, attribute = name.strip().replace("\\", "/").rpartition(":")
+    if not colon or not file.isprintable():
+        return name
+    path = Path(os.path.normpath(folder / typed_path(file.removesuffix(".py"))))
+    top = path.parent / path.name.partition(".")[0]
+    if "/" in file or os.path.isdir(top) or os.path.isfile(f"{top}.py"):  # noqa: PTH112, PTH113
+        return f"{path}:{attribute}"
+    return f"{path.name}:{attribute}"
 
 
 def _read_conf(conf: str) -> dict[str, Any]:
@@ -85,6 +113,10 @@ def _parse_override(override: str) -> dict[str, Any]:
                 raise InputError(f"The override '{override}' has unbalanced quotes.") from None
             # The shell has taken the quotes from ["a","b"].
             value = [item.strip() for item in text.strip("[]").split(",")]
+    elif key.startswith("options."):  # whose types are not known here
+        with suppress(tomllib.TOMLDecodeError):
+            if isinstance(number := tomllib.loads(f"value = {text}")["value"], int | float):
+                value = number
     for part in reversed(key.split(".")):
         value = {part: value}
     return _anchored(value, Path.cwd())
@@ -104,6 +136,12 @@ def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
                 path = folder / typed_path(text.replace("\\", "/"))
                 # A linked table keeps its place, since its rows are relative to that.
                 section[key] = os.path.normpath(Path(os.path.realpath(path.parent)) / path.name)
+    for name, key in CLASS_KEYS.items():
+        if isinstance(section := table.get(name), dict):
+            if isinstance(value := section.get(key), str):
+                section[key] = located(value, folder)
+            elif isinstance(value, list):
+                section[key] = [located(str(each), folder) for each in value]
     return table
 
 
@@ -123,31 +161,39 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _explain(fault: ErrorDetails) -> str:
+def _explain(fault: ErrorDetails, root: type[Section] = Settings, prefix: str = "") -> str:
     path = [part for part in fault["loc"] if isinstance(part, str)]
-    key, reason = ".".join(path), fault["msg"].removeprefix("Value error, ")
+    key, reason = (prefix + ".".join(path)).removesuffix("."), fault["msg"].removeprefix("Value error, ")
+    if root is Settings and path[:1] == ["options"]:
+        if path[3:] == ["float"]:
+            return f"{'.'.join(path[:3])} = {fault['input']} is not valid: it must be a finite number."
+        return f"Cannot read {key}. Write options.METHOD.KEY=VALUE, as in options.puf.rate=2."
     if fault["type"] == "extra_forbidden":
-        siblings = [".".join([*path[:-1], name]) for name in _fields(path[:-1])]
+        if not (siblings := [prefix + ".".join([*path[:-1], name]) for name in _fields(root, path[:-1])]):
+            return f"Unknown setting '{key}'. That method has no options. IFF-FCU's are under 'unlearn'."
         return unknown("setting", key, siblings)
     if fault["type"] == "model_type":
-        return f"'{key}' is a section, not a setting. Its keys are: {', '.join(_fields(path))}."
+        return f"'{key}' is a section, not a setting. Its keys are: {', '.join(_fields(root, path))}."
     if fault["type"] == "tuple_type":
         reason = "write a list in square brackets, with commas"
     if fault["type"] == "missing":
+        if len(path) == len(fault["loc"]):
+            return f"{key} has no default. Give it with --set {key}=VALUE."
         reason = "the list is too short"
     if fault["type"].startswith(("greater_than", "less_than")) and len(path) == len(fault["loc"]):
-        reason = _valid_range(path) or reason
+        reason = _valid_range(root, path) or reason
     return f"{key} = {fault['input']!r:.200} is not valid: {reason[0].lower()}{reason[1:]}."
 
 
-def _fields(section: list[str]) -> dict[str, Any]:
-    model: type[Section] = type(getattr(Settings(), section[0])) if section else Settings
+def _fields(root: type[Section], section: list[str]) -> dict[str, Any]:
+    model: Any = root.model_fields[section[0].replace("-", "_")].annotation if section else root
     fields: dict[str, Any] = model.model_json_schema()["properties"]
     return fields
 
 
-def _valid_range(path: list[str]) -> str:
-    schema = _fields(path[:-1])[path[-1]]
+def _valid_range(root: type[Section], path: list[str]) -> str:
+    schema = _fields(root, path[:-1])[path[-1]]
     words = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
+    words["exclusiveMaximum"] = "below"
     bounds = [f"{word} {schema[name]:,}" for name, word in words.items() if name in schema]
     return f"it must be {' and '.join(bounds)}" if bounds else ""

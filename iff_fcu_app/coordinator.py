@@ -1,88 +1,58 @@
 """Carries out a job at the server: which Strategy runs, from which weights, into which folder."""
 
 from importlib import import_module
-from pathlib import Path
-from pkgutil import resolve_name
 
 from flwr.serverapp import Grid
 
 from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.auditor import Auditor
-from iff_fcu_app.config import METHODS, Settings
-from iff_fcu_app.core import events
-from iff_fcu_app.core.files import file_digest
-from iff_fcu_app.core.marker import marker_labels
+from iff_fcu_app.comparer import run_trials
+from iff_fcu_app.config import Settings, short_name
+from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.request import RequestRecord, now
-from iff_fcu_app.core.store import Manifest, RunFolder
-from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import JobError, abridged
-from iff_fcu_app.jobs import JobName, changed_sites, plan, with_leaving_site
+from iff_fcu_app.jobs import JobName, changed_sites, plan, resolved, with_leaving_site
+from iff_fcu_app.origin import train_origin
 from iff_fcu_app.report.page import write_report
-from strategies.fedavg import FedAvg
+from iff_fcu_app.unlearning import apply_method
 from strategies.federation import Federation
 
 
 def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
+    settings = resolved(job, settings, run)
     plan(job, settings, run)  # before the lock, which would create the folder
     with run.held():
         if not (todo := plan(job, settings, run)):
             return
         events.progress("Starting the sites", 0, 1)
-        if todo.train or (job != "unlearn" and settings.audit.retrains):
+        if todo.train or todo.retrains or todo.trials:
             import_module("iff_fcu_app.core.models")  # takes seconds, which pass anyway while Ray starts
         federation = Federation(grid, settings, todo.roster)
         settings = with_leaving_site(job, settings, federation.names)
         changed = changed_sites(run, settings, todo, federation.sites)
-        # Training that has begun resumes from its own checkpoint.
-        start = _begin(federation, settings, run) if todo.train and run.origin.progress() is None else {}
-        federation.spec, federation.markers = run.spec(), run.manifest().markers
         events.progress("Starting the sites", 1, 1)
         events.note(
             f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}."
         )
         if todo.train:
-            weights, result = FedAvg(federation, settings).run(start, run.origin)
-            run.publish(weights)
-            run.origin.finish(weights, result)
+            train_origin(federation, settings, run)
+        federation.spec, federation.markers = run.spec(), run.manifest().markers
+        if todo.trials:
+            return run_trials(federation, settings, run, todo.trials)
         try:
             if todo.unlearn:
                 _serve_request(federation, settings, run, changed)
-            if todo.audit:
-                request = run.served()[-1]
+            if todo.audit and (request := run.latest()):
                 # A request must not wait for retraining, but uses what earlier audits have left.
                 ready = len(run.retrains(request.record.remaining).finished())
-                retrains = ready if job == "unlearn" else settings.audit.retrains
-                request.audited(Auditor(federation, settings, run, request).audit(retrains))
+                auditor = Auditor(federation, settings, run, request.record.remaining)
+                request.audited(
+                    auditor.audit_request(request, ready if job == "unlearn" else settings.audit.retrains)
+                )
         finally:  # after a failure too, so that no page tells of a model that is no longer current
-            if run.served():
+            if run.latest():
                 write_report(run, run.report)
-
-
-def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weights:
-    """Start the run folder, and return the weights that Origin starts from."""
-    from iff_fcu_app.core.models import describe_model
-    from iff_fcu_app.core.starting_weights import starting_weights
-
-    spec, checkpoint = describe_model(settings, federation.classes), settings.model.checkpoint
-    initial, start = starting_weights(spec, settings)
-    digest = file_digest(Path(checkpoint)) if checkpoint else None
-    markers = marker_labels(settings.planting(federation.names), federation.sites)
-    manifest = Manifest(
-        settings=settings,
-        classes=spec.classes,
-        sites=federation.sites,
-        checkpoint_digest=digest,
-        markers=markers,
-    )
-    run.begin(manifest, spec, initial)
-    if markers:
-        events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
-    if checkpoint:
-        events.note(
-            f"Origin is {checkpoint}, with no further training. Its outputs are read in the order "
-            f"{abridged(spec.classes, 30)}; data.classes sets another."
-        )
-    return start
 
 
 def _serve_request(
@@ -103,7 +73,8 @@ def _serve_request(
     request = run.open_request(
         RequestRecord(
             site=site,
-            method=options.method,
+            method=short_name(options.method),
+            code=catalogue.code_digest(options.method),
             reference=options.reference or (attempts[-1].reference if attempts else ""),
             received=attempts[0].received if attempts else now(),
             model_before=before.digest(),
@@ -113,17 +84,15 @@ def _serve_request(
             settings=settings,
         )
     )
-    if not request.stage.finished:
-        method = resolve_name(METHODS[options.method])(federation, settings, run.initial_weights())
-        request.stage.finish(*method.run(before.model(), request.stage))
+    apply_method(federation, settings, run, before, request.stage)
     fall = collapse(before.result().evaluation, request.stage.result().evaluation, remaining)
     outcome = {"model_after": request.stage.digest(), "collapse": fall}
     if fall and not options.insist:
         request.amended(**outcome)
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
-            "request with another method, a lower unlearn.learning-rate or more recover.rounds. To take "
-            "this model all the same, add --insist."
+            "request with another method, more recover.rounds or a gentler setting, such as a lower "
+            "unlearn.learning-rate for iff-fcu. To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.
     run.publish(request.stage.model())

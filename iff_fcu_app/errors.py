@@ -19,13 +19,23 @@ class JobError(IffFcuError):
     """A job started and could not finish. Exit status 1."""
 
 
+class DivergedError(JobError):
+    """A model's weights or outputs are NaN or infinite. In a comparison, that is a result."""
+
+
 def unknown(kind: str, value: object, choices: Iterable[str]) -> str:
     """Say that `value` is none of `choices`, and point to the nearest."""
     choices = list(choices)
-    lowered = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(value).lower(), lowered, n=1, cutoff=0.84)
-    hint = f" Did you mean '{lowered[nearest[0]]}'?" if nearest else ""
+    hint = f" Did you mean '{near}'?" if (near := nearest(value, choices)) else ""
     return f"Unknown {kind} '{value}'.{hint} Choose from: {abridged(choices, 30)}."
+
+
+def nearest(value: object, choices: Iterable[str]) -> str | None:
+    """The choice that `value` could be a slip for."""
+    lowered = {choice.lower(): choice for choice in choices}
+    return next(
+        (lowered[n] for n in difflib.get_close_matches(str(value).lower(), lowered, n=1, cutoff=0.84)), None
+    )
 
 
 def abridged(items: Sequence[object], most: int = 10, separator: str = ", ") -> str:

@@ -42,8 +42,10 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         for name, record in records.items()
     ]
     images = sum(record.size for record in records.values())
+    public = len(set(layout.public.tolist()) - preparation.unreadable.keys())
     return Inspection(
         images=images,
+        public=public,
         classes=list(layout.classes),
         sites=sites,
         copies_across_sites=[places(same) for same in preparation.copies.across_sites],
@@ -60,5 +62,5 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         notes=[printable(note) for note in layout.notes() + preparation.notes()],
         refusal=refusal,
         cache=cache_folder(),
-        cache_bytes=images * (3 * settings.data.image_size**2 + RECORD.itemsize + 8),
+        cache_bytes=(images + public) * (3 * settings.data.image_size**2 + RECORD.itemsize) + 8 * images,
     )

@@ -1,20 +1,24 @@
 """Checks a job against its run folder. The commands do so before Flower starts, and the server again."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from iff_fcu_app.config import METHODS, Settings
+from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import typed_path
+from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.files import file_digest
 from iff_fcu_app.core.request import Request
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, abridged, unknown
+from iff_fcu_app.needs import unmet_need
 from iff_fcu_app.roster import Roster, SiteRecord
 from iff_fcu_app.run_settings import changes, latest_request
+from iff_fcu_app.trials import Trial, plan_trials
 
-JobName = Literal["run", "train", "unlearn", "audit"]
+JobName = Literal["run", "train", "unlearn", "audit", "compare", "sweep"]
+COMPARING = ("compare", "sweep")
 DEFAULT_PRESET = "digits"
 DEFAULT_PARENT = Path("runs")
 MAX_POOL_BYTES = 2**30
@@ -27,10 +31,12 @@ class Plan:
     train: bool = False
     unlearn: bool = False
     audit: bool = False
+    retrains: bool = False  # the job may have to train some
+    trials: Sequence[Trial] = ()
     roster: Roster | None = None  # of a run that has begun
 
     def __bool__(self) -> bool:
-        return self.train or self.unlearn or self.audit
+        return self.train or self.unlearn or self.audit or bool(self.trials)
 
 
 def run_folder(path: str | Path) -> RunFolder:
@@ -55,19 +61,51 @@ def new_run_folder(conf: str | Path) -> RunFolder:
         ) from None
 
 
-def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
-    """`run` is None for a folder that is still to be chosen."""
+def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
+    """With the options of the training and of the method checked, and spelt out."""
+    settings = catalogue.with_options(settings, "strategy", settings.train.strategy)
     if job in ("run", "unlearn"):
-        _check_request(settings)
+        settings = catalogue.with_options(settings, "method", settings.unlearn.method)
+    if job != "audit":
+        catalogue.check_tables(settings, run.manifest().settings.options if run and run.begun else None)
+    return settings
+
+
+def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
+    """`settings` are resolved. `run` is None for a folder that is still to be chosen."""
+    if job in ("run", "unlearn"):
+        _check_pool(settings)
     if run is not None:
         _check_folder(job, run, settings)
+    if job not in ("run", "train", "audit") and not (run and run.origin.finished):
+        raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
+    todo = (
+        _plan_comparison(job, settings, run) if run and job in COMPARING else _plan_stages(job, settings, run)
+    )
+    if todo.unlearn:
+        trained = run if not todo.train else None
+        first = not trained or trained.before(settings.unlearn.site) is trained.origin
+        if reason := unmet_need(settings, trained, first):
+            raise InputError(reason)
+    return replace(todo, retrains=job not in ("train", "unlearn") and settings.audit.retrains > 0)
+
+
+def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
+    manifest, trials = run.manifest(), plan_trials(settings, run, sweep=job == "sweep")
+    for trial in trials:
+        _check_pool(trial.settings)
+    needed = {site for trial in trials for site in (trial.site, *trial.remaining)}
+    gone = tuple(site for site in manifest.sites if site not in needed)
+    roster = Roster(classes=manifest.classes, sites=tuple(manifest.sites), gone=gone)
+    return Plan(trials=trials if any(trial.pending() for trial in trials) else (), roster=roster)
+
+
+def _plan_stages(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     manifest = run.manifest() if run and run.begun else None
     names = tuple(manifest.sites) if manifest else settings.sites.generated_names
     if names:  # or else only the data can tell
         settings = with_leaving_site(job, settings, names)
     untrained, site = run is None or not run.origin.finished, settings.unlearn.site
-    if job == "unlearn" and untrained:
-        raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
     if not (run and manifest):
         return Plan(train=True, unlearn=job == "run", audit=job == "run")
 
@@ -113,12 +151,17 @@ def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) ->
             raise InputError(
                 "A marker is planted in training, so model.checkpoint has none. Drop marker.sites."
             )
-    if job == "train":
+    if job == "train" or job in COMPARING:
         return settings
     site = settings.unlearn.site or (names[0] if job == "run" else "")
     if site not in names:
         raise InputError(unknown("site", site, names))
-    return settings.model_copy(update={"unlearn": settings.unlearn.model_copy(update={"site": site})})
+    return settings.changed("unlearn", site=site)
+
+
+def requests_of(settings: Settings, todo: Plan) -> list[Settings]:
+    """The settings of each method that the job will run."""
+    return [settings] * todo.unlearn + [trial.settings for trial in todo.trials if trial.pending()]
 
 
 def brokers_images(settings: Settings) -> bool:
@@ -131,8 +174,8 @@ def changed_sites(
     """The sites whose data is not what the run was trained on. Refuses them, unless they are accepted."""
     known = run.manifest().sites if run.begun else sites
     digests = {name: site.digest for name, site in known.items()}
-    if run.served() and not todo.unlearn:  # an audit's retrains must see what the recovery saw
-        digests = run.served()[-1].record.remaining
+    if (latest := run.latest()) and not todo.unlearn:  # retrains must see what the recovery saw
+        digests = (digests if todo.trials else {}) | latest.record.remaining
     changed = tuple(name for name, site in sites.items() if site.digest != digests.get(name, site.digest))
     # Generated sites are dealt afresh from changed data, so the leaving site's images would move to others.
     acceptable = settings.sites.split == "column" and run.origin.finished and todo.unlearn
@@ -155,10 +198,8 @@ def _difference(before: SiteRecord, now: SiteRecord) -> str:
     )
 
 
-def _check_request(settings: Settings) -> None:
+def _check_pool(settings: Settings) -> None:
     options, size = settings.unlearn, settings.data.image_size
-    if options.method not in METHODS:
-        raise InputError(unknown("method", options.method, METHODS))
     if brokers_images(settings) and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
@@ -191,6 +232,8 @@ def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
     served = {request.site: request for request in run.served()}
     if done := served.get(site):
         changed = changes(done.record.settings.of_request(), settings.of_request())
+        if not changed and done.record.code != catalogue.code_digest(settings.unlearn.method):
+            changed = "another version of the method's file"
         if not changed and settings.unlearn.reference not in ("", done.record.reference):
             raise InputError(
                 f"{site}'s removal is on record with the reference '{done.record.reference}'. "
@@ -212,5 +255,5 @@ def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
     if not done and len(served) == sites - 1:
         raise InputError(f"{site} is the last site, so nothing would remain. Delete the run folder instead.")
     if requests:
-        run.before(site).digest()  # raises if the model to start from is lost
+        run.before(site).array_names()  # raises if the model to start from is lost
     return True

@@ -18,7 +18,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.guardian import Guardian
-from iff_fcu_app.jobs import JobName, brokers_images, new_run_folder, plan
+from iff_fcu_app.jobs import JobName, brokers_images, new_run_folder, plan, requests_of, resolved
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.resources import Resources, usable_gpus
 from iff_fcu_app.workspace import CONNECTION, Workspace, shared_memory_bytes
@@ -32,6 +32,7 @@ def launch(
     job: JobName, settings: Settings, run: RunFolder | None, conf: str | Path, progress: bool
 ) -> RunFolder:
     """Check everything, then do what is left of the job. Without `run`, `conf` names a new folder."""
+    settings = resolved(job, settings, run)
     todo = plan(job, settings, run)
     with display(progress) as screen:
         if run and not todo:
@@ -60,7 +61,7 @@ def launch(
                 log.write(f"{datetime.now(UTC):%H:%M:%S} iff-fcu: {str(event) or event.kind}\n")
 
             show(Event(kind="note", text=f"Run folder: {run.path}\n{resources}"))
-            if todo.unlearn and brokers_images(settings) and not shared_memory_bytes():
+            if any(map(brokers_images, requests_of(settings, todo))) and not shared_memory_bytes():
                 warning = (
                     "/dev/shm has under 1 GiB free, so Ray may keep brokered images in /tmp while it runs."
                 )
@@ -70,7 +71,7 @@ def launch(
             except JobError as error:
                 raise JobError(f"{error}\nThe log is {log.name}") from None
             except (KeyboardInterrupt, SystemExit):
-                where = "" if job in ("unlearn", "audit") else f" with --out {shlex.quote(str(run.path))}"
+                where = f" with --out {shlex.quote(str(run.path))}" if job in ("run", "train") else ""
                 show(Event(kind="note", text=f"Stopped. The same command{where} resumes."))
                 raise
     return run

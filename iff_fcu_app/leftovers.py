@@ -1,11 +1,13 @@
 """What on disk still holds a removed site's influence, and its deletion."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from iff_fcu_app.core.files import size_of
 from iff_fcu_app.core.request import now
 from iff_fcu_app.core.retrains import all_retrains
-from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.store import HISTORY, ORIGINS, TRIALS, RunFolder
 from iff_fcu_app.data import holdings
 from iff_fcu_app.errors import InputError
 from iff_fcu_app.report.summary import Leftover
@@ -26,7 +28,7 @@ def find_leftovers(run: RunFolder) -> list[Leftover]:
         caches += [holdings.patients_file(Path(root)) for root in sorted(roots)]
     checkpoint = [Path(manifest.settings.model.checkpoint)] if manifest.settings.model.checkpoint else []
     return [
-        Leftover.model_validate({"path": path, "kind": kind, "bytes": _size(path)})
+        Leftover.model_validate({"path": path, "kind": kind, "bytes": size_of(path)})
         for kind, paths in (("model", _models(run, removed)), ("cache", caches), ("checkpoint", checkpoint))
         for path in paths
         if path.exists()
@@ -47,7 +49,7 @@ def purge(run: RunFolder) -> None:
     run.unname_skipped([request.site for request in served])
     for leftover in leftovers:
         if leftover.kind == "model":
-            leftover.path.unlink()
+            (shutil.rmtree if leftover.path.is_dir() else Path.unlink)(leftover.path)
         elif leftover.kind == "cache":
             holdings.delete(leftover.path)
 
@@ -58,8 +60,6 @@ def _models(run: RunFolder, removed: set[str]) -> Iterator[Path]:
     folders += [r.stage.folder for r in run.requests() if r.site in removed and r.stage.folder != current]
     folders += [each.folder for each in all_retrains(run.retrains_folder) if removed & each.sites.keys()]
     for folder in folders:
-        yield from sorted(folder.rglob("*.safetensors*"))  # half-written ones too
-
-
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+        whole = [folder / name for name in (HISTORY, ORIGINS, TRIALS)]
+        files = sorted(folder.rglob("*.safetensors*"))  # half-written ones too
+        yield from [*(file for file in files if not any(map(file.is_relative_to, whole))), *whole]

@@ -12,6 +12,7 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.user_code import look_in
 from iff_fcu_app.data.files import FORMATS, left_out, walk
 from iff_fcu_app.data.images import decode_all
 from iff_fcu_app.errors import InputError, abridged
@@ -53,7 +54,6 @@ def classify(
     from iff_fcu_app.core.batches import Batcher
     from iff_fcu_app.core.device import Device
     from iff_fcu_app.core.models import build_model
-    from iff_fcu_app.core.own_model import look_in
     from iff_fcu_app.core.training import infer
 
     # Always fp32, so that plain PyTorch gives the same probabilities.

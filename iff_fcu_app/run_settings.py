@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import MAX_RETRAINS, Settings, short_name
 from iff_fcu_app.config_io import overridden
 from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.retrains import all_retrains
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, abridged
 
@@ -21,7 +22,11 @@ def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     attempts = [request for request in run.requests() if request.site == settings.unlearn.site]
     if attempts := [request for request in attempts if request.open or request.record.served] or attempts:
         again = _carried_over(run, attempts[-1].record.settings, overrides)
-        kept = {"unlearn", "recover"} if again.unlearn.method != attempts[-1].method else set()
+        kept = (
+            {"unlearn", "recover", "options"}
+            if short_name(again.unlearn.method) != attempts[-1].method
+            else set()
+        )
         return again.model_copy(update={section: getattr(settings, section) for section in kept})
     return settings
 
@@ -41,11 +46,27 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     return settings
 
 
+def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
+    """By default, it uses every retrain that all its sites have, and at least one for each seed."""
+    settings = stored_settings(run, overrides)
+    chosen, removed = settings.compare, {request.site for request in run.served()}
+    sites = chosen.sites or ([settings.unlearn.site] if settings.unlearn.site else [])
+    ready = {frozenset(each.sites): len(each.finished()) for each in all_retrains(run.retrains_folder)}
+    present = frozenset(run.manifest().sites) - removed
+    shared = min((ready.get(present - {site}, 0) for site in sites), default=0)
+    retrains = min(
+        MAX_RETRAINS, max(run.manifest().settings.audit.retrains, shared, len(set(chosen.seeds)), 1)
+    )
+    return stored_settings(run, [f"audit.retrains={retrains}", *overrides]).changed(
+        "compare", sites=tuple(sites)
+    )
+
+
 def latest_request(run: RunFolder) -> Request:
     run.manifest()  # raises if this is no run folder
-    if not (served := run.served()):
+    if not (latest := run.latest()):
         raise InputError(f"No site has been removed from {run.path}. Run `iff-fcu unlearn` first.")
-    return served[-1]
+    return latest
 
 
 def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -> Settings:

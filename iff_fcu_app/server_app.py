@@ -13,12 +13,19 @@ from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.coordinator import carry_out
 from iff_fcu_app.core.events import EVENTS_VARIABLE, Event, emit, note
 from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.user_code import where_in_user_code
 from iff_fcu_app.errors import IffFcuError, InputError, unknown
 from iff_fcu_app.guardian import end_with_guardian
-from iff_fcu_app.jobs import DEFAULT_PRESET, JobName, new_run_folder, plan, run_folder
+from iff_fcu_app.jobs import COMPARING, DEFAULT_PRESET, JobName, new_run_folder, plan, resolved, run_folder
+from iff_fcu_app.report.publishing import publish_comparison
+from iff_fcu_app.report.sheets import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
-from iff_fcu_app.run_settings import audit_settings, request_settings
+from iff_fcu_app.run_settings import audit_settings, comparison_settings, request_settings
+
+ON_A_RUN = {"unlearn": request_settings, "audit": audit_settings} | dict.fromkeys(
+    COMPARING, comparison_settings
+)
 
 app = ServerApp()
 
@@ -30,15 +37,22 @@ def main(grid: Grid, context: Context) -> None:
     try:
         job, settings, run = _read_run_config(context.run_config)
         carry_out(job, settings, run, grid)
+        if EVENTS_VARIABLE not in os.environ:  # the launcher prints the table itself
+            note(f"Results\n{_results(job, settings, run)}")
     except IffFcuError as error:
         emit(Event(kind="refused" if isinstance(error, InputError) else "failed", text=str(error)))
         raise
     except Exception as error:
-        emit(Event(kind="failed", text=f"{type(error).__name__}: {error}", detail=traceback.format_exc()))
+        text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
+        emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
         raise
-    if EVENTS_VARIABLE not in os.environ:  # the launcher prints the table itself
-        note(f"Results\n{as_text(summarise(run))}")
     emit(Event(kind="done"))
+
+
+def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
+    if job in COMPARING:
+        return as_terminal(publish_comparison(run, resolved(job, settings, run), sweep=job == "sweep"))
+    return as_text(summarise(run))
 
 
 def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
@@ -50,14 +64,12 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
         changes = shlex.split(overrides)
     except ValueError:
         raise InputError(f"The run config's set = {overrides!r} has unbalanced quotes.") from None
-    if job in ("unlearn", "audit") and not out:
+    if job in ON_A_RUN and not out:
         raise InputError(f"The job '{job}' needs the run folder. Give its absolute path as out.")
-    if job == "audit" and not conf:
-        return job, audit_settings(run_folder(out), changes), run_folder(out)
-    if job == "unlearn" and not conf:
-        return job, request_settings(run_folder(out), changes), run_folder(out)
+    if job in ON_A_RUN and not conf:
+        return job, ON_A_RUN[job](run_folder(out), changes), run_folder(out)
     settings = load_settings(conf or DEFAULT_PRESET, changes)
     if out:
         return job, settings, run_folder(out)
-    plan(job, settings, None)  # so that bad input leaves no empty folder
+    plan(job, resolved(job, settings, None), None)  # so that bad input leaves no empty folder
     return job, settings, new_run_folder(conf or DEFAULT_PRESET)

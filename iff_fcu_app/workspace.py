@@ -93,6 +93,7 @@ class Workspace:
         }
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         scripts = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)]
+        python_path = [self.app, *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
         own = {
             "HOME": self.path,
             "FLWR_HOME": self.path / "flwr",
@@ -105,7 +106,7 @@ class Workspace:
             "PYTHONUSERBASE": site.getuserbase(),
             "PATH": os.pathsep.join([*scripts, *os.get_exec_path()]),
             # First, so that no other `clients` or `strategies` package can stand in for ours.
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(self.app), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(str(folder.absolute()) for folder in python_path),
             "PYTHONUNBUFFERED": 1,
             "OMP_NUM_THREADS": threads,
             "MKL_NUM_THREADS": threads,

@@ -7,27 +7,40 @@ import json
 import math
 import time
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import Section, Settings, options_key
 from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import Reply, Scalars, to_record, to_weights
-from iff_fcu_app.core.metrics import Confusion, pooled, scores
+from iff_fcu_app.core.catalogue import Role
+from iff_fcu_app.core.history import History
+from iff_fcu_app.core.messages import Kind, Reply, Scalars, to_record, to_weights
+from iff_fcu_app.core.metrics import Confusion, over_sites, pooled, scores
+from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.stage import Progress, Result, Stage
-from iff_fcu_app.core.weights import Weights, find_fault, weighted_average
-from iff_fcu_app.errors import JobError
+from iff_fcu_app.core.user_code import look_in
+from iff_fcu_app.core.weights import Vector, Weights, check_weights, flatten, unflatten, weighted_average
 from strategies.federation import SITE_CLIENT, Federation
+
+Client = str | type  # a class, or its module:Class, which spares the server PyTorch's import
 
 
 class FedAvg(Strategy):
-    client = "clients.train:TrainClient"
+    role: ClassVar[Role] = "strategy"
+    client: Client = "clients.train:TrainClient"
+
+    class Options(Section):
+        pass
 
     def __init__(self, federation: Federation, settings: Settings) -> None:
         self.federation, self.settings = federation, settings
+        table = settings.options.get(options_key(type(self).__name__), {})
+        self.options: Any = self.Options.model_validate(table)
         self.sites = list(federation.sites)  # those that train
         self.rounds = settings.origin_rounds
         self.learning_rate = settings.train.learning_rate
@@ -40,28 +53,46 @@ class FedAvg(Strategy):
         """The weights that the first round starts from."""
         return weights
 
-    def run(self, weights: Weights, stage: Stage) -> tuple[Weights, Result]:
+    def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
+        """The next global model, from the last one and the sites' `models`."""
+        return self.average(models)
+
+    def run(self, weights: Weights, stage: Stage, history: History | None = None) -> tuple[Weights, Result]:
         """As Flower's `start`, with a checkpoint after each round and one evaluation at the end."""
         if checkpoint := stage.resume():
             weights, progress = checkpoint
             events.note(f"{self.title} resumes after round {progress.rounds} of {self.rounds}.")
         else:
-            began = time.monotonic()
+            began, sent = time.monotonic(), self.federation.bytes_sent
             weights = self.prepare(weights)
-            progress = Progress(seconds=time.monotonic() - began, details=self.details)
+            sent = self.federation.bytes_sent - sent
+            progress = Progress(seconds=time.monotonic() - began, bytes_sent=sent, details=self.details)
             stage.save(weights, progress)
 
-        began = time.monotonic() - progress.seconds
+        began, sent = (
+            time.monotonic() - progress.seconds,
+            self.federation.bytes_sent - (progress.bytes_sent or 0),
+        )
         arrays, grid = to_record(weights), self.federation.grid
         if self.rounds:
             events.progress(self.title, progress.rounds, self.rounds)
         for number in range(progress.rounds + 1, self.rounds + 1):
             replies = self.federation.send(self.configure_train(number, arrays, ConfigRecord(), grid))
             arrays, metrics = self.aggregate_train(number, replies)
+            if history:
+                models = self.models_of(self.federation.collect(replies, self.sites), weights)
+                history.keep(number, self.rounds, weights, models, self.shares(self.sites), self.trainable)
             weights = to_weights(arrays)
-            progress = Progress(rounds=number, seconds=time.monotonic() - began, details=progress.details)
+            progress = Progress(
+                rounds=number,
+                seconds=time.monotonic() - began,
+                bytes_sent=self.federation.bytes_sent - sent,
+                details=progress.details,
+            )
             stage.save(weights, progress, dict(metrics))
             events.progress(self.title, number, self.rounds, f"loss {metrics['loss']:.3f}")
+        if history:
+            history.tidy()
 
         replies = self.federation.send(self.configure_evaluate(self.rounds, arrays, ConfigRecord(), grid))
         return weights, Result(**progress.model_dump(), evaluation=self._evaluation(replies))
@@ -70,25 +101,22 @@ class FedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = arrays
-        rate = self.learning_rate
-        if self.settings.train.schedule == "cosine":
-            rate *= (1 + math.cos(math.pi * (server_round - 1) / self.rounds)) / 2
+        task: Scalars = {
+            "learning-rate": self.scheduled(self.learning_rate, server_round, self.rounds),
+            "steps": self.settings.train.local_steps,
+            "validate": True,
+        }
         return [
-            self.federation.message(
-                site,
-                "train",
-                self.client,
-                self.seed(server_round, site) | {"learning-rate": rate},
-                model=arrays,
-            )
+            self.message(site, "train", self.client, self.seed(server_round, site) | task, model=arrays)
             for site in self.sites
         ]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        by_site = self.federation.collect(replies, self.sites)
-        average = self.average(by_site, like=to_weights(self._sent))
+        by_site, before = self.federation.collect(replies, self.sites), to_weights(self._sent)
+        after = self.aggregate(before, self.models_of(by_site, before))
+        check_weights(after, before, f"{type(self).__name__}.aggregate")
         examples = sum(reply.examples for reply in by_site.values())
         loss = sum(float(reply.metrics["loss"]) * reply.examples for reply in by_site.values()) / examples
         validation = scores(
@@ -96,20 +124,19 @@ class FedAvg(Strategy):
         )
         metrics = MetricRecord({"loss": loss})
         metrics.update({f"validation_{name}_before": score for name, score in validation.items()})
-        return to_record(average), metrics
+        return to_record(after), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """A leaving site is asked too: only it can measure Error^f."""
         return [
-            self.federation.message(site, "evaluate", SITE_CLIENT, {}, model=arrays)
-            for site in self.federation.sites
+            self.message(site, "evaluate", SITE_CLIENT, {}, model=arrays) for site in self.federation.sites
         ]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         evaluation = self._evaluation(replies)
-        return MetricRecord({**scores(pooled(splits["validation"] for splits in evaluation.values()))})
+        return MetricRecord({**scores(over_sites(evaluation, evaluation, "validation"))})
 
     def summary(self) -> None:
         events.note(f"{self.title}: {self.rounds} rounds on {', '.join(self.sites)}.")
@@ -117,13 +144,51 @@ class FedAvg(Strategy):
     def seed(self, step: int | str, site: str) -> Scalars:
         return {"seed": derive_seed(self.settings.seed, self.phase, step, site)}
 
-    def average(self, replies: Mapping[str, Reply], like: Weights) -> Weights:
+    def scheduled(self, rate: float, number: int, rounds: int) -> float:
+        if self.settings.train.schedule == "constant":
+            return rate
+        return rate * ((1 + math.cos(math.pi * (number - 1) / rounds)) / 2)
+
+    def message(
+        self, site: str, kind: Kind, client: Client, config: Scalars, **arrays: ArrayRecord
+    ) -> Message:
+        name = client if isinstance(client, str) else f"{client.__module__}:{client.__qualname__}"
+        return self.federation.message(site, kind, name, config, arrays, self.options.model_dump(mode="json"))
+
+    def models_of(self, replies: Mapping[str, Reply], like: Weights) -> dict[str, Weights]:
         for site, reply in replies.items():
-            if fault := find_fault(reply.weights, like):
-                raise JobError(f"{site} returned {fault}.")
+            check_weights(reply.weights, like, site)
+        return {site: reply.weights for site, reply in replies.items()}
+
+    def shares(self, sites: Iterable[str]) -> dict[str, float]:
+        """Each one's weight in their average."""
         equal = self.settings.train.weighting == "equal"
-        shares = [1 if equal else reply.examples for reply in replies.values()]
-        return weighted_average([reply.weights for reply in replies.values()], shares)
+        sizes = {site: 1 if equal else self.federation.sites[site].train_size for site in sites}
+        total = sum(sizes.values())
+        return {site: size / total for site, size in sizes.items()}
+
+    def average(self, models: Mapping[str, Weights]) -> Weights:
+        return weighted_average(list(models.values()), list(self.shares(models).values()))
+
+    def vector(self, weights: Weights) -> Vector:
+        """The trainable parameters. Arithmetic on BatchNorm's buffers could make a variance negative."""
+        return flatten(weights, self.trainable)
+
+    def with_vector(self, weights: Weights, vector: Vector) -> Weights:
+        return unflatten(vector, self.trainable, weights)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """For building the model at the server, which takes PyTorch's import, and so is done only on need."""
+        assert self.federation.spec
+        look_in(self.settings.model.path)
+        return self.federation.spec
+
+    @cached_property
+    def trainable(self) -> list[str]:
+        from iff_fcu_app.core.models import trainable_names
+
+        return trainable_names(self.spec)
 
     def _evaluation(self, replies: Iterable[Message]) -> dict[str, dict[str, Confusion]]:
         return {

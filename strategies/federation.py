@@ -1,17 +1,29 @@
 """The sites, by name. Flower's node ids stay in this module."""
 
+import copy
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Self
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import REFUSED, Briefing, Kind, Reply, Scalars, pack_call, unpack_reply
+from iff_fcu_app.core.messages import (
+    DIVERGED,
+    REFUSED,
+    Briefing,
+    Kind,
+    Reply,
+    Scalars,
+    pack_call,
+    payload_bytes,
+    unpack_reply,
+)
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.errors import InputError, JobError, abridged
+from iff_fcu_app.errors import DivergedError, InputError, JobError, abridged
 from iff_fcu_app.roster import Roster, SiteRecord
 
 SITE_CLIENT = "clients.site:SiteClient"
@@ -25,6 +37,7 @@ class Federation:
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
         self.dispensable: str | None = None  # a removed site, whose silence stops nothing
+        self.bytes_sent = 0  # both ways
         answers = sorted(self._call_the_roll().items(), key=lambda item: int(item[1]["position"]))
         self.names = roster.sites if roster else tuple(str(answer["name"]) for _, answer in answers)
         present = {str(answer["name"]): (node, answer) for node, answer in answers if "record" in answer}
@@ -37,18 +50,40 @@ class Federation:
         _, first = next(iter(present.values()))
         self.classes = tuple(json.loads(str(first["classes"])))
 
-    def message(self, site: str, kind: Kind, client: str, config: Scalars, **arrays: ArrayRecord) -> Message:
+    def under(self, settings: Settings, without: Collection[str] = ()) -> Self:
+        """The same nodes, for another experiment."""
+        other = copy.copy(self)
+        other.settings, other.sites = (
+            settings,
+            {s: record for s, record in self.sites.items() if s not in without},
+        )
+        return other
+
+    def message(
+        self,
+        site: str,
+        kind: Kind,
+        client: str,
+        config: Scalars,
+        arrays: Mapping[str, ArrayRecord] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Message:
         briefing = Briefing(
             client=client,
             settings=self.settings,
             spec=self.spec,
             roster=self._roster,
             marker_label=self.markers.get(site),
+            options=options or {},
         )
-        return pack_call(self._nodes[site], kind, briefing, config, arrays)
+        return pack_call(self._nodes[site], kind, briefing, config, arrays or {})
 
-    def send(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self.grid.send_and_receive(messages, timeout=self.settings.compute.timeout)
+    def send(self, messages: Iterable[Message]) -> list[Message]:
+        calls = list(messages)
+        self.bytes_sent += sum(map(payload_bytes, calls))
+        replies = list(self.grid.send_and_receive(calls, timeout=self.settings.compute.timeout))
+        self.bytes_sent += sum(map(payload_bytes, replies))
+        return replies
 
     def collect(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Reply]:
         """One reply from each of `sites`, in that order. A missing or failed one stops the job."""
@@ -64,7 +99,10 @@ class Federation:
                 f"{self.settings.compute.timeout:g} seconds. Raise that if the work takes longer."
             )
         if faults:
-            raise JobError(abridged(faults, 5, "\n"))
+            codes = {r.error.code for r in by_site.values() if r and r.has_error()}
+            raise (DivergedError if codes == {DIVERGED} and not silent else JobError)(
+                abridged(faults, 5, "\n")
+            )
         return {site: unpack_reply(reply) for site, reply in by_site.items() if reply}
 
     def dismiss(self, site: str, reason: str) -> None:
@@ -86,7 +124,7 @@ class Federation:
             self._nodes = {
                 f"node {node}": node for node in self._wait_for_nodes(count) if node not in answers
             }
-            replies = list(self.send([self.message(node, "query", SITE_CLIENT, {}) for node in self._nodes]))
+            replies = self.send([self.message(node, "query", SITE_CLIENT, {}) for node in self._nodes])
             answers |= {r.metadata.src_node_id: unpack_reply(r).metrics for r in replies if not r.has_error()}
             if roster := self._roster:
                 absent = set(roster.sites).difference(answer["name"] for answer in answers.values())

@@ -12,21 +12,20 @@ from strategies.method import Method
 
 
 class IffFcu(Method):
+    needs = ("leaving-site",)
+
     def forget(self, weights: Weights) -> Weights:
-        title = f"Unlearning at {self.leaving}"
-        events.progress(title, 0, 1)
+        self.report(0, 1)
         arrays = {"model": to_record(weights), "downgraded": to_record(self.initial)}
         if self.mixes():
             pool = self.broker_pool()
             arrays["pool"] = to_record({"images": pool})
             self.details["pool_size"] = len(pool)
         client, config = "clients.unlearn:UnlearnClient", self.seed("unlearn", self.leaving)
-        replies = self.federation.exchange(
-            [self.federation.message(self.leaving, "train", client, config, **arrays)]
-        )
+        replies = self.federation.exchange([self.message(self.leaving, "train", client, config, **arrays)])
         self.details |= {name: float(value) for name, value in replies[self.leaving].metrics.items()}
-        events.progress(title, 1, 1, f"loss {self.details['loss']:.3f}")
-        return self.average(replies, like=weights)
+        self.report(1, 1)
+        return self.models_of(replies, weights)[self.leaving]
 
     def mixes(self) -> bool:
         return self.settings.unlearn.p_mixup > 0
@@ -41,7 +40,7 @@ class IffFcu(Method):
             )
         edges = [min(size, total) * end // total for end in accumulate(sizes, initial=0)]
         replies = self.federation.exchange(
-            self.federation.message(
+            self.message(
                 site, "query", "clients.donor:DonorClient", self.seed("pool", site) | {"count": end - start}
             )
             for site, (start, end) in zip(self.sites, pairwise(edges), strict=True)

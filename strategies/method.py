@@ -1,36 +1,160 @@
-"""What unlearning methods share: forget, re-estimate BatchNorm, then recover by FedAvg without the site."""
+"""What unlearning methods share: forget, re-estimate BatchNorm, then recover without the site."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import ClassVar
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
 
 from iff_fcu_app.config import Settings
-from iff_fcu_app.core.messages import to_record
-from iff_fcu_app.core.weights import Weights
-from strategies.fedavg import FedAvg
+from iff_fcu_app.core import catalogue, events
+from iff_fcu_app.core.catalogue import Need, Role
+from iff_fcu_app.core.history import History
+from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.weights import Weights, check_weights
+from iff_fcu_app.errors import JobError
+from strategies.fedavg import Client, FedAvg
 from strategies.federation import Federation
 
 
+@dataclass(frozen=True)
+class Supplies:
+    """What the server holds, beside the current model."""
+
+    initial: Weights  # from before any training
+    history: History | None = None
+    public_images: Callable[[], NDArray[np.uint8]] | None = None
+
+
 class Method(FedAvg):
-    def __init__(self, federation: Federation, settings: Settings, initial: Weights) -> None:
+    role: ClassVar[Role] = "method"
+    needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a catalogue.Need
+    client: Client = ""  # for `fit`; by default the training's
+
+    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings)
-        self.initial = initial  # the weights before any training
+        self.initial, self._supplies = supplies.initial, supplies
         self.leaving = settings.unlearn.site
         self.sites = [site for site in self.sites if site != self.leaving]
         self.rounds = settings.recover.rounds
         self.learning_rate = settings.recover.learning_rate or settings.train.learning_rate
         self.phase, self.title = f"without {self.leaving}", "Recovery"
+        self._turns = count(1)
 
     @abstractmethod
     def forget(self, weights: Weights) -> Weights:
         """Remove the leaving site's influence from the current model."""
 
     def prepare(self, weights: Weights) -> Weights:
-        return self.recalibrate(self.forget(weights))
+        forgotten, source = self.forget(weights), f"{type(self).__name__}.forget"
+        if not isinstance(forgotten, dict):
+            raise JobError(f"{source} returned {type(forgotten).__name__}. It must return the weights.")
+        check_weights(forgotten, weights, source)
+        return self.recalibrate(forgotten)
 
     def recalibrate(self, weights: Weights) -> Weights:
         """Replace BatchNorm's statistics outright. Recovery alone would only let the old ones fade."""
         client, record = "clients.recalibrate:RecalibrateClient", to_record(weights)
-        replies = self.federation.exchange(
-            self.federation.message(site, "train", client, self.seed("recalibrate", site), model=record)
-            for site in self.sites
+        calls = (
+            self.message(s, "train", client, self.seed("recalibrate", s), model=record) for s in self.sites
         )
-        return self.average(replies, like=weights)
+        return self.average(self.gather(calls, weights))
+
+    @cached_property
+    def training(self) -> FedAvg:
+        """The run's own training Strategy, which makes the rounds of recovery."""
+        kind = catalogue.find("strategy", self.settings.train.strategy)
+        training: FedAvg = kind(self.federation, self.settings)
+        training.sites, training.rounds, training.phase = self.sites, self.rounds, self.phase
+        training.learning_rate = self.learning_rate
+        return training
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._sent = arrays
+        return self.training.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord, MetricRecord]:
+        has_own_rule = type(self).aggregate is not FedAvg.aggregate
+        return (super() if has_own_rule else self.training).aggregate_train(server_round, replies)
+
+    def fit(
+        self,
+        weights: Weights,
+        sites: Iterable[str],
+        *,
+        client: Client | None = None,
+        learning_rate: float | None = None,
+        steps: int | None = None,
+        teacher: Weights | None = None,
+    ) -> dict[str, Weights]:
+        """Each site's model after training from `weights`. By default, as in the run's first round."""
+        return self.gather(self.calls(weights, sites, client, learning_rate, steps, teacher), weights)
+
+    def calls(
+        self,
+        weights: Weights,
+        sites: Iterable[str],
+        client: Client | None = None,
+        learning_rate: float | None = None,
+        steps: int | None = None,
+        teacher: Weights | None = None,
+    ) -> list[Message]:
+        """The messages of `fit`. To gather several sets at once saves exchanges."""
+        if self.leaving in (sites := list(sites)) and "leaving-site" not in self.needs:
+            raise self._undeclared("leaving-site")
+        train, turn = self.settings.train, f"forget {next(self._turns)}"
+        sender = self if client or self.client else self.training  # whose options the client gets
+        task: Scalars = {
+            "learning-rate": train.learning_rate if learning_rate is None else learning_rate,
+            "steps": train.local_steps if steps is None else steps,
+        }
+        arrays = {"model": to_record(weights)} | ({"teacher": to_record(teacher)} if teacher else {})
+        return [
+            sender.message(site, "train", client or sender.client, self.seed(turn, site) | task, **arrays)
+            for site in sites
+        ]
+
+    def gather(self, calls: Iterable[Message], like: Weights) -> dict[str, Weights]:
+        return self.models_of(self.federation.exchange(calls), like)
+
+    def steps_in(self, epochs: float) -> int:
+        """Over the leaving site's training images."""
+        return math.ceil(
+            epochs * self.federation.sites[self.leaving].train_size / self.settings.train.batch_size
+        )
+
+    def random_weights(self, number: int) -> Weights:
+        from iff_fcu_app.core.models import initial_weights
+
+        return initial_weights(
+            self.spec, pretrained=False, seed=derive_seed(self.settings.seed, "fresh", number)
+        )
+
+    def report(self, done: int, total: int) -> None:
+        events.progress(f"Unlearning {self.leaving}", done, total)
+
+    @property
+    def history(self) -> History:
+        if not ("history" in self.needs and self._supplies.history):
+            raise self._undeclared("history")
+        return self._supplies.history
+
+    def public_images(self) -> NDArray[np.uint8]:
+        if not ("public-data" in self.needs and self._supplies.public_images):
+            raise self._undeclared("public-data")
+        return self._supplies.public_images()
+
+    def _undeclared(self, need: Need) -> JobError:
+        return JobError(f"{type(self).__name__} uses what it does not declare. Add '{need}' to its needs.")

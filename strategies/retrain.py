@@ -3,12 +3,14 @@
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.weights import Weights
 from strategies.federation import Federation
-from strategies.method import Method
+from strategies.method import Method, Supplies
 
 
 class Retrain(Method):
-    def __init__(self, federation: Federation, settings: Settings, initial: Weights) -> None:
-        super().__init__(federation, settings, initial)
+    needs = ()
+
+    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
+        super().__init__(federation, settings, supplies)
         self.rounds, self.learning_rate = settings.train.rounds, settings.train.learning_rate
         self.phase, self.title = "train", "Retraining"
 

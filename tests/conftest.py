@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from iff_fcu_app import cli, launcher
 from iff_fcu_app.data.cache import CACHE_VARIABLE
-from tests.helpers import do, write_clinic, write_isic
+from tests.helpers import EQUIPPED, do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -38,6 +38,19 @@ def origin(tmp_path_factory, private_cache):
 def trained(origin, tmp_path):
     """A copy of it, to change."""
     return shutil.copytree(origin, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def training(tmp_path_factory, private_cache):
+    """A tiny run that every method but FFMU can start from, and the exchanges that trained it."""
+    folder = tmp_path_factory.mktemp("equipped")
+    return folder, do("train", folder, *EQUIPPED).exchanges
+
+
+@pytest.fixture
+def equipped(training, tmp_path):
+    """A copy of that run, to change."""
+    return shutil.copytree(training[0], tmp_path / "run")
 
 
 @pytest.fixture

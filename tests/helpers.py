@@ -26,6 +26,7 @@ TINY = (
     "data.max-images=300",
     "data.image-size=16",
     "sites.count=3",
+    "sites.public-share=0",
     "train.rounds=2",
     "train.local-steps=2",
     "train.batch-size=16",
@@ -39,6 +40,18 @@ TINY = (
     "audit.retrains=0",
     "compute.device=cpu",
     "compute.precision=fp32",
+)
+# What every method needs, and few rounds for each.
+EQUIPPED = (
+    "sites.public-share=0.1",
+    "train.rounds=4",
+    "unlearn.site=site-2",
+    "unlearn.insist=true",
+    "options.fedosd.rounds=2",
+    "options.fukd.epochs=1",
+    "options.mode.degradation-rounds=1",
+    "options.mode.guidance-rounds=2",
+    "options.upga.epochs=0.5",
 )
 
 
@@ -59,6 +72,16 @@ def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
     ):  # which takes a second
         carry_out(job, settings, RunFolder(folder), grid)
     return grid
+
+
+def here(call, *arguments, tamper=None, **keywords):
+    """Call a function of the API with the sites in this process. Returns its result, and the grid."""
+    grid = LocalGrid(3, tamper)
+    with mock.patch(
+        "iff_fcu_app.launcher._run_on_flower",
+        lambda job, settings, _, run, *__: carry_out(job, settings, run, grid),
+    ):
+        return call(*arguments, progress=False, **keywords), grid
 
 
 def quiet(task, done, total):

@@ -7,7 +7,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from iff_fcu_app.client_app import app
-from iff_fcu_app.core.messages import unpack_call
+from iff_fcu_app.core.messages import unpack_call, unpack_reply
 
 RUN_IDS = count_up(1)
 
@@ -26,6 +26,14 @@ class Exchange:
     @property
     def arrays(self):
         return unpack_call(self.call)[2]
+
+    @property
+    def config(self):
+        return unpack_call(self.call)[1]
+
+    @property
+    def returned(self):
+        return unpack_reply(self.reply).weights
 
 
 class LocalGrid:

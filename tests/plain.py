@@ -27,7 +27,8 @@ def normalise(run, pixels):
     return images.permute(0, 3, 1, 2)
 
 
-def fedavg(run, settings, sites):
+def fedavg(run, settings, sites, mu=0):
+    """`mu` is FedProx's."""
     train, model = settings.train, load(run, "initial.safetensors")
     shares = [1 if train.weighting == "equal" else len(site.train) for site in sites]
     for number in range(train.rounds):
@@ -45,6 +46,8 @@ def fedavg(run, settings, sites):
                 logits = local(normalise(run, site.train.images[rows]))
                 optimiser.zero_grad()
                 functional.cross_entropy(logits, torch.tensor(site.train.labels[rows])).backward()
+                for own, common in zip(local.parameters(), model.parameters(), strict=True):
+                    own.grad += mu * (own.data - common.data)
                 optimiser.step()
             states.append(local.state_dict())
         for name, tensor in model.state_dict().items():

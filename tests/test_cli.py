@@ -24,7 +24,10 @@ from tests.helpers import TINY, do, flags, manual_code, snapshot
         (["run", "digit"], ["'digit'", "digits, isic2018, isic2018-cpu"]),
         (["run", "--set", "train.epochs=1"], ["train.epochs", "train.rounds"]),
         (["run", "--set", "unlearn.p-mixup=2"], ["'2'", "at most 1"]),
-        (["run", "--set", "unlearn.method=erase"], ["'erase'", "iff-fcu, fcu, finetune, retrain"]),
+        (
+            ["run", "--set", "unlearn.method=erase"],
+            ["'erase'", "iff-fcu, fcu, federaser", "scratch, retrain"],
+        ),
         (["run", "--set", "unlearn.site=site-6"], ["'site-6'", "site-1, site-2, site-3, site-4, site-5"]),
         (["run", "--set", "model.name=resnet-18"], ["'resnet-18'", "resnet18"]),
         (["run", "--set", "sites.count=500"], ["too few", "500"]),

@@ -25,11 +25,13 @@ from iff_fcu_app.guardian import Guardian
 from tests import plain
 from tests.helpers import (
     CLINICS,
+    EQUIPPED,
     ISIC,
     ROOT,
     TINY,
     do,
     flags,
+    here,
     manual_code,
     model_bytes,
     needs_isic,
@@ -98,8 +100,46 @@ def install_wheel(folder):
     return [folder / "venv/bin/python", packages / "bin/iff-fcu"]
 
 
-def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(tmp_path):
-    program = install_wheel(tmp_path)
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return install_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+def test_an_installed_wheel_takes_a_method_and_a_training_from_files_outside_it(program, tmp_path):
+    shutil.copy(ROOT / "examples" / "npo.py", tmp_path / "mine.py")
+    shutil.copytree(ROOT / "examples", tmp_path / "lab")
+    env = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}"}
+    run, fedprox = tmp_path / "run", "train.strategy=lab/fedprox.py:FedProx"
+    do("train", run, *EQUIPPED, f"train.strategy={ROOT}/examples/fedprox:FedProx", "train.rounds=2")
+    twin, common = (
+        shutil.copytree(run, tmp_path / "twin"),
+        flags(fedprox, "options.npo.steps=2", ONE_THREAD_EACH),
+    )
+
+    def command(*arguments):
+        done = Command(
+            tmp_path, *arguments, "run", "--site", "site-2", "--json", *common, program=program, env=env
+        )
+        return json.loads(done.finish())
+
+    rivals = ("fukd", "upga", "mode", "ffmu", "fedosd")
+    rows = command("compare", *(f"--method={name}" for name in ("mine:Npo", *rivals)))["rows"]
+    assert [row["model"] for row in rows] == ["origin", "retrain", "mine:Npo", *rivals]
+    assert all(row["status"] == "done" and row["bytes_sent"] > 0 for row in rows)
+    assert command("unlearn", "--method", "mine.py:Npo")["rows"][-1]["macro_f1"] == rows[2]["macro_f1"]
+
+    (trial,) = run.glob("origin/trials/npo-*")
+    here(
+        api.unlearn,
+        twin,
+        site="site-2",
+        method=f"{ROOT}/examples/npo.py:Npo",
+        overrides=["options.npo.steps=2"],
+    )
+    assert model_bytes(run) == model_bytes(trial) == model_bytes(twin)
+
+
+def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(program, tmp_path):
     for name in ("clients", "strategies"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise SystemExit('not ours')")
@@ -197,7 +237,9 @@ def test_a_failed_job_exits_1(tmp_path):
 
 def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
     (script,) = re.findall(r"```sh\n([^`]*flwr run \.[^`]*)```", (ROOT / "README.md").read_text())
-    overrides = " ".join((*TINY, "sites.count=5"))
+    overrides = " ".join(
+        (*TINY, "sites.count=5", f"unlearn.method={ROOT}/examples/npo.py:Npo", "options.npo.steps=2")
+    )
     config = f'out="{tmp_path / "run"}" set="{overrides}"'
     script = f"{script.replace('. .venv/bin/activate', '').strip()} --run-config {shlex.quote(config)}"
     with socket.socket() as probe:
@@ -220,7 +262,8 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
             guardian.close()
     assert (tmp_path / "run" / "report.html").exists()
     assert "Error^f is on site-1" in (tmp_path / "log").read_text()
-    assert api.status(tmp_path / "run").requests[0].finished
+    (request,) = api.status(tmp_path / "run").requests
+    assert (request.method, request.finished) == ("npo:Npo", True)
 
 
 @needs_isic

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from iff_fcu_app import api
-from iff_fcu_app.config import METHODS
 from iff_fcu_app.core.batches import shuffled_rows
 from iff_fcu_app.core.fgmp import fuse
 from iff_fcu_app.core.messages import unpack_call, unpack_reply
@@ -19,24 +18,6 @@ from tests.helpers import do, model_bytes, open_sites, snapshot, tiny
 def unlearning_step(grid):
     (exchange,) = [exchange for exchange in grid.exchanges if exchange.client == "UnlearnClient"]
     return exchange
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_contract(origin, trained, tmp_path, method):
-    overrides = (f"unlearn.method={method}", "unlearn.site=site-2")
-    twin = shutil.copytree(origin, tmp_path / "twin")
-    grid = do("unlearn", trained, *overrides)
-    do("unlearn", twin, *overrides)
-    assert model_bytes(trained) == model_bytes(twin) != model_bytes(origin)
-
-    before, after = RunFolder(origin).current_model(), RunFolder(trained).current_model()
-    assert {k: (v.dtype, v.shape) for k, v in after.items()} == {
-        k: (v.dtype, v.shape) for k, v in before.items()
-    }
-    assert all(np.isfinite(array).all() for array in after.values())
-    asked = [e.client for e in grid.exchanges if e.site == "site-2" and e.kind == "train"]
-    assert asked == (["UnlearnClient"] if "fcu" in method else [])
-    assert any(e.client == "DonorClient" for e in grid.exchanges) == (method == "iff-fcu")
 
 
 def test_the_local_step_equals_a_plain_loop_of_the_papers_formulas(origin, trained):

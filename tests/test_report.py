@@ -12,7 +12,7 @@ from iff_fcu_app import api
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.report.grids import Grids
 from iff_fcu_app.roster import SiteRecord
-from tests.helpers import CLINICS, do, edit, of_clinic, write_clinic
+from tests.helpers import CLINICS, do, edit, here, of_clinic, write_clinic
 
 SITE = "<img src=x onerror=alert(1)>{{7*7}}"
 OTHER, LABEL = "$\\nope{$ 北京", "</td><script>alert(2)</script>"
@@ -84,6 +84,25 @@ def test_it_fits_a_sheet_of_paper_and_a_phone(browser, run, media, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     if media == "print":
         assert 2 <= len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 7
+
+
+def test_a_comparison_and_a_sweep_get_a_plot_and_a_table_each(browser, run, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run")
+    comparison, _ = here(api.compare, run, sites=SITE, methods=["finetune", "fukd"])
+    here(api.sweep, run, sites=SITE, methods="finetune", vary="recover.rounds=0,1")
+    page = opened(browser, comparison.report, 670)
+    page.emulate_media(media="print")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 670
+    for name, words in (("compare", ["finetune", "Cost: seconds"]), ("sweep-rounds", ["recover.rounds"])):
+        svg = ElementTree.fromstring(
+            base64.b64decode(page.get_attribute(f"#{name}", "src").partition(",")[2])
+        )
+        assert set(words) <= set(svg.itertext())
+    assert page.locator(".sheet").first.locator("tr > :last-child").all_inner_texts()[-2:] == [
+        comparison.rows[2].verdict,
+        "skipped",
+    ]
+    assert f"Leaving: {SITE}." in page.inner_text("body") and page.locator("script").count() == 0
 
 
 def test_a_run_with_no_request_has_no_verdict_and_shows_no_small_count(browser, trained):

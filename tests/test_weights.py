@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iff_fcu_app.core.weights import find_fault, weighted_average
+from iff_fcu_app.core.weights import check_weights, weighted_average
+from iff_fcu_app.errors import DivergedError, JobError
 
 
 def test_hand_computed_average_keeps_dtypes_and_shapes():
@@ -34,5 +35,7 @@ def test_equal_models_average_to_themselves(sizes):
 )
 def test_faults_are_named(weights, fault):
     like = {"w": np.zeros(2, np.float32)}
-    assert find_fault(like, like) is None
-    assert fault in find_fault(weights, like)
+    check_weights(like, like, "Graz")
+    with pytest.raises(JobError) as caught:
+        check_weights(weights, like, "Graz")
+    assert fault in str(caught.value) and isinstance(caught.value, DivergedError) == (fault == "infinite")

@@ -9,19 +9,15 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.audit.checks import rate_error
 from iff_fcu_app.core.evidence import Effect, Measure
-from iff_fcu_app.core.metrics import Evaluation, pooled, scores
+from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
 
 RESAMPLES = 200
 Matrix = NDArray[np.int64]
 
 
-def _over(evaluation: Evaluation, sites: Collection[str], split: str) -> Matrix:
-    return pooled(evaluation[site][split] for site in sites)
-
-
 def collapse(before: Evaluation, after: Evaluation, remaining: Collection[str]) -> str | None:
     """Says so if the validation score has lost half of its lead over guessing, by more than chance would."""
-    old, new = (_over(each, remaining, "validation") for each in (before, after))
+    old, new = (over_sites(each, remaining, "validation") for each in (before, after))
     if not (old.any() and new.any()):
         return None
     sizes = old.sum(axis=1)
@@ -41,10 +37,15 @@ def measures(
     evaluations: Sequence[Evaluation], leaving: str, remaining: Collection[str], min_count: int
 ) -> dict[str, Measure]:
     """`evaluations` are of the model from before the request, the candidate, and then the retrains."""
-    tests = [_over(each, remaining, "test") for each in evaluations]
-    errors = {"error-test": tests, "error-retain": [_over(each, remaining, "train") for each in evaluations]}
+    tests = [over_sites(each, remaining, "test") for each in evaluations]
+    errors = {
+        "error-test": tests,
+        "error-retain": [over_sites(each, remaining, "train") for each in evaluations],
+    }
     if all(leaving in each for each in evaluations[:2]):
-        errors["error-forget"] = [_over(each, [leaving], "train") for each in evaluations if leaving in each]
+        errors["error-forget"] = [
+            over_sites(each, [leaving], "train") for each in evaluations if leaving in each
+        ]
     found = {}
     for name, matrices in errors.items():
         if min(matrix.sum() for matrix in matrices) >= min_count:
@@ -77,7 +78,7 @@ def effects(
     scopes = {None: remaining} | {site: [site] for site in after if site in before}
     found = []
     for site, sites in scopes.items():
-        old, new = (_over(each, sites, "test") for each in (before, after))
+        old, new = (over_sites(each, sites, "test") for each in (before, after))
         parts = {None: slice(None)} | {label: slice(n, n + 1) for n, label in enumerate(classes)}
         sizes = np.minimum(old.sum(axis=1), new.sum(axis=1))
         if 0 < sizes[sizes < min_count].sum() < min_count <= sizes.max():

@@ -44,6 +44,12 @@ class Device:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.target.type, dtype=torch.bfloat16, enabled=self.bf16)
 
+    def logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        """In fp32, for a loss."""
+        with self.autocast():
+            logits: Tensor = model(images)
+        return logits.float()
+
     def __str__(self) -> str:
         name = f"cuda ({torch.cuda.get_device_name()})" if self.target.type == "cuda" else "cpu"
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"

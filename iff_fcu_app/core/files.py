@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,6 +38,15 @@ def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def size_of(path: Path) -> int:
+    """Of a file or a folder. A running job may delete some of it meanwhile."""
+    total = 0
+    for file in [path, *(Path(top, name) for top, _, names in os.walk(path) for name in names)]:
+        with suppress(FileNotFoundError):
+            total += file.stat().st_size * file.is_file()
+    return total
 
 
 @contextmanager

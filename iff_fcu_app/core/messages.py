@@ -16,7 +16,7 @@ Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
 MODEL = "model"
-REFUSED = 100  # an error code beyond Flower's own: the site's input is bad
+REFUSED, DIVERGED = 100, 101  # error codes beyond Flower's own: the site's input is bad, or the model is
 
 
 class Briefing(BaseModel, frozen=True):
@@ -27,6 +27,7 @@ class Briefing(BaseModel, frozen=True):
     spec: ModelSpec | None  # unknown until the sites have named their classes
     roster: Roster | None  # None in a run's first job
     marker_label: int | None = None  # if this site plants a marker
+    options: dict[str, Any] = {}  # of the Strategy that calls
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,12 @@ def pack_reply(reply: Reply, call: Message) -> Message:
     return Message(RecordDict(records), reply_to=call)
 
 
-def pack_failure(reason: str, call: Message, *, refused: bool = False) -> Message:
-    return Message(Error(code=REFUSED if refused else 0, reason=reason), reply_to=call)
+def pack_failure(reason: str, call: Message, code: int = 0) -> Message:
+    return Message(Error(code=code, reason=reason), reply_to=call)
+
+
+def payload_bytes(message: Message) -> int:
+    return sum(record.count_bytes() for record in message.content.values()) if message.has_content() else 0
 
 
 def unpack_reply(message: Message) -> Reply:

@@ -21,6 +21,10 @@ def pooled(matrices: Iterable[ArrayLike]) -> NDArray[np.int64]:
     return total
 
 
+def over_sites(evaluation: Evaluation, sites: Iterable[str], split: str) -> NDArray[np.int64]:
+    return pooled(evaluation[site][split] for site in sites)
+
+
 def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     """Empty if there is no image. As in scikit-learn, a class that never occurs does not count."""
     hits, true, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)

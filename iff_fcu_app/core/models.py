@@ -13,6 +13,7 @@ from iff_fcu_app.config import SMALL_RESNET, Settings
 from iff_fcu_app.core import own_model
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.user_code import failing_clearly, look_in
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError, abridged
 
@@ -22,7 +23,7 @@ MAX_MODEL_BYTES = 2**30  # two of them travel in one message
 
 def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
     name, size = settings.model.name, settings.data.image_size
-    own_model.look_in(settings.model.path)
+    look_in(settings.model.path)
     architecture = "resnet18" if name == SMALL_RESNET else name
     config = timm.models.PretrainedCfg() if ":" in name else _timm_config(architecture)
     if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
@@ -96,7 +97,7 @@ def _checked_own_model(spec: ModelSpec) -> nn.Module:
     model = own_model.create(spec.architecture, spec.arguments)
     images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
     action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
-    with own_model.failing_clearly(action, "It must take RGB images of data.image-size."):
+    with failing_clearly(action, "It must take RGB images of data.image-size."):
         in_use = model.eval()(images)
         learns = features(model, images).requires_grad
         # On a second model, since this moves BatchNorm's statistics.
@@ -117,10 +118,7 @@ def _checked_own_model(spec: ModelSpec) -> nn.Module:
 
 def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
     """A list holds the arrays sorted by name, as a NumPyClient gets them."""
-    if spec.is_own:
-        model = own_model.create(spec.architecture, spec.arguments)
-    else:
-        model = timm.create_model(spec.architecture, **spec.arguments)
+    model = _create(spec)
     if isinstance(weights, list):
         weights = dict(zip(sorted(model.state_dict()), weights, strict=True))
     try:
@@ -131,6 +129,27 @@ def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Mo
             f"earlier code. {' '.join(str(error).split())[:500]}"
         ) from None
     return model
+
+
+def _create(spec: ModelSpec) -> nn.Module:
+    if spec.is_own:
+        return own_model.create(spec.architecture, spec.arguments)
+    return timm.create_model(spec.architecture, **spec.arguments)
+
+
+def trainable_names(spec: ModelSpec) -> list[str]:
+    return sorted(n for n, p in _create(spec).named_parameters(remove_duplicate=False) if p.requires_grad)
+
+
+@torch.no_grad()
+def kernel_names(spec: ModelSpec) -> list[str]:
+    """The weights of the convolutional and linear layers, in the order in which they first run."""
+    model, names = _create(spec).eval(), dict[str, None]()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_pre_hook(lambda *_, name=name: names.setdefault(f"{name}.weight"))
+    model(torch.zeros(2, 3, spec.image_size, spec.image_size))
+    return list(names)
 
 
 def get_weights(model: nn.Module) -> Weights:

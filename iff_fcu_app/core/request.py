@@ -21,6 +21,7 @@ def now() -> datetime:
 class RequestRecord(BaseModel, frozen=True):
     site: str
     method: str
+    code: str | None = None  # the SHA-256 of the method's file, if that is the user's
     reference: str  # the operator's
     received: datetime  # the site's first attempt
     served: datetime | None = None  # when its model became the current one

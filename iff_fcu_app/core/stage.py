@@ -24,6 +24,7 @@ from iff_fcu_app.core.weights import Weights
 class Progress(BaseModel, frozen=True):
     rounds: int = 0
     seconds: float = 0
+    bytes_sent: int | None = None  # both ways; older stages did not count them
     details: dict[str, float] = {}  # what the method measured before its rounds
 
 
@@ -35,7 +36,7 @@ class Stage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._checkpoint = folder / "checkpoint.safetensors"
-        self._history = folder / "rounds.jsonl"
+        self._log = folder / "rounds.jsonl"
         self._model = folder / "model.safetensors"
         self._result = folder / "result.json"
 
@@ -49,6 +50,10 @@ class Stage:
     def model(self) -> Weights:
         return read_weights(self._model)
 
+    def array_names(self) -> list[str]:
+        with reading(self._model), safe_open(self._model, "numpy") as file:
+            return list(file.keys())
+
     def digest(self) -> str:
         with reading(self._model):
             return file_digest(self._model)
@@ -57,10 +62,10 @@ class Stage:
     def has_model(self) -> bool:
         return self._model.exists()
 
-    def history(self) -> list[dict[str, float]]:
+    def log(self) -> list[dict[str, float]]:
         """One record per round. A line that an interruption has cut is left out."""
-        with reading(self._history):
-            lines = self._history.read_text().split("\n")[:-1] if self._history.exists() else []
+        with reading(self._log):
+            lines = self._log.read_text().split("\n")[:-1] if self._log.exists() else []
             return [json.loads(line) for line in lines]
 
     def progress(self) -> Progress | None:
@@ -76,17 +81,17 @@ class Stage:
         return self.result() if self.finished else None
 
     def resume(self) -> tuple[Weights, Progress] | None:
-        """The last checkpoint. History that was written after it is dropped."""
+        """The last checkpoint. Rounds that were logged after it are dropped."""
         if (progress := self.progress()) is None:
             return None
-        if self._history.exists():
-            lines = self._history.read_bytes().splitlines(keepends=True)
-            write_bytes(self._history, b"".join(lines[: progress.rounds]))
+        if self._log.exists():
+            lines = self._log.read_bytes().splitlines(keepends=True)
+            write_bytes(self._log, b"".join(lines[: progress.rounds]))
         return read_weights(self._checkpoint), progress
 
     def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
         if metrics is not None:
-            with self._history.open("a") as file:
+            with self._log.open("a") as file:
                 file.write(
                     json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
                 )

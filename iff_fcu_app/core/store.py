@@ -24,6 +24,7 @@ from iff_fcu_app.core.files import (
     write_record,
     write_weights,
 )
+from iff_fcu_app.core.history import History
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.retrains import Retrains
@@ -33,6 +34,8 @@ from iff_fcu_app.errors import InputError
 from iff_fcu_app.roster import SiteRecord
 
 FORMAT = 1
+# Inside the stage that they derive from, so that they are purged with it.
+HISTORY, TRIALS, ORIGINS = "history", "trials", "origins"
 SETTINGS_HEADER = (
     "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
 )
@@ -52,8 +55,10 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.origin = Stage(path / "origin")
+        self.history = History(self.origin.folder / HISTORY)
         self.logs = path / "logs"
         self.report = path / "report.html"
+        self.tables = path / "tables"
         self.retrains_folder = path / "retrains"
         self._manifest = path / "manifest.json"
         self._initial = path / "initial.safetensors"
@@ -113,7 +118,7 @@ class RunFolder:
 
     def mismatch(self) -> str | None:
         """Says so if the current model is not the one that the latest record is about."""
-        latest = next(reversed(self.served()), None)
+        latest = self.latest()
         if not latest or (self._model.exists() and file_digest(self._model) == latest.record.model_after):
             return None
         return (
@@ -123,8 +128,8 @@ class RunFolder:
 
     def restore_current(self) -> None:
         """A job that died between publishing a model and recording that has left the two at odds."""
-        served = self.served()
-        self.publish((served[-1].stage if served else self.origin).model())
+        latest = self.latest()
+        self.publish((latest.stage if latest else self.origin).model())
 
     def requests(self) -> list[Request]:
         """Every attempt, in the order of arrival. Only the last can be open."""
@@ -137,6 +142,10 @@ class RunFolder:
         """The attempt that stands for each removed site, in the order of removal."""
         return list({request.site: request for request in self.requests() if request.record.served}.values())
 
+    def latest(self) -> Request | None:
+        """The request whose model is the current one."""
+        return next(reversed(self.served()), None)
+
     def before(self, site: str) -> Stage:
         """The model that a request for `site` starts from."""
         earlier = list(takewhile(lambda request: request.site != site, self.served()))
@@ -146,7 +155,9 @@ class RunFolder:
         """The last attempt if it is unserved and has these settings and this data, or else a new one."""
         requests = self.requests()
         if requests and not (last := requests[-1]).record.served:
-            mine, its = ((r.settings.of_request(), r.remaining, r.changed) for r in (record, last.record))
+            mine, its = (
+                (r.settings.of_request(), r.code, r.remaining, r.changed) for r in (record, last.record)
+            )
             if mine == its:
                 return last.amended(reference=record.reference, settings=record.settings)
             if last.open:

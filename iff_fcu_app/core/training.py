@@ -1,10 +1,9 @@
 """Ordinary local training, and inference."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from iff_fcu_app.config import TrainSettings
 from iff_fcu_app.core.device import Device
@@ -20,15 +19,13 @@ def train(
     model: nn.Module,
     batches: Iterable[tuple[Tensor, Tensor]],
     optimiser: torch.optim.Optimizer,
-    device: Device,
+    loss_of: Callable[[nn.Module, Tensor, Tensor], Tensor],
 ) -> float:
     """Take one step on each batch, and return the mean loss."""
     model.train()
     losses = []
     for images, labels in batches:
-        with device.autocast():
-            logits = model(images)
-        loss = functional.cross_entropy(logits.float(), labels.to(device.target, non_blocking=True))
+        loss = loss_of(model, images, labels.to(images.device, non_blocking=True))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from iff_fcu_app.errors import DivergedError, JobError
+
 Weights = dict[str, NDArray[Any]]
+Vector = NDArray[np.float64]
 
 
 def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Weights:
@@ -23,18 +26,43 @@ def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Wei
     return average
 
 
-def find_fault(weights: Weights, like: Weights) -> str | None:
-    """Why `weights` cannot stand in for `like`, if there is a reason."""
+def check_weights(weights: Weights, like: Weights, source: str) -> None:
+    """Raises if `weights` cannot stand in for `like`."""
     if differing := weights.keys() ^ like.keys():
-        return f"missing or extra arrays, such as {min(differing)}"
+        raise JobError(f"{source} returned missing or extra arrays, such as {min(differing)}.")
     for name, array in weights.items():
         if (array.shape, array.dtype) != (like[name].shape, like[name].dtype):
-            return f"{name} as {array.dtype}{array.shape} instead of {like[name].dtype}{like[name].shape}"
+            raise JobError(
+                f"{source} returned {name} as {array.dtype}{array.shape} "
+                f"instead of {like[name].dtype}{like[name].shape}."
+            )
         if diverged(array, like[name]):
-            return f"NaN or infinite values in {name}, so its learning rate is probably too high"
-    return None
+            raise DivergedError(
+                f"{source} returned NaN or infinite values in {name}, "
+                "so its learning rate is probably too high."
+            )
 
 
 def diverged(array: NDArray[Any], like: NDArray[Any]) -> bool:
     """A constant may be infinite, as in an attention mask."""
     return not (np.isfinite(array) | (array == like)).all()
+
+
+def flatten(weights: Weights, names: Sequence[str]) -> Vector:
+    return np.concatenate([weights[name].ravel() for name in names], dtype=np.float64)
+
+
+def unflatten(vector: Vector, names: Sequence[str], like: Weights) -> Weights:
+    """`like`, with the arrays of `names` taken from `vector`."""
+    parts = np.split(vector, np.cumsum([like[name].size for name in names])[:-1])
+    with np.errstate(over="ignore"):  # check_weights tells of it
+        return like | {
+            name: part.reshape(like[name].shape).astype(like[name].dtype)
+            for name, part in zip(names, parts, strict=True)
+        }
+
+
+def with_norm(vector: Vector, norm: float | np.floating[Any]) -> Vector:
+    """A zero vector has no direction, and stays zero."""
+    own = np.linalg.norm(vector)
+    return vector * (norm / own) if own else vector

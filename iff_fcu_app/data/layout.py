@@ -7,7 +7,7 @@ import numpy as np
 
 from iff_fcu_app.config import DataSettings, SiteSettings
 from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Progress
-from iff_fcu_app.data.partition import partition
+from iff_fcu_app.data.partition import PUBLIC, partition
 from iff_fcu_app.errors import InputError, abridged
 from iff_fcu_app.roster import Roster
 
@@ -30,6 +30,7 @@ class Layout:
             sites=dataset.sites and dataset.sites.reordered(self.names),
         )
         site_of, self.split_of = partition(self.dataset, data, sites)
+        self.public = np.flatnonzero(site_of == PUBLIC)
         # Split by split, so that each split is one slice of the site's cache.
         order = np.lexsort((self.split_of, site_of))
         edges = np.searchsorted(site_of[order], np.arange(len(self.names) + 1))
@@ -48,6 +49,8 @@ class Layout:
                 "No grouping by patient or lesion is known, so the split is by image. "
                 "One patient can then be at two sites, or in training and test."
             )
+        if len(self.public) and self.data.format != "digits":
+            notes.append(f"Set aside as public, by sites.public-share: {len(self.public):,} of the images.")
         if self.data.per_class and self.data.format != "rsna-ich":
             notes.append("data.per-class is ignored: only the rsna-ich format has a balanced subset.")
         if dataset.sites and (new := dataset.sites.names[len(self.names) :]):

@@ -14,13 +14,13 @@ from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers
 from iff_fcu_app.errors import InputError, abridged
 
 MAX_DRAWS = 100
-LEFT_OUT = -1
+LEFT_OUT, PUBLIC = -1, -2
 
 Floats = NDArray[np.float64]
 
 
 def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tuple[Integers, Integers]:
-    """Return each image's site, or LEFT_OUT, and its position in SPLITS. A group is never divided."""
+    """Return each image's site, LEFT_OUT or PUBLIC, and its position in SPLITS. A group is never divided."""
     by_group = data.keep_groups and dataset.groups is not None
     groups = np.asarray(dataset.groups) if by_group else np.arange(len(dataset.labels.codes))
     if dataset.sites:  # each may number its patients from 1
@@ -34,6 +34,12 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
 
     site_of, split_of = np.full((2, len(sizes)), LEFT_OUT)
     if dataset.sites is None:
+        # Only here: a named site's images are its own, and never public.
+        trainable = order[given[order] == 0]
+        site_of[trainable[np.cumsum(sizes[trainable]) <= sites.public_share * sizes[trainable].sum()]] = (
+            PUBLIC
+        )
+        order = order[site_of[order] != PUBLIC]
         site_of[order], split_of[order] = _draw(
             labels[order], sizes[order], given[order], shares, sites, random
         )

@@ -14,6 +14,7 @@ from iff_fcu_app.data.copies import Copies, find_copies
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
 from iff_fcu_app.data.holdings import sign
 from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.public import decode_public
 from iff_fcu_app.data.sites import PreparedSites, site_digest
 from iff_fcu_app.errors import InputError, abridged, printable
 from iff_fcu_app.roster import Roster, SiteRecord
@@ -90,6 +91,10 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
             records[name] = _record(layout, kept[name], cached[name], rows[list(faults)])
             sign(entry, records[name].digest)
         unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
+
+    public = [dataset.sources[row] for row in layout.public.tolist()]
+    faults = decode_public(public, data, advance)[1]
+    unreadable |= {int(layout.public[position]): fault for position, fault in faults.items()}
 
     copies = find_copies(kept, {name: each["picture"] for name, each in cached.items()}, layout.split_of)
     sites = PreparedSites(

@@ -38,7 +38,8 @@ class UnreadableImage(BaseModel, frozen=True):
 
 
 class Inspection(BaseModel, frozen=True):
-    images: int  # the readable ones
+    images: int  # the readable ones at the sites
+    public: int  # and those that are set aside
     classes: list[str]
     sites: list[SiteContents]
     copies_across_sites: list[list[ImagePlace]]  # each inner list shows one picture
@@ -53,6 +54,7 @@ class Inspection(BaseModel, frozen=True):
 
 def inspection_page(found: Inspection) -> RenderableType:
     heading = f"{found.images:,} images in {len(found.classes):,} classes, at {len(found.sites):,} sites."
+    heading += f" {found.public:,} more are public." * bool(found.public)
     splits = {
         title: [getattr(site, title.lower()) for site in found.sites]
         for title in ("Train", "Validation", "Test", "Groups")

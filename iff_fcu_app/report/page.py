@@ -1,20 +1,22 @@
 """The report: one HTML file, from the run folder alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from iff_fcu_app import __version__
 from iff_fcu_app.audit import wording
 from iff_fcu_app.core.evidence import Effect
-from iff_fcu_app.core.files import write_bytes
-from iff_fcu_app.core.metrics import pooled, scores
+from iff_fcu_app.core.files import read_record, write_bytes
+from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.request import Request
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import printable
 from iff_fcu_app.report import tables
+from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.grids import Grids
+from iff_fcu_app.report.sheets import Sheet
 from iff_fcu_app.report.summary import Summary, references, summarise
 from iff_fcu_app.report.template import TEMPLATE
 
@@ -24,7 +26,7 @@ MOST_BARS = 25
 def write_report(run: RunFolder, path: Path) -> None:
     import jinja2
 
-    manifest, summary, request = run.manifest(), summarise(run), next(reversed(run.served()), None)
+    manifest, summary, request = run.manifest(), summarise(run), run.latest()
     audit, grids = summary.audit, Grids(manifest.classes, manifest.sites, summary.forgotten)
     min_count = audit.min_count if audit else manifest.settings.audit.min_count
     before = "Origin" if len(run.served()) < 2 else "Before"
@@ -38,7 +40,8 @@ def write_report(run: RunFolder, path: Path) -> None:
         before=before,
         min_count=min_count,
         # The closing table is pooled, but a small federation's pools are small too.
-        scores=_large_enough(summary, min_count),
+        scores=_large_enough(summary, [summary.forgotten], min_count),
+        comparisons=list(_comparisons(run, summary, min_count)),
         counts=grids.counts(min_count),
         changes=grids.changes(audit.effects) if audit else [],
         cut=grids.cut,
@@ -49,10 +52,31 @@ def write_report(run: RunFolder, path: Path) -> None:
     write_bytes(path, page.encode())
 
 
-def _large_enough(summary: Summary, min_count: int) -> bool:
-    present = [site for site in summary.sites if not site.removed]
-    sizes = [sum(site.test for site in present), sum(site.train for site in present)]
-    return min(sizes + [site.train for site in summary.sites if site.name == summary.forgotten]) >= min_count
+def _large_enough(summary: Summary, leaving: Sequence[str | None], min_count: int) -> bool:
+    sizes = [site.train for site in summary.sites if site.name in leaving]
+    for name in leaving:
+        present = [site for site in summary.sites if not site.removed and site.name != name]
+        sizes += [sum(site.test for site in present), sum(site.train for site in present)]
+    return min(sizes) >= min_count
+
+
+def _comparisons(run: RunFolder, summary: Summary, min_count: int) -> Iterator[dict[str, Any]]:
+    from iff_fcu_app.report import comparison_plots, plots
+
+    for file in sorted(run.tables.glob("*.json")):
+        if not (file.stem == "compare" or file.stem.startswith("sweep-")):  # the user's own
+            continue
+        comparison = read_record(file, Comparison)
+        shown = _large_enough(summary, comparison.sites, min_count)
+        draw = comparison_plots.ablations if comparison.varied else comparison_plots.trade_offs
+        with plots.style():
+            plot = draw(comparison) if shown else None
+        yield {
+            "name": comparison.name,
+            "varied": comparison.varied,
+            "sheet": shown and Sheet.of(comparison),
+            "plot": plot,
+        }
 
 
 def _plots(
@@ -89,9 +113,9 @@ def _plots(
 
 def _history(stage: Stage, leaving: str | None = None) -> list[dict[str, float]]:
     """With the finished model's validation score, as one more round would have logged it."""
-    if (history := stage.history()) and stage.finished:
+    if (history := stage.log()) and stage.finished:
         evaluation = stage.result().evaluation
-        last = scores(pooled(evaluation[site]["validation"] for site in evaluation if site != leaving))
+        last = scores(over_sites(evaluation, evaluation.keys() - {leaving}, "validation"))
         history.append({"round": len(history) + 1} | {f"validation_{k}_before": v for k, v in last.items()})
     return history
 

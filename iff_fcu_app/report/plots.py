@@ -46,11 +46,11 @@ def style() -> Iterator[None]:
         yield
 
 
-def _figure(height: float) -> Figure:
+def new_figure(height: float) -> Figure:
     return Figure((WIDTH, height), layout=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
 
 
-def _url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
@@ -60,7 +60,7 @@ def checks(shown: Sequence[Check], before: str) -> str:
     """A panel for each check, with a row for each state of the models."""
     names = list(dict.fromkeys(check.name for check in shown))
     states, rows = list(dict.fromkeys(check.state for check in shown)), math.ceil(len(names) / 3)
-    figure = _figure(0.45 + rows * (0.65 + 0.4 * len(states)))
+    figure = new_figure(0.45 + rows * (0.65 + 0.4 * len(states)))
     for position, name in enumerate(names):
         axes, own = figure.add_subplot(rows, 3, position + 1), [c for c in shown if c.name == name]
         values = [
@@ -86,7 +86,7 @@ def checks(shown: Sequence[Check], before: str) -> str:
         Patch(color=MARGIN, label="Within the margin"),
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=5)
-    return _url(figure)
+    return data_url(figure)
 
 
 def _check_row(axes: Axes, check: Check, row: int) -> None:
@@ -103,7 +103,7 @@ def _check_row(axes: Axes, check: Check, row: int) -> None:
 
 
 def curves(training: History, retrains: Sequence[History], recovery: History, validation: bool) -> str:
-    figure = _figure(2.6)
+    figure = new_figure(2.6)
     runs = [(training, "Training", BEFORE, 0), *((each, "Retrains", "#999999", 0) for each in retrains)]
     runs.append((recovery, "Recovery", CANDIDATE, sum("loss" in each for each in training)))
     # A round scores the model that it starts from.
@@ -121,11 +121,11 @@ def curves(training: History, retrains: Sequence[History], recovery: History, va
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     lines = {str(line.get_label()): line for line in figure.axes[0].lines}
     figure.axes[0].legend(lines.values(), lines.keys())
-    return _url(figure)
+    return data_url(figure)
 
 
 def effects(panels: Mapping[str, Mapping[str, Effect]]) -> str:
-    figure = _figure(0.9 + 0.24 * max(map(len, panels.values())))
+    figure = new_figure(0.9 + 0.24 * max(map(len, panels.values())))
     most = max(abs(each.after - each.before) for panel in panels.values() for each in panel.values())
     for position, (title, panel) in enumerate(panels.items(), 1):
         axes, changes = (
@@ -140,11 +140,11 @@ def effects(panels: Mapping[str, Mapping[str, Effect]]) -> str:
         axes.axvline(0, color=RETRAIN, linewidth=0.8)
         axes.set(title=title, xlabel="Change in accuracy, points", xlim=(-1.4 * most - 1, 1.4 * most + 1))
         axes.invert_yaxis()
-    return _url(figure)
+    return data_url(figure)
 
 
 def cost(seconds: Mapping[str, float], before: str) -> str:
-    figure = _figure(0.6 + 0.3 * len(seconds))
+    figure = new_figure(0.6 + 0.3 * len(seconds))
     colours = [
         BEFORE if name == before else RETRAIN if name == "Retraining" else CANDIDATE for name in seconds
     ]
@@ -154,7 +154,7 @@ def cost(seconds: Mapping[str, float], before: str) -> str:
     )
     axes.set(xlabel="Seconds", xlim=(0, 1.12 * max(seconds.values()) or 1))
     axes.invert_yaxis()
-    return _url(figure)
+    return data_url(figure)
 
 
 def _short(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from iff_fcu_app.core.evidence import Audit, Verdict
+from iff_fcu_app.core.files import size_of
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.request import RECORD, Request
 from iff_fcu_app.core.stage import Result, Stage
@@ -18,7 +19,7 @@ Role = Literal["origin", "reference", "candidate"]
 RequestState = Literal["open", "withheld", "served", "replaced"]
 
 
-class Row(BaseModel, frozen=True):
+class Scores(BaseModel, frozen=True):
     """One model's scores, in percent. None where there is nothing to measure."""
 
     model: str
@@ -30,6 +31,9 @@ class Row(BaseModel, frozen=True):
     error_retain: float | None = None
     error_forget: float | None = None
     deviation: float | None = None  # error_forget minus the reference's
+
+
+class Row(Scores, frozen=True):
     seconds: float
     verdict: Verdict | None = None  # of the candidate, once it is audited
 
@@ -82,6 +86,7 @@ class Summary(BaseModel, frozen=True):
     rows: list[Row]
     audit: Audit | None
     warning: str | None  # if model.safetensors is not the model on record
+    history_bytes: int  # of what training has kept of the sites' updates
     leftovers: list[Leftover] = []  # api adds them: the server knows nothing of the sites' caches
     report: Path | None
 
@@ -110,6 +115,7 @@ def summarise(run: RunFolder, site: str | None = None) -> Summary:
         rows=_rows(run, shown) if run.origin.finished or requests else [],
         audit=shown.record.audit if shown else None,
         warning=run.mismatch(),
+        history_bytes=size_of(run.history.folder),
         report=run.report if run.report.exists() else None,
     )
 

@@ -110,6 +110,8 @@ def purge_warning(summary: Summary) -> str:
 def status_page(summary: Summary) -> RenderableType:
     imported = summary.training.finished and not summary.training.rounds
     lines = [f"Training: {'done elsewhere' if imported else _state(summary.training, summary.busy)}"]
+    if summary.history_bytes:
+        lines.append(f"History of the sites' updates: {decimal(summary.history_bytes)}")
     for request in summary.requests:
         state = _state(request, summary.busy) if request.state == "open" else request.state
         state += f", {request.verdict}" * bool(request.verdict) + ", purged" * request.purged

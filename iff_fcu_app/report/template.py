@@ -62,10 +62,12 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 .grid { table-layout: fixed; }
 .grid th, .grid td { padding-inline: .3rem; }
 .grid th:first-child { width: 8rem; }
+.sheet { font-size: .8rem; }
+.sheet th, .sheet td { padding-inline: .3rem; }
 .note { color: #555; font-size: .87rem; }
 .forgotten { --colour: #0b6b43; --tint: #eaf6f0; }
-.residue, .damaged { --colour: #a82a12; --tint: #fcefeb; }
 .inconclusive { --colour: #735600; --tint: #fcf7e6; }
+.residue, .damaged, .diverged { --colour: #a82a12; --tint: #fcefeb; }
 .word { color: var(--colour); font-weight: 600; }
 #verdict { border-left: 6px solid var(--colour); background: var(--tint);
   padding: .8rem 1.1rem; margin: 1rem 0; }
@@ -134,6 +136,27 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 {{ plot("effects", "The change in accuracy at each site and in each class.") }}
 {{ grid(changes) }}
 {% endif %}
+
+{% for each in comparisons %}
+<h2>{{ "Sweep over " ~ each.varied | join(", ") if each.varied else "Methods side by side" }}</h2>
+{% if each.sheet %}
+<p class="note">These models were trials, and none of them became the current model.
+{% if each.plot %}A dashed line marks the retrains' mean.{% endif %}</p>
+{% if each.plot %}
+<img id="{{ each.name }}" src="{{ each.plot }}" alt="Forgetting, utility and cost. The table has the values.">
+{% endif %}
+<table class="sheet">
+<thead><tr>{% for title in each.sheet.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for cells in each.sheet.rows %}
+<tr><th>{{ cells[0] }}</th>{% for cell in cells[1:-1] %}<td>{{ cell }}</td>{% endfor %}
+<td class="word {{ cells[-1].replace(',', '') }}">{{ cells[-1] }}</td></tr>
+{% endfor %}
+</table>
+<ul class="note">{% for note in each.sheet.notes %}<li>{{ note }}</li>{% endfor %}</ul>
+{% else %}
+<p class="note">The scores are hidden, since some rest on under {{ min_count }} images.</p>
+{% endif %}
+{% endfor %}
 
 {% if summary.rows %}
 <h2>Scores and cost</h2>

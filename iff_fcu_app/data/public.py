@@ -1,0 +1,57 @@
+"""The unlabelled images that belong to no site, and that the server may therefore read."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from iff_fcu_app.config import MAX_IMAGES, DataSettings, Settings
+from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
+from iff_fcu_app.data.dataset import Source
+from iff_fcu_app.data.files import FORMATS, walk
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.errors import InputError, abridged
+
+
+def public_images(settings: Settings) -> NDArray[np.uint8]:
+    """Those in unlearn.public-path, or else the split that a simulation has set aside."""
+    sources: Sequence[Source]
+    if folder := settings.unlearn.public_path:
+        if not (sources := walk(Path(folder))[0]) or len(sources) > MAX_IMAGES:
+            raise InputError(
+                f"unlearn.public-path: {folder} holds {len(sources):,} {FORMATS} files. "
+                f"Name a folder that has from 1 to {MAX_IMAGES:,}."
+            )
+    else:
+        layout = Layout(settings.data, settings.sites, None, lambda *_: None)
+        sources = [layout.dataset.sources[row] for row in layout.public.tolist()]
+    images, faults = decode_public(sources, settings.data, lambda count: None)
+    # Those of the split have been reported with the sites' own.
+    if folder and faults and not settings.data.skip_unreadable:
+        listing = abridged([f"{sources[n]}: {fault}" for n, fault in faults.items()], 50, "\n  ")
+        raise InputError(f"Cannot read these public images. Restore or remove them:\n  {listing}")
+    if not len(images):
+        raise InputError(
+            "There is no public image. Name a folder of some with --set unlearn.public-path=FOLDER or, "
+            "for a new run, raise sites.public-share."
+        )
+    return images
+
+
+def decode_public(
+    sources: Sequence[Source], data: DataSettings, advance: Callable[[int], None]
+) -> tuple[NDArray[np.uint8], dict[int, str]]:
+    """The readable images, through the cache, and the others' faults by position."""
+    none = np.empty((0, data.image_size, data.image_size, 3), np.uint8)
+    if not sources:
+        return none, {}
+    digest = hashlib.sha256(
+        ascii([DECODER_VERSION, data.image_size, data.dicom, *map(str, sources)]).encode()
+    )
+    entry, keys = Entry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
+    check_room(len(entry.missing(keys)) * entry.image_bytes)
+    with entry.held():
+        faults = entry.fill(sources, keys, data.dicom, advance)
+        return entry.images(len(sources) - len(faults)) if len(faults) < len(sources) else none, faults

@@ -1,0 +1,178 @@
+"""What `compare` and `sweep` have to try: each method and setting, for each seed and leaving site."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from pydantic import BaseModel
+
+from iff_fcu_app import __version__
+from iff_fcu_app.config import METHODS, Settings, options_key, short_name
+from iff_fcu_app.config_io import overridden
+from iff_fcu_app.core import catalogue
+from iff_fcu_app.core.evidence import Audit
+from iff_fcu_app.core.files import read_record, write_record
+from iff_fcu_app.core.stage import Stage
+from iff_fcu_app.core.store import ORIGINS, TRIALS, RunFolder
+from iff_fcu_app.errors import InputError, abridged, unknown
+from iff_fcu_app.needs import unmet_need
+
+MAX_TRIALS = 2000
+PAPERS_ABLATIONS = ("unlearn.alpha=0.2,0.5,0.7,2", "unlearn.p-mixup=0.25,0.5,0.75,1")
+OWN_FLAGS = {"seed": "--seed", "unlearn.site": "--site", "unlearn.method": "--method"}
+
+
+class TrialRecord(BaseModel, frozen=True):
+    settings: Settings
+    diverged: str | None = None
+    collapse: str | None = None
+    audit: Audit | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One row of the table."""
+
+    settings: Settings
+    varied: dict[str, Any]
+    code: str | None
+    own_training: bool  # it cannot start from the run's Origin
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: Variant
+    settings: Settings  # with its seed and its site
+    remaining: dict[str, str]  # with the digests of their data
+    source: RunFolder  # the run itself, or one inside it that has another seed or training
+    before: Stage
+    stage: Stage
+    skipped: str | None
+
+    @property
+    def site(self) -> str:
+        return self.settings.unlearn.site
+
+    @property
+    def method(self) -> str:
+        return short_name(self.settings.unlearn.method)
+
+    def record(self) -> TrialRecord | None:
+        file = self.stage.folder / "trial.json"
+        return read_record(file, TrialRecord) if file.exists() else None
+
+    def write(self, record: TrialRecord) -> None:
+        write_record(self.stage.folder / "trial.json", record)
+
+    def pending(self) -> bool:
+        if self.skipped or not (record := self.record()):
+            return not self.skipped
+        return not record.diverged and record.settings.audit != self.settings.audit
+
+
+def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
+    chosen, manifest, served = settings.compare, run.manifest(), run.served()
+    sites, seeds = list(dict.fromkeys(chosen.sites)), list(dict.fromkeys(chosen.seeds or [settings.seed]))
+    if not sites:
+        raise InputError(
+            f"Name the site that leaves with --site. Choose from: {abridged(list(manifest.sites), 30)}."
+        )
+    digests = {name: record.digest for name, record in manifest.sites.items()}
+    for request in served:
+        digests = {s: digest for s, digest in digests.items() if s != request.site} | request.record.remaining
+    variants = list(_variants(settings, sweep, len(sites) * len(seeds)))
+
+    trials = []
+    for site in sites:
+        _check_site(run, site, list(manifest.sites), len(digests.keys() - {site}))
+        start, remaining = run.before(site), {s: digest for s, digest in digests.items() if s != site}
+        for variant in variants:
+            own = variant.settings.changed("unlearn", site=site)
+            skipped = unmet_need(own, run, first=start is run.origin)
+            for seed in seeds:
+                each, source, before = own.model_copy(update={"seed": seed}), run, start
+                if each.of_training() != settings.of_training():
+                    source = RunFolder(start.folder / ORIGINS / f"seed-{seed}-{_key(each.of_training())}")
+                    before = source.origin
+                key = _key(each.of_request(), variant.code, remaining, __version__)
+                stage = Stage(before.folder / TRIALS / f"{options_key(each.unlearn.method)}-{key}")
+                trials.append(Trial(variant, each, remaining, source, before, stage, skipped))
+    if sweep and all(trial.skipped for trial in trials):
+        raise InputError(str(trials[0].skipped))
+    return trials
+
+
+def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) -> None:
+    if site not in names:
+        raise InputError(unknown("site", site, names))
+    served = run.served()
+    if (done := next((r for r in served if r.site == site), None)) and (
+        done.record.purged or done is not served[-1]
+    ):
+        since = "The run has been purged" if done.record.purged else "Another site has been removed"
+        raise InputError(
+            f"{site} has already been removed. {since} since, so its removal cannot be tried again. "
+            "Name another site, or start another run."
+        )
+    if not others:
+        raise InputError(f"{site} is the last site, so nothing would remain. Start another run.")
+
+
+def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant]:
+    chosen = settings.compare
+    methods = list(dict.fromkeys(chosen.methods or ([settings.unlearn.method] if sweep else METHODS)))
+    # The paper varies one setting at a time. The user's own lists make a grid.
+    grids = [()] if not sweep else [chosen.vary] if chosen.vary else [(each,) for each in PAPERS_ABLATIONS]
+    axes = [_axes(grid) for grid in grids]
+    if (count := repeats * len(methods) * sum(prod(map(len, each.values())) for each in axes)) > MAX_TRIALS:
+        raise InputError(
+            f"That makes {count:,} models, over the limit of {MAX_TRIALS:,}. Try fewer at a time."
+        )
+
+    seen, idle = set(), {key for each in axes for key in each}
+    for method, grid in product(methods, axes):
+        code, needs = catalogue.code_digest(method), catalogue.find("method", method).needs
+        for values in product(*grid.values()):
+            changes = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
+            own = overridden(settings.changed("unlearn", method=method).table(), changes)
+            own = catalogue.with_options(own, "method", method)
+            if own_training := "ffmu-training" in needs and own.train.strategy != "ffmu":
+                own = own.changed("train", strategy="ffmu", history=False).changed(
+                    "model", checkpoint="", downgraded=""
+                )
+            varied = {key: value for key in grid if (value := own.of_request().get(key)) is not None}
+            idle -= varied.keys()
+            if (identity := _key(method, varied)) not in seen:
+                seen.add(identity)
+                yield Variant(own, varied, code, own_training)
+    if idle:
+        names = abridged([short_name(method) for method in methods])
+        raise InputError(
+            f"{min(idle)} changes nothing in {names}. Name other settings with --vary, or another --method."
+        )
+
+
+def _axes(lists: Sequence[str]) -> dict[str, list[str]]:
+    axes: dict[str, list[str]] = {}
+    for text in lists:
+        key, _, listed = (part.strip() for part in text.partition("="))
+        if not (values := [value for each in listed.strip("[]").split(",") if (value := each.strip())]):
+            raise InputError(f"Cannot read --vary '{text}'. Write key=a,b,c, as in unlearn.alpha=0.2,0.5.")
+        if key in OWN_FLAGS:
+            raise InputError(f"To vary {key}, repeat {OWN_FLAGS[key]} instead.")
+        if not key.startswith(("unlearn.", "recover.", "options.")):
+            overridden({}, [f"{key}={values[0]}"])  # names a key that does not exist
+            raise InputError(
+                f"{key} cannot vary, since all models start from one training and share one audit. "
+                "Vary a key of unlearn, recover or options."
+            )
+        axes.setdefault(key, []).extend(values)
+    return axes
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,20 @@
+"""NoT (Khalil et al., 2025): negate the first layer's weights, and recover."""
+
+from pydantic import Field
+
+from iff_fcu_app.config import Section
+from iff_fcu_app.core.weights import Weights
+from strategies.method import Method
+
+
+class NoT(Method):
+    needs = ("recovery",)  # negation is its own inverse, so by itself it forgets nothing
+
+    class Options(Section):
+        layers: int = Field(default=1, ge=1, le=10_000)
+
+    def forget(self, weights: Weights) -> Weights:
+        from iff_fcu_app.core.models import kernel_names
+
+        kernels = [name for name in kernel_names(self.spec) if name in self.trainable]
+        return weights | {name: -weights[name] for name in kernels[: self.options.layers]}

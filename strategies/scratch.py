@@ -1,0 +1,12 @@
+"""Scratch, a control: retraining in the rounds of a recovery. A method that does no better is of no use."""
+
+from iff_fcu_app.config import Settings
+from strategies.federation import Federation
+from strategies.method import Supplies
+from strategies.retrain import Retrain
+
+
+class Scratch(Retrain):
+    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
+        super().__init__(federation, settings, supplies)
+        self.rounds = settings.recover.rounds
