@@ -86,8 +86,9 @@ class Method(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        has_own_rule = type(self).aggregate is not FedAvg.aggregate
-        return (super() if has_own_rule else self.training).aggregate_train(server_round, replies)
+        if type(self).aggregate is not FedAvg.aggregate:  # the method has a rule of its own for recovery
+            return super().aggregate_train(server_round, replies)
+        return self.training.aggregate_train(server_round, replies)
 
     def fit(
         self,

@@ -1,5 +1,6 @@
 """What holds for every method, and what each declares."""
 
+import re
 import shutil
 
 import numpy as np
@@ -138,3 +139,14 @@ def test_the_record_spells_out_the_options_and_only_they_redo_a_request(equipped
     assert not do("unlearn", equipped, *settings, *same).exchanges
     assert do("unlearn", equipped, *settings, "options.puf.rate=0.01").exchanges
     assert tiny("options.puf.rate=1e-2").options["puf"]["rate"] == 0.01
+
+
+def test_the_manual_gives_every_methods_needs_and_options():
+    page, needs, options = (ROOT / "docs/rivals.md").read_text(), {}, []
+    for names, listed in re.findall(r"^\| (`[a-z`, -]+`) \| [^|\n]+ \|([a-z`, -]+)\|$", page, re.MULTILINE):
+        needs |= dict.fromkeys(re.findall("`(.+?)`", names), tuple(re.findall("`(.+?)`", listed)))
+    classes = {name: catalogue.find("method", name) for name in METHODS}
+    assert needs == {name: kind.needs for name, kind in classes.items()}
+    for name, kind in classes.items():
+        options += [f"{name}.{field.alias}" for field in kind.Options.model_fields.values()]
+    assert re.findall(r"^\| `([a-z]+\.[a-z-]+)` \|", page, re.MULTILINE) == options
