@@ -1,8 +1,8 @@
-"""Chooses each method's strength, all with the same effort: four values of one setting, on the same seeds.
+"""Chooses each method's strength, all with the same effort: five values of one setting, on the same seeds.
 
 It looks at the validation images only, and at no retrained model. Among the values that leave the marker
-firing at most 10% of the time, the best macro-F1 wins; if there is none, the lowest marker does. Within a
-point of that, the value that is listed first is taken. The real Strategies and clients run, in one process:
+firing at most 10% of the time, the best macro-F1 wins; within a point of it, the first in the list.
+If there is no such value, the lowest marker wins. The real Strategies and clients run, in one process:
 
     OMP_NUM_THREADS=1 python -m benchmarks.tune isic2018-cpu --keep runs/tune --set data.path=FOLDER
 """
@@ -35,17 +35,17 @@ from tests.local_grid import LocalGrid
 SITE, MOST_MARKER = "site-1", 10
 # From the gentlest or the cheapest up.
 GRIDS = {
-    "iff-fcu": "unlearn.learning-rate=1e-4,3e-4,5e-4,1e-3",
-    "fcu": "unlearn.learning-rate=1e-4,3e-4,5e-4,1e-3",
-    "federaser": "options.federaser.interval=8,4,2,1",
-    "fukd": "options.fukd.epochs=1,2,5,15",
-    "upga": "options.upga.threshold=2.2,10,50,250",
-    "mode": "options.mode.momentum=0.99,0.95,0.9,0.8",
-    "ffmu": "options.ffmu.step=0.05,0.125,0.25,0.5",
-    "not": "options.not.layers=1,2,3,5",
-    "puf": "options.puf.rate=1,2,4,8",
-    "fedquit": "options.fedquit.learning-rate=1e-4,1e-3,3e-3,1e-2",
-    "fedosd": "options.fedosd.learning-rate=4e-3,0.02,0.1,0.5",
+    "iff-fcu": "unlearn.learning-rate=1e-4,3e-4,5e-4,7e-4,1e-3",
+    "fcu": "unlearn.learning-rate=1e-4,3e-4,5e-4,7e-4,1e-3",
+    "federaser": "options.federaser.interval=8,4,3,2,1",
+    "fukd": "options.fukd.epochs=1,2,3,5,15",
+    "upga": "options.upga.threshold=0.5,2.2,10,50,250",
+    "mode": "options.mode.momentum=0.99,0.95,0.93,0.9,0.8",
+    "ffmu": "options.ffmu.step=0.05,0.125,0.25,0.35,0.5",
+    "not": "options.not.layers=1,2,3,4,5",
+    "puf": "options.puf.rate=1,2,2.5,4,8",
+    "fedquit": "options.fedquit.learning-rate=1e-4,1e-3,2e-3,3e-3,1e-2",
+    "fedosd": "options.fedosd.learning-rate=4e-3,8e-3,0.02,0.1,0.5",
 }
 
 

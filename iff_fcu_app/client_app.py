@@ -3,8 +3,9 @@
 import logging
 import os
 from functools import lru_cache, partial
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message
@@ -46,7 +47,8 @@ def _call_client(message: Message, context: Context) -> Reply:
     open_site = partial(sites.open, name) if name in sites.prepared.records else None
     for own in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
         look_in(folder_of(own))
-    client = resolve_name(briefing.client)(name, sites.prepared.names, open_site, briefing, arrays)
+    module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
+    client = attrgetter(kind)(import_module(module))(name, sites.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
     names = sorted(arrays[MODEL])

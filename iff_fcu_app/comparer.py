@@ -33,6 +33,9 @@ def run_trials(federation: Federation, settings: Settings, run: RunFolder, trial
             record = TrialRecord(settings=trial.settings, diverged=str(error))
         except JobError as error:
             raise JobError(f"In {title}: {error}\nThe same command resumes from here.") from None
+        except Exception as error:
+            error.add_note(f"In {title}.")
+            raise
         trial.write(record)
 
 

@@ -23,6 +23,12 @@ METHODS = {
     "retrain": "strategies.retrain:Retrain",
 }
 STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
+# Settings of a request that these methods ignore.
+UNREAD = {
+    "fcu": ("unlearn.alpha", "unlearn.p-mixup", "unlearn.retain-source", "unlearn.pool-size"),
+    "scratch": ("recover.learning-rate",),
+    "retrain": ("recover.learning-rate", "recover.rounds"),
+}
 SMALL_RESNET = "small-resnet"
 MAX_CLASSES = MAX_SITES = 1000
 MAX_RETRAINS = 30
@@ -56,7 +62,7 @@ class Section(BaseModel):
         validate_default=True,  # so that 40 is 40.0 before it is stored too: the cache's key holds its text
         allow_inf_nan=False,
         coerce_numbers_to_str=True,  # sites and classes may be called 1 and 2
-        alias_generator=lambda name: name.replace("_", "-"),
+        alias_generator=lambda name: name.rstrip("_").replace("_", "-"),  # a method's option may be lambda_
     )
 
     @field_validator("*", mode="before")
@@ -263,6 +269,6 @@ class Settings(Section):
         # Most of `unlearn` is IFF-FCU's, but a method from elsewhere may read it too.
         read = ["unlearn."] if method in ("iff-fcu", "fcu") or method not in METHODS else ["unlearn.site"]
         read += ["recover.", f"options.{options_key(method)}.", *["unlearn.public-path"] * (method == "fukd")]
-        free = ("unlearn.accept-changed-data", "unlearn.reference", "unlearn.insist")
+        free = ("unlearn.accept-changed-data", "unlearn.reference", "unlearn.insist", *UNREAD.get(method, ()))
         chosen = {k: v for k, v in self.flat().items() if k.startswith(tuple(read)) and k not in free}
         return chosen | {"unlearn.method": short_name(method)}

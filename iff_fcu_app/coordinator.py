@@ -12,7 +12,7 @@ from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.request import RequestRecord, now
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import JobError, abridged
-from iff_fcu_app.jobs import JobName, changed_sites, plan, resolved, with_leaving_site
+from iff_fcu_app.jobs import JobName, changed_sites, edited_training, plan, resolved, with_leaving_site
 from iff_fcu_app.origin import train_origin
 from iff_fcu_app.report.page import write_report
 from iff_fcu_app.unlearning import apply_method
@@ -35,6 +35,8 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         events.note(
             f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}."
         )
+        if edit := edited_training(run, settings):
+            events.note(f"Warning: {edit}")
         if todo.train:
             train_origin(federation, settings, run)
         federation.spec, federation.markers = run.spec(), run.manifest().markers
@@ -74,7 +76,7 @@ def _serve_request(
         RequestRecord(
             site=site,
             method=short_name(options.method),
-            code=catalogue.code_digest(options.method),
+            code=catalogue.code_digest("method", options.method),
             reference=options.reference or (attempts[-1].reference if attempts else ""),
             received=attempts[0].received if attempts else now(),
             model_before=before.digest(),

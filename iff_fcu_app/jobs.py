@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import Settings, short_name
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.files import file_digest
@@ -66,8 +66,11 @@ def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Setting
     settings = catalogue.with_options(settings, "strategy", settings.train.strategy)
     if job in ("run", "unlearn"):
         settings = catalogue.with_options(settings, "method", settings.unlearn.method)
+    stored = run.manifest().settings if run and run.begun else None
     if job != "audit":
-        catalogue.check_tables(settings, run.manifest().settings.options if run and run.begun else None)
+        catalogue.check_tables(settings, stored.options if stored else None)
+    if stored and "public_share" not in stored.sites.model_fields_set:
+        return settings.changed("sites", public_share=0.0)  # the run is older than its preset's public split
     return settings
 
 
@@ -168,6 +171,14 @@ def brokers_images(settings: Settings) -> bool:
     return settings.unlearn.method == "iff-fcu" and settings.unlearn.p_mixup > 0
 
 
+def edited_training(run: RunFolder, settings: Settings) -> str | None:
+    """An experiment is refused on this. A request must be served all the same, and only warns."""
+    name = settings.train.strategy
+    if not run.begun or catalogue.code_digest("strategy", name) == run.manifest().strategy_code:
+        return None
+    return f"The file of {short_name(name)} has changed since {run.path} began, so its models would not match."
+
+
 def changed_sites(
     run: RunFolder, settings: Settings, todo: Plan, sites: Mapping[str, SiteRecord]
 ) -> tuple[str, ...]:
@@ -221,6 +232,8 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
             and file_digest(checkpoint) != run.manifest().checkpoint_digest
         ):
             raise InputError(f"{run.path} began with another version of {checkpoint}. Use another --out.")
+        if job not in ("unlearn", "audit") and (edit := edited_training(run, settings)):
+            raise InputError(f"{edit} Restore the file, or start another run.")
         if run.requests():
             run.origin.result()  # raises if it is lost: training again would bring removed sites back
     elif run.path.exists() and not run.is_empty():
@@ -232,7 +245,7 @@ def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
     served = {request.site: request for request in run.served()}
     if done := served.get(site):
         changed = changes(done.record.settings.of_request(), settings.of_request())
-        if not changed and done.record.code != catalogue.code_digest(settings.unlearn.method):
+        if not changed and done.record.code != catalogue.code_digest("method", settings.unlearn.method):
             changed = "another version of the method's file"
         if not changed and settings.unlearn.reference not in ("", done.record.reference):
             raise InputError(

@@ -47,6 +47,7 @@ def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weight
         classes=spec.classes,
         sites=federation.sites,
         checkpoint_digest=file_digest(Path(checkpoint)) if checkpoint else None,
+        strategy_code=catalogue.code_digest("strategy", settings.train.strategy),
         markers=dict(markers),
     )
     run.begin(manifest, spec, initial)

@@ -39,7 +39,8 @@ def check(
         s for s in requests_of(settings, todo) if "public-data" in find("method", s.unlearn.method).needs
     )
     for each in {each.unlearn.public_path: each for each in users}.values():
-        public_images(each)
+        records = [*sites.records.values(), *(run.manifest().sites.values() if run and run.begun else ())]
+        public_images(each, {record.digest for record in records})
     return sites
 
 

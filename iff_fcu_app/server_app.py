@@ -44,6 +44,7 @@ def main(grid: Grid, context: Context) -> None:
         raise
     except Exception as error:
         text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
+        text = "\n".join([text, *getattr(error, "__notes__", ())])
         emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
         raise
     emit(Event(kind="done"))

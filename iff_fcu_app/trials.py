@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from iff_fcu_app import __version__
 from iff_fcu_app.config import METHODS, Settings, options_key, short_name
 from iff_fcu_app.config_io import overridden
 from iff_fcu_app.core import catalogue
@@ -95,10 +94,12 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
             skipped = unmet_need(own, run, first=start is run.origin)
             for seed in seeds:
                 each, source, before = own.model_copy(update={"seed": seed}), run, start
-                if each.of_training() != settings.of_training():
+                # No training could stand in for a checkpoint, or for a model that has been unlearned.
+                trained_here = start is run.origin and not settings.model.checkpoint
+                if variant.own_training or (trained_here and seed != settings.seed):
                     source = RunFolder(start.folder / ORIGINS / f"seed-{seed}-{_key(each.of_training())}")
                     before = source.origin
-                key = _key(each.of_request(), variant.code, remaining, __version__)
+                key = _key(each.of_request(), seed, remaining, variant.code, catalogue.built_in_digest())
                 stage = Stage(before.folder / TRIALS / f"{options_key(each.unlearn.method)}-{key}")
                 trials.append(Trial(variant, each, remaining, source, before, stage, skipped))
     if sweep and all(trial.skipped for trial in trials):
@@ -125,9 +126,13 @@ def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) ->
 def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant]:
     chosen = settings.compare
     methods = list(dict.fromkeys(chosen.methods or ([settings.unlearn.method] if sweep else METHODS)))
+    if sweep and not chosen.vary and "iff-fcu" not in methods:
+        raise InputError(
+            "The paper's ablations are of iff-fcu. For another method, name a setting with --vary."
+        )
     # The paper varies one setting at a time. The user's own lists make a grid.
     grids = [()] if not sweep else [chosen.vary] if chosen.vary else [(each,) for each in PAPERS_ABLATIONS]
-    axes = [_axes(grid) for grid in grids]
+    axes = [_axes(grid, settings.train.strategy) for grid in grids]
     if (count := repeats * len(methods) * sum(prod(map(len, each.values())) for each in axes)) > MAX_TRIALS:
         raise InputError(
             f"That makes {count:,} models, over the limit of {MAX_TRIALS:,}. Try fewer at a time."
@@ -135,7 +140,7 @@ def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant
 
     seen, idle = set(), {key for each in axes for key in each}
     for method, grid in product(methods, axes):
-        code, needs = catalogue.code_digest(method), catalogue.find("method", method).needs
+        code, needs = catalogue.code_digest("method", method), catalogue.find("method", method).needs
         for values in product(*grid.values()):
             changes = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
             own = overridden(settings.changed("unlearn", method=method).table(), changes)
@@ -150,13 +155,14 @@ def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant
                 seen.add(identity)
                 yield Variant(own, varied, code, own_training)
     if idle:
+        catalogue.check_tables(own, settings.options)  # a slip in a method's name is the likelier cause
         names = abridged([short_name(method) for method in methods])
         raise InputError(
             f"{min(idle)} changes nothing in {names}. Name other settings with --vary, or another --method."
         )
 
 
-def _axes(lists: Sequence[str]) -> dict[str, list[str]]:
+def _axes(lists: Sequence[str], training: str) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
     for text in lists:
         key, _, listed = (part.strip() for part in text.partition("="))
@@ -164,11 +170,12 @@ def _axes(lists: Sequence[str]) -> dict[str, list[str]]:
             raise InputError(f"Cannot read --vary '{text}'. Write key=a,b,c, as in unlearn.alpha=0.2,0.5.")
         if key in OWN_FLAGS:
             raise InputError(f"To vary {key}, repeat {OWN_FLAGS[key]} instead.")
-        if not key.startswith(("unlearn.", "recover.", "options.")):
+        of_training = key.startswith(f"options.{options_key(training)}.")
+        if of_training or not key.startswith(("unlearn.", "recover.", "options.")):
             overridden({}, [f"{key}={values[0]}"])  # names a key that does not exist
             raise InputError(
                 f"{key} cannot vary, since all models start from one training and share one audit. "
-                "Vary a key of unlearn, recover or options."
+                "Vary a key of unlearn or recover, or a method's option."
             )
         axes.setdefault(key, []).extend(values)
     return axes

@@ -15,6 +15,7 @@ def apply_method(
     federation: Federation, settings: Settings, run: RunFolder, before: Stage, stage: Stage
 ) -> None:
     if not stage.finished:
-        supplies = Supplies(run.initial_weights(), run.history, partial(public_images, settings))
+        digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
+        supplies = Supplies(run.initial_weights(), run.history, partial(public_images, settings, digests))
         method = catalogue.find("method", settings.unlearn.method)(federation, settings, supplies)
         stage.finish(*method.run(before.model(), stage))

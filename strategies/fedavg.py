@@ -24,7 +24,16 @@ from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.stage import Progress, Result, Stage
 from iff_fcu_app.core.user_code import look_in
-from iff_fcu_app.core.weights import Vector, Weights, check_weights, flatten, unflatten, weighted_average
+from iff_fcu_app.core.weights import (
+    Vector,
+    Weights,
+    check_weights,
+    flatten,
+    in_dtypes_of,
+    unflatten,
+    weighted_average,
+)
+from iff_fcu_app.errors import JobError
 from strategies.federation import SITE_CLIENT, Federation
 
 Client = str | type  # a class, or its module:Class, which spares the server PyTorch's import
@@ -115,8 +124,7 @@ class FedAvg(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         by_site, before = self.federation.collect(replies, self.sites), to_weights(self._sent)
-        after = self.aggregate(before, self.models_of(by_site, before))
-        check_weights(after, before, f"{type(self).__name__}.aggregate")
+        after = self.result_of("aggregate", self.aggregate(before, self.models_of(by_site, before)), before)
         examples = sum(reply.examples for reply in by_site.values())
         loss = sum(float(reply.metrics["loss"]) * reply.examples for reply in by_site.values()) / examples
         validation = scores(
@@ -159,6 +167,14 @@ class FedAvg(Strategy):
         for site, reply in replies.items():
             check_weights(reply.weights, like, site)
         return {site: reply.weights for site, reply in replies.items()}
+
+    def result_of(self, hook: str, weights: object, like: Weights) -> Weights:
+        """What a subclass has returned, once it is fit to send."""
+        source = f"{type(self).__name__}.{hook}"
+        if not isinstance(weights, dict):
+            raise JobError(f"{source} returned {type(weights).__name__}. It must return the weights.")
+        check_weights(cast := in_dtypes_of(like, weights), like, source)
+        return cast
 
     def shares(self, sites: Iterable[str]) -> dict[str, float]:
         """Each one's weight in their average."""

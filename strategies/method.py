@@ -19,7 +19,7 @@ from iff_fcu_app.core.catalogue import Need, Role
 from iff_fcu_app.core.history import History
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.weights import Weights, check_weights
+from iff_fcu_app.core.weights import Weights, in_dtypes_of
 from iff_fcu_app.errors import JobError
 from strategies.fedavg import Client, FedAvg
 from strategies.federation import Federation
@@ -54,11 +54,7 @@ class Method(FedAvg):
         """Remove the leaving site's influence from the current model."""
 
     def prepare(self, weights: Weights) -> Weights:
-        forgotten, source = self.forget(weights), f"{type(self).__name__}.forget"
-        if not isinstance(forgotten, dict):
-            raise JobError(f"{source} returned {type(forgotten).__name__}. It must return the weights.")
-        check_weights(forgotten, weights, source)
-        return self.recalibrate(forgotten)
+        return self.recalibrate(self.result_of("forget", self.forget(weights), weights))
 
     def recalibrate(self, weights: Weights) -> Weights:
         """Replace BatchNorm's statistics outright. Recovery alone would only let the old ones fade."""
@@ -101,6 +97,8 @@ class Method(FedAvg):
         teacher: Weights | None = None,
     ) -> dict[str, Weights]:
         """Each site's model after training from `weights`. By default, as in the run's first round."""
+        weights, sites = in_dtypes_of(self.initial, weights), [sites] if isinstance(sites, str) else sites
+        teacher = teacher and in_dtypes_of(self.initial, teacher)
         return self.gather(self.calls(weights, sites, client, learning_rate, steps, teacher), weights)
 
     def calls(

@@ -11,6 +11,7 @@ import pytest
 
 from iff_fcu_app import api, server_app
 from iff_fcu_app.config import METHODS
+from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.report import sheets
 from iff_fcu_app.report.comparison import Comparison, MeanRow
@@ -164,6 +165,10 @@ def test_after_a_request_no_trial_uses_the_removed_site_and_purge_finds_those_th
     assert [e.kind for e in grid.exchanges if e.site == "site-1"] == ["query"]
     assert comparison.rows[-1].status == "skipped" and model_bytes(equipped) == current
 
+    # Both seeds start from the current model, which no training could stand in for.
+    assert comparison.rows[0].spread["macro_f1"] == 0 and not (equipped / "requests/0001/origins").exists()
+    assert len(set(map(model_bytes, equipped.glob("requests/0001/trials/*")))) == 2
+
     listed = {
         each.path.relative_to(equipped).as_posix()
         for each in api.status(equipped).leftovers
@@ -176,6 +181,18 @@ def test_after_a_request_no_trial_uses_the_removed_site_and_purge_finds_those_th
     assert here(api.compare, equipped, sites="site-2", **arguments)[0] == comparison
     with pytest.raises(api.InputError, match="purged"):
         api.compare(equipped, sites="site-1")
+
+
+def test_another_seed_makes_no_copy_of_an_imported_checkpoint(origin, tmp_path):
+    do("train", run := tmp_path / "run", f"model.checkpoint={origin}/model.safetensors")
+    comparison, _ = here(api.compare, run, sites="site-1", methods="finetune", seeds=[1], retrains=0)
+    assert comparison.rows[-1].status == "done" and not list(run.rglob("origins"))
+
+
+def test_a_changed_built_in_method_is_tried_again(compared, tmp_path, monkeypatch):
+    run = shutil.copytree(compared[0], tmp_path / "run")
+    monkeypatch.setattr(catalogue, "built_in_digest", lambda: "another")
+    assert trained_by(here(api.compare, run, sites="site-2", methods="scratch")[1])
 
 
 def test_a_sweep_gives_the_papers_ablations_and_shares_what_it_can(compared, tmp_path):
@@ -220,7 +237,10 @@ def test_several_lists_make_a_grid_of_what_each_method_reads(equipped):
         (["sweep", "--vary", "train.rounds=1,2"], "train.rounds cannot vary"),
         (["sweep", "--vary", "seed=1,2"], "repeat --seed"),
         (["sweep", "--vary", "options.puf.rate=1,2"], "changes nothing in iff-fcu"),
-        (["sweep", "--method", "puf"], "unlearn.alpha changes nothing in puf"),
+        (["sweep", "--method", "puf"], "ablations are of iff-fcu"),
+        (["sweep", "--method", "fcu", "--vary", "unlearn.alpha=1,2"], "unlearn.alpha changes nothing in fcu"),
+        (["sweep", "--method", "retrain", "--vary", "recover.rounds=1,2"], "changes nothing in retrain"),
+        (["sweep", "--method", "puf", "--vary", "options.puff.rate=1,2"], "Did you mean 'puf'"),
         (["sweep", "--method", "fukd", "--vary", "options.fukd.epochs=1,2"], "needs public images"),
         (["sweep", "--vary", "unlearn.steps=" + ",".join(map(str, range(1, 2002)))], "limit of 2,000"),
     ],

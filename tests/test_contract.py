@@ -123,6 +123,8 @@ def test_named_sites_give_no_public_image_so_fukd_takes_a_folder(clinic, tmp_pat
     assert sum(site.train + site.validation + site.test for site in api.status(run).sites) == 90
     with pytest.raises(InputError, match=r"public-path=FOLDER\.$"):
         do("unlearn", run, *settings)
+    with pytest.raises(InputError, match="holds 90 of the sites' own images"):
+        do("unlearn", run, *settings, f"unlearn.public-path={clinic.parent}")
     models = []
     for seed in (100, 200):
         folder = noise(tmp_path / str(seed) / "a.png", seed).parent

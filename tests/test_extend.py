@@ -62,6 +62,8 @@ def test_fedprox_trains_origin_and_every_retrain_and_recovery(origin, tmp_path):
     assert (flat[0] - flat[1]).norm() < 0.01 * (flat[0] - flat[2]).norm()
     with pytest.raises(api.InputError, match=r"options\.fedprox\.mu = 10"):
         api.unlearn(tmp_path, site="site-2", overrides=["options.fedprox.mu=1"])
+    with pytest.raises(api.InputError, match=r"options\.fedprox\.mu cannot vary"):
+        api.sweep(tmp_path, vary="options.fedprox.mu=1,2")
 
 
 def test_a_training_of_ones_own_may_aggregate_otherwise(mine, tmp_path):
@@ -71,6 +73,38 @@ def test_a_training_of_ones_own_may_aggregate_otherwise(mine, tmp_path):
     assert RunFolder(tmp_path / "run").current_model()["fc.bias"].tolist() == [
         sorted(b)[1] for b in zip(*biases, strict=True)
     ]
+
+
+def test_an_edited_training_stops_a_comparison_but_no_request(mine, tmp_path, caplog):
+    mine(HEAD + "class Mine(FedAvg): pass")
+    do("train", run := tmp_path / "run", "train.strategy=mine:Mine", "train.rounds=1")
+    mine(HEAD + "class Mine(FedAvg): pass  # or another rule")
+    with pytest.raises(api.InputError, match="mine:Mine has changed"):
+        api.compare(run, sites="site-1")
+    assert here(api.unlearn, run, site="site-1", method="finetune")[0].forgotten == "site-1"
+    assert "Warning: The file of mine:Mine has changed" in caplog.text
+
+
+def test_a_method_as_a_researcher_would_write_it(mine, trained, tmp_path):
+    (tmp_path / "2nd-try.py").write_text(f"""{HEAD}
+class Client(TrainClient):
+    def loss(self, *batch):
+        return self.options.lambda_ * super().loss(*batch)
+
+class Mirror(Method):
+    client = Client
+
+    class Options(Section):
+        lambda_: float = 1
+
+    def forget(self, weights):
+        (local,) = self.fit({{k: 1.0 * w for k, w in weights.items()}}, self.leaving).values()
+        return {{k: w - 0.5 * (local[k] - w) for k, w in weights.items()}}
+""")
+    before = RunFolder(trained).current_model()["fc.weight"]
+    grid = do("unlearn", trained, "unlearn.method=2nd-try.py:Mirror", "options.mirror.lambda=0")
+    own, recalibrating = [e for e in grid.exchanges if e.kind == "train"][:2]
+    assert own.client == "Client" and (recalibrating.arrays["model"]["fc.weight"] == before).all()
 
 
 def test_a_name_is_found_where_it_was_written(tmp_path, monkeypatch):
@@ -130,6 +164,8 @@ def test_an_edit_of_the_file_redoes_a_trial_and_a_request_and_the_file_may_move(
         ("class Mine: pass", "mine:Mine", ["extends iff_fcu_app.extend.Method"]),
         (HEAD + "class Mine(Method): pass", "mine:Mine", ["lacks forget()"]),
         (scaling(1) + "    needs = ('history')", "mine:Mine", ["with the comma"]),
+        (scaling(1) + "    needs = None", "mine:Mine", ["must be a tuple"]),
+        (scaling(1).replace("Mine", "Puf"), "mine:Puf", ["built-in 'puf'", "Rename"]),
         (scaling(1) + "    needs = ('histroy',)", "mine:Mine", ["Did you mean 'history'"]),
         (scaling(1) + "    class Options: pass", "mine:Mine", ["must extend iff_fcu_app.extend.Section"]),
         (

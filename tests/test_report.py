@@ -89,6 +89,7 @@ def test_it_fits_a_sheet_of_paper_and_a_phone(browser, run, media, width):
 def test_a_comparison_and_a_sweep_get_a_plot_and_a_table_each(browser, run, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     comparison, _ = here(api.compare, run, sites=SITE, methods=["finetune", "fukd"])
+    (run / "tables" / "sweep-notes.json").write_text("{}")  # the user's own
     here(api.sweep, run, sites=SITE, methods="finetune", vary="recover.rounds=0,1")
     page = opened(browser, comparison.report, 670)
     page.emulate_media(media="print")

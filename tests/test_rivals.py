@@ -123,7 +123,7 @@ def test_fukd_subtracts_the_sites_updates_and_distils_from_origin(training, equi
         parameters, torch.tensor(request.forgotten).split([p.numel() for p in parameters]), strict=True
     ):
         tensor.data.copy_(part.view(tensor.shape))
-    images, optimiser = public_images(tiny(*EQUIPPED)), torch.optim.Adam(parameters, 1e-3)
+    images, optimiser = public_images(tiny(*EQUIPPED), ()), torch.optim.Adam(parameters, 1e-3)
     rows = shuffled_rows(30, 16, np.random.default_rng(derive_seed(0, f"without {LEAVING}", "distil")))
     for each in islice(rows, 2):
         x = plain.normalise(equipped, images[each])

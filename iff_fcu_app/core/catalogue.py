@@ -1,15 +1,18 @@
 """From the name of a method or a training Strategy to its class and its options, ours or the user's."""
 
+import hashlib
 import inspect
 import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal, get_args
 
+from iff_fcu_app import __version__
 from iff_fcu_app.config import METHODS, STRATEGIES, Section, Settings, options_key, short_name
 from iff_fcu_app.config_io import checked_options
 from iff_fcu_app.core.files import file_digest
@@ -49,12 +52,20 @@ def check_tables(settings: Settings, stored: Collection[str] | None) -> None:
             raise InputError(f"options.{key}: {unknown('method', key, known)}")
 
 
-def code_digest(name: str) -> str | None:
+def code_digest(role: Role, name: str) -> str | None:
     """Of the user's file, so that a result does not outlive an edit."""
-    if name in METHODS:
+    if name in BUILT_IN[role]:
         return None
-    find("method", name)
+    find(role, name)
     return _digests.get(str(sys.modules[short_name(name).partition(":")[0]].__file__))
+
+
+@cache
+def built_in_digest() -> str:
+    """Of the release and its methods' code, so that no trial outlives a change of either."""
+    files = sorted(file for package in COMMON_NAMES for file in (ROOT / package).glob("*.py"))
+    texts = [__version__, *(file.read_text(encoding="utf-8") for file in files)]
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 def _users_class(role: Role, name: str) -> Any:
@@ -86,12 +97,16 @@ def _users_class(role: Role, name: str) -> Any:
 
 def _checked(kind: Any) -> Any:
     name = kind.__name__
+    if options_key(name) in METHODS | STRATEGIES:
+        raise InputError(
+            f"{name} would share its options with the built-in '{options_key(name)}'. Rename the class."
+        )
     if inspect.isabstract(kind):
         raise InputError(f"{name} lacks {', '.join(sorted(kind.__abstractmethods__))}(). Add it.")
     if not (inspect.isclass(kind.Options) and issubclass(kind.Options, Section)):
         raise InputError(f"{name}.Options must extend iff_fcu_app.extend.Section.")
-    if isinstance(needs := getattr(kind, "needs", ()), str):
-        raise InputError(f"{name}.needs must be a tuple. Write ({needs!r},), with the comma.")
+    if not isinstance(needs := getattr(kind, "needs", ()), tuple | list | set | frozenset):
+        raise InputError(f"{name}.needs must be a tuple, such as () or ('history',), with the comma.")
     for need in set(needs).difference(get_args(Need)):
         raise InputError(f"{name}.needs: {unknown('need', need, get_args(Need))}")
     return kind

@@ -48,6 +48,7 @@ class Manifest(BaseModel, frozen=True):
     classes: tuple[str, ...]
     sites: dict[str, SiteRecord]
     checkpoint_digest: str | None = None  # of model.checkpoint's file
+    strategy_code: str | None = None  # the SHA-256 of train.strategy's file, if that is the user's
     markers: dict[str, int] = {}  # the label of each site's marker; its texture is the site's secret
 
 

@@ -43,6 +43,12 @@ def check_weights(weights: Weights, like: Weights, source: str) -> None:
             )
 
 
+def in_dtypes_of(like: Weights, weights: Weights) -> Weights:
+    """Arithmetic makes a counter a float, and a 0-d array a scalar."""
+    with np.errstate(over="ignore", invalid="ignore"):  # check_weights tells of it
+        return {n: np.asarray(a, like[n].dtype if n in like else None, order="C") for n, a in weights.items()}
+
+
 def diverged(array: NDArray[Any], like: NDArray[Any]) -> bool:
     """A constant may be infinite, as in an attention mask."""
     return not (np.isfinite(array) | (array == like)).all()

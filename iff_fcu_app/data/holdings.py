@@ -34,6 +34,11 @@ def holding(digests: Collection[str], others: Collection[str]) -> list[Path]:
     return sorted([*sharing, *_entries(own)])
 
 
+def count_shared(entry: Entry, digests: Collection[str]) -> int:
+    """How many of the entry's files are these sites', or were before a purge."""
+    return int(np.isin(_fingerprints(entry.folder), _known(_signs(digests))).sum())
+
+
 def delete(path: Path) -> None:
     if path.is_dir():
         with Entry(path.stem, 0).held():

@@ -93,7 +93,7 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
         unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
 
     public = [dataset.sources[row] for row in layout.public.tolist()]
-    faults = decode_public(public, data, advance)[1]
+    faults = decode_public(public, data, advance)[1] if public else {}
     unreadable |= {int(layout.public[position]): fault for position, fault in faults.items()}
 
     copies = find_copies(kept, {name: each["picture"] for name, each in cached.items()}, layout.split_of)

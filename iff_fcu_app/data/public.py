@@ -1,13 +1,14 @@
 """The unlabelled images that belong to no site, and that the server may therefore read."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.config import MAX_IMAGES, DataSettings, Settings
+from iff_fcu_app.data import holdings
 from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.files import FORMATS, walk
@@ -15,7 +16,7 @@ from iff_fcu_app.data.layout import Layout
 from iff_fcu_app.errors import InputError, abridged
 
 
-def public_images(settings: Settings) -> NDArray[np.uint8]:
+def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[np.uint8]:
     """Those in unlearn.public-path, or else the split that a simulation has set aside."""
     sources: Sequence[Source]
     if folder := settings.unlearn.public_path:
@@ -27,31 +28,33 @@ def public_images(settings: Settings) -> NDArray[np.uint8]:
     else:
         layout = Layout(settings.data, settings.sites, None, lambda *_: None)
         sources = [layout.dataset.sources[row] for row in layout.public.tolist()]
-    images, faults = decode_public(sources, settings.data, lambda count: None)
+    entry, faults = decode_public(sources, settings.data, lambda count: None)
     # Those of the split have been reported with the sites' own.
     if folder and faults and not settings.data.skip_unreadable:
         listing = abridged([f"{sources[n]}: {fault}" for n, fault in faults.items()], 50, "\n  ")
         raise InputError(f"Cannot read these public images. Restore or remove them:\n  {listing}")
-    if not len(images):
+    if len(faults) == len(sources):
         raise InputError(
             "There is no public image. Name a folder of some with --set unlearn.public-path=FOLDER or, "
             "for a new run, raise sites.public-share."
         )
-    return images
+    with entry.held():
+        if folder and (count := holdings.count_shared(entry, site_digests)):
+            raise InputError(
+                f"unlearn.public-path: {folder} holds {count:,} of the sites' own images, which are not "
+                "public. Name a folder without them."
+            )
+        return entry.images(len(sources) - len(faults))
 
 
 def decode_public(
     sources: Sequence[Source], data: DataSettings, advance: Callable[[int], None]
-) -> tuple[NDArray[np.uint8], dict[int, str]]:
-    """The readable images, through the cache, and the others' faults by position."""
-    none = np.empty((0, data.image_size, data.image_size, 3), np.uint8)
-    if not sources:
-        return none, {}
+) -> tuple[Entry, dict[int, str]]:
+    """The cache's entry for the readable images, and the others' faults by position."""
     digest = hashlib.sha256(
         ascii([DECODER_VERSION, data.image_size, data.dicom, *map(str, sources)]).encode()
     )
     entry, keys = Entry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
     check_room(len(entry.missing(keys)) * entry.image_bytes)
     with entry.held():
-        faults = entry.fill(sources, keys, data.dicom, advance)
-        return entry.images(len(sources) - len(faults)) if len(faults) < len(sources) else none, faults
+        return entry, entry.fill(sources, keys, data.dicom, advance)

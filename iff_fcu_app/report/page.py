@@ -12,7 +12,7 @@ from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.request import Request
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import printable
+from iff_fcu_app.errors import InputError, printable
 from iff_fcu_app.report import tables
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.grids import Grids
@@ -64,9 +64,10 @@ def _comparisons(run: RunFolder, summary: Summary, min_count: int) -> Iterator[d
     from iff_fcu_app.report import comparison_plots, plots
 
     for file in sorted(run.tables.glob("*.json")):
-        if not (file.stem == "compare" or file.stem.startswith("sweep-")):  # the user's own
+        try:
+            comparison = read_record(file, Comparison)
+        except InputError:  # the user's own file, or a damaged table, must not fail a request
             continue
-        comparison = read_record(file, Comparison)
         shown = _large_enough(summary, comparison.sites, min_count)
         draw = comparison_plots.ablations if comparison.varied else comparison_plots.trade_offs
         with plots.style():
