@@ -176,7 +176,7 @@ def edited_training(run: RunFolder, settings: Settings) -> str | None:
     name = settings.train.strategy
     if not run.begun or catalogue.code_digest("strategy", name) == run.manifest().strategy_code:
         return None
-    return f"The file of {short_name(name)} has changed since {run.path} began, so its models would not match."
+    return f"The file of {short_name(name)} has changed since {run.path} began, so models would not match."
 
 
 def changed_sites(
