@@ -58,13 +58,22 @@ def test_missing_metadata_and_unlabelled_images_are_told(isic):
 
 @needs_isic
 def test_the_real_set_has_its_published_counts_and_keeps_its_partition():
-    settings = load_settings("isic2018-cpu", [f"data.path={ISIC}"])
+    settings = load_settings("isic2018-cpu", [f"data.path={ISIC}", "sites.public-share=0"])
     dataset = read(ISIC)
     assert np.bincount(dataset.labels.codes).tolist() == [1113, 6705, 514, 327, 1099, 115, 142]
     site_of, split_of = partition(dataset, settings.data, settings.sites)
     assert len(set(zip(dataset.groups, site_of, split_of, strict=True))) == 7470
     # Stored runs find their sites by this draw, so it must never change.
     assert np.bincount(site_of).tolist() == [1118, 1504, 4587, 1066, 1740]
+    layout = lay_out(settings.changed("sites", public_share=0.1))
+    assert [len(rows) for rows in (*layout.rows.values(), layout.public)] == [
+        1003,
+        1353,
+        4122,
+        962,
+        1574,
+        1001,
+    ]
 
 
 @needs_isic

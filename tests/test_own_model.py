@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from iff_fcu_app import api
-from iff_fcu_app.config import METHODS
 from iff_fcu_app.core.checkpoints import read_checkpoint
 from iff_fcu_app.core.own_model import features
 from iff_fcu_app.core.store import RunFolder
@@ -128,7 +127,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_its_keys(origin, tmp_pat
         read_checkpoint("key", tmp_path / "a.pt", like=RunFolder(origin).initial_weights())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["iff-fcu", "fcu", "finetune", "retrain"])
 def test_an_imported_model_unlearns_as_if_it_had_been_trained_here(origin, trained, tmp_path, method):
     run = tmp_path / "imported"
     files = (f"model.checkpoint={origin}/model.safetensors", f"model.downgraded={origin}/initial.safetensors")

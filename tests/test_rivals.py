@@ -89,7 +89,7 @@ def rounds_of(training, site):
 
 
 def test_federaser_keeps_the_old_lengths_and_takes_the_new_directions(training, equipped):
-    request = Request(equipped, "federaser")
+    request = Request(equipped, "federaser", "options.federaser.interval=2")
     shares, initial = request.shares(REMAINING), flat(RunFolder(equipped).initial_weights())
     first = initial + sum(q * update(rounds_of(training, site)[0]) for site, q in shares.items())
     assert [(e.site, e.config["steps"]) for e in request.steps] == [(site, 1) for site in REMAINING]
