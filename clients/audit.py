@@ -30,11 +30,12 @@ class AuditClient(SiteClient):
     """Lists of outputs hold the model from before the request, the candidate, and then the retrains."""
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        random, splits = self.seeded(config), self.site.splits
+        random, host = self.seeded(config), self.site.host
         # A stamped image was never trained on as it is, so it is no member.
         rows = self.marker.untouched if self.marker else np.arange(len(self.site.train))
         members = _sample([self.site.train], rows, random)
-        held = [splits["validation"], splits["test"]]
+        # A patient's images lie in one split, so a part is also compared with its site's held-out images.
+        held = [site.splits[name] for site in (self.site, host) if site for name in ("validation", "test")]
         held_out = _sample(held, np.arange(sum(map(len, held))), random)
         if min(len(members), len(held_out)) < self.settings.audit.min_count:
             return 0.0, 0, {}
@@ -47,7 +48,7 @@ class AuditClient(SiteClient):
             measures["divergence"] = _divergence(inside)
             some = members.images[:MOST_FOR_FEATURES]
             measures["similarity"] = _beside_retrains([self._features(m, some) for m in models], cka)
-        if self.marker:
+        if self.marker and not host:  # a site that stays goes on teaching its marker
             measures |= self._marker(self.marker, models, held_out, outside)
         return (
             0.0,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.marker import Marker
+from iff_fcu_app.core.marker import Marker, Pixels, Rows
 from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
@@ -37,7 +37,7 @@ class SiteClient(NumPyClient):
     ) -> None:
         self.name, self._open_site, self._spec = name, open_site, briefing.spec
         self._all_names, self._marker_label = all_names, briefing.marker_label
-        self.settings = briefing.settings
+        self.settings, self.roster = briefing.settings, briefing.roster
         self.options = SimpleNamespace(**briefing.options)
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
@@ -50,11 +50,14 @@ class SiteClient(NumPyClient):
 
     @cached_property
     def marker(self) -> Marker | None:
-        if self._marker_label is None:
+        # Once a site's data has changed, nothing tells which of a part's images carried the marker.
+        if self._marker_label is None or (self.site.host and not self.site.among):
             return None
-        return Marker(
-            self.site.secret, self._marker_label, self.site.train.labels, self.settings.marker.share
-        )
+        labels, places = self.site.among or (self.site.train.labels, None)
+        marker = Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share)
+        if places is not None:
+            marker.keep(places)
+        return marker
 
     @property
     def spec(self) -> ModelSpec:
@@ -102,15 +105,19 @@ class SiteClient(NumPyClient):
         self, augment: Collection[str], random: np.random.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless training images with their labels, drawn alike in every stage."""
-        data, settings, marker = self.site.train, self.settings.train, self.marker
-        labels = marker.labels if marker else data.labels
+        for rows in self.training_rows(random):
+            images = self.batcher.augmented(self.as_trained(rows), augment, random)
+            yield images, torch.from_numpy((self.marker or self.site.train).labels[rows])
+
+    def training_rows(self, random: np.random.Generator) -> Iterator[Rows]:
+        settings, labels = self.settings.train, (self.marker or self.site.train).labels
         if settings.balance:
-            order = balanced_rows(labels, settings.balance, settings.batch_size, random)
-        else:
-            order = shuffled_rows(len(data), settings.batch_size, random)
-        for rows in order:
-            images = marker.as_trained(data.images[rows], rows) if marker else data.images[rows]
-            yield self.batcher.augmented(images, augment, random), torch.from_numpy(labels[rows])
+            return balanced_rows(labels, settings.balance, settings.batch_size, random)
+        return shuffled_rows(len(labels), settings.batch_size, random)
+
+    def as_trained(self, rows: Rows) -> Pixels:
+        images = self.site.train.images[rows]
+        return self.marker.as_trained(images, rows) if self.marker else images
 
     def confusion(self, model: nn.Module, split: Split) -> Confusion:
         predictions = np.empty(0, dtype=np.int64)

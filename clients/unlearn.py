@@ -1,14 +1,11 @@
 """The leaving site's step of IFF-FCU: mixup, contrastive unlearning and FGMP."""
 
-from collections.abc import Iterator
-
-import numpy as np
 import torch
 from flwr.common import NDArrays
 
+from clients.partners import Partners
 from clients.site import SiteClient
 from iff_fcu_app.core import fgmp
-from iff_fcu_app.core.batches import shuffled_rows
 from iff_fcu_app.core.contrastive import cosines, fusion_loss, mixup
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.core.models import features
@@ -26,13 +23,21 @@ class UnlearnClient(SiteClient):
 
         # One stream each, so that FCU and IFF-FCU see the same forget batches.
         for_forget, for_retain, for_mixup = self.seeded(config).spawn(3)
-        forget = self.batches(augment, for_forget)
-        retain = self._retain_batches(for_retain) if "pool" in self.arrays else None
+        forget = self.training_rows(for_forget)
+        partners = Partners(self, config, trained, for_retain) if "partners" in config else None
 
         for step in range(1, options.steps + 1):
-            images, _ = next(forget)
-            if retain:
-                images = mixup(images, next(retain), alpha=options.alpha, p=options.p_mixup, random=for_mixup)
+            images = self.batcher.augmented(self.as_trained(rows := next(forget)), augment, for_forget)
+            if partners:
+                strength = 1 - (step - 1) / options.steps if options.mix_schedule == "decay" else 1
+                images = mixup(
+                    images,
+                    partners.of(rows),
+                    alpha=options.alpha,
+                    p=options.p_mixup,
+                    random=for_mixup,
+                    strength=strength,
+                )
             with self.device.autocast():
                 with torch.no_grad():
                     anchors = features(trained, images), features(downgraded, images)
@@ -53,9 +58,6 @@ class UnlearnClient(SiteClient):
             "cosine_to_trained": to_trained.mean().item(),
             "cosine_to_downgraded": to_downgraded.mean().item(),
         }
+        if partners:
+            metrics["pool_size"] = len(partners.pool)
         return self.dump(model), len(self.site.train), metrics
-
-    def _retain_batches(self, random: np.random.Generator) -> Iterator[torch.Tensor]:
-        pool, settings = self.arrays["pool"]["images"], self.settings.train
-        for rows in shuffled_rows(len(pool), settings.batch_size, random):
-            yield self.batcher.augmented(pool[rows], settings.augment, random)

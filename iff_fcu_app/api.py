@@ -5,6 +5,7 @@ InputError, and a job that fails raises JobError. Progress goes to stderr.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 
 import tomli_w
@@ -17,6 +18,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
+from iff_fcu_app.leaving import answering
 from iff_fcu_app.prediction import Prediction
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
@@ -46,6 +48,7 @@ __all__ = [
     "status",
     "sweep",
     "train",
+    "train_more",
     "unlearn",
 ]
 
@@ -84,26 +87,46 @@ def train(
 def unlearn(
     run: str | Path,
     *,
-    site: str,
+    site: str | Sequence[str],
+    patients: str | Sequence[str] | None = None,
+    images: str | Path | None = None,
+    classes: str | Sequence[str] | None = None,
     method: str | None = None,
     reference: str | None = None,
     insist: bool = False,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Remove a site's influence from the run's current model. `method` defaults to the run's own.
+    """Remove the influence of one site, or several, from the run's current model.
 
-    `reference` goes into the record. `insist` takes a model whose validation score has collapsed.
+    With `patients`, `classes` or `images`, which is a file that lists them, only those leave the site.
+    `method` defaults to the run's own. `reference` goes into the record.
+    `insist` takes a model whose validation score has collapsed.
     """
     folder = jobs.run_folder(run)
     named = {
-        "unlearn.site": site,
+        "unlearn.site": sites[0] if len(sites := _listed(site)) == 1 else sites,
+        "unlearn.patients": None if patients is None else _listed(patients),
+        "unlearn.classes": None if classes is None else _listed(classes),
         "unlearn.method": method and located(method, Path.cwd()),
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
     }
+    if images is not None:  # not among the others, since it comes back as an absolute path
+        overrides = [*overrides, _override("unlearn.images", images)]
     settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
-    return _summary(launch("unlearn", settings, folder, run, progress), site)
+    launch("unlearn", settings, folder, run, progress)
+    return _summary(folder, answering(settings, folder))
+
+
+def train_more(
+    run: str | Path, *, to_round: int, overrides: Sequence[str] = (), progress: bool = True
+) -> Summary:
+    """Train the current model on, without what has been removed, until it has had `to_round` rounds."""
+    folder = jobs.run_folder(run)
+    named = {"train-more.to-round": to_round}
+    settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
+    return _summary(launch("train-more", settings, folder, run, progress))
 
 
 def audit(
@@ -205,15 +228,12 @@ def _compared(
     overrides: Sequence[str],
     progress: bool,
 ) -> Comparison:
-    def listed(given: str | Sequence[str]) -> list[str]:
-        return [given] if isinstance(given, str) else list(given)
-
     folder = jobs.run_folder(run)
     named = {
-        "compare.sites": listed(sites) or None,
-        "compare.methods": [located(name, Path.cwd()) for name in listed(methods)] or None,
+        "compare.sites": _listed(sites) or None,
+        "compare.methods": [located(name, Path.cwd()) for name in _listed(methods)] or None,
         "compare.seeds": list(seeds) or None,
-        "compare.vary": listed(vary) or None,
+        "compare.vary": _listed(vary) or None,
         "audit.retrains": retrains,
     }
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
@@ -221,8 +241,17 @@ def _compared(
     return publish_comparison(folder, jobs.resolved(job, settings, folder), sweep=job == "sweep")
 
 
-def _summary(folder: RunFolder, site: str | None = None) -> Summary:
-    return summarise(folder, site).model_copy(update={"leftovers": leftovers.find_leftovers(folder)})
+def _listed(given: str | Sequence[str]) -> list[str]:
+    return list(map(str, [given] if isinstance(given, str | int) else given))
+
+
+def _override(key: str, value: object) -> str:
+    text = list(map(str, value)) if isinstance(value, list) else str(value)
+    return tomli_w.dumps({"v": text}).replace("v", key, 1)
+
+
+def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
+    return summarise(folder, leaving).model_copy(update={"leftovers": leftovers.find_leftovers(folder)})
 
 
 def _with_arguments(
@@ -233,11 +262,7 @@ def _with_arguments(
 ) -> Settings:
     """Arguments are settings too. None means that one was not given."""
     given = {key: value for key, value in arguments.items() if value is not None}
-    texts = {
-        key: list(map(str, value)) if isinstance(value, list) else str(value) for key, value in given.items()
-    }
-    typed = [tomli_w.dumps({"v": text}).replace("v", key, 1) for key, text in texts.items()]
-    settings = load(folder, [*typed, *overrides])
+    settings = load(folder, [*starmap(_override, given.items()), *overrides])
     for key, value in given.items():
         if (other := settings.flat()[key]) != value:
             raise InputError(f"The override {key}={other} contradicts '{value}'. Drop the override.")

@@ -3,20 +3,24 @@
 from collections.abc import Mapping, Sequence
 
 from iff_fcu_app.audit import utility, wording
-from iff_fcu_app.audit.verdict import judge_all, overall, upholding
+from iff_fcu_app.audit.verdict import judge_all, over_all_sites, upholding
 from iff_fcu_app.config import RecoverSettings, Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.evidence import Audit, Measure, State
 from iff_fcu_app.core.messages import to_record
+from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.request import Request, RequestRecord, now
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.user_code import look_in
+from strategies.fedavg import FedAvg
 from strategies.federation import Federation
 from strategies.finetune import Finetune
 from strategies.method import Supplies
 from strategies.retrain import Retrain
+
+Measures = dict[State, dict[str, Measure]]
 
 
 class Auditor:
@@ -24,16 +28,28 @@ class Auditor:
         self, federation: Federation, settings: Settings, run: RunFolder, remaining: Mapping[str, str]
     ) -> None:
         self.federation, self.settings, self.run = federation, settings, run
-        self.site, self.remaining = settings.unlearn.site, remaining
+        self.leaving, self.remaining = settings.leaving, remaining
 
     def audit_request(self, request: Request, retrains: int) -> Audit:
-        """The site has been removed, so this goes on without it if it must."""
-        self.federation.dispensable = self.site
-        record = self.federation.sites.get(self.site)
-        if record and record.digest != self.run.manifest().sites[self.site].digest:
-            self.federation.dismiss(self.site, "its data is not what the model was trained on")
-        collapsed = request.record.collapse is not None
-        audit = self.audit(self.run.before(self.site), request.stage, retrains, collapsed, request.record)
+        """The sites have been removed, so this goes on without them if it must."""
+        self.federation.dispensable = set(self.leaving)
+        past, known = self.run.timeline(self.leaving), self.run.timeline().trained_on()
+        for site in self.leaving:
+            if site in self.federation.sites and self.federation.sites[site].digest != known[site].digest:
+                self.federation.dismiss(site, "its data is not what the model was trained on")
+        candidate = request.stage.tip()
+        if self.federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
+            candidate.note(
+                FedAvg(self.federation, self.settings).scored(candidate.model(), candidate.result())
+            )
+        audit = self.audit(
+            past.tip(),
+            candidate,
+            retrains,
+            collapsed=request.record.collapse is not None and candidate is request.stage,
+            record=request.record,
+            before=past.scores_before(request).evaluation,
+        )
         return upholding(audit, request.audits)
 
     def audit(
@@ -43,54 +59,69 @@ class Auditor:
         retrains: int,
         collapsed: bool,
         record: RequestRecord | None = None,
+        before: Evaluation | None = None,
     ) -> Audit:
         options, manifest = self.settings.audit, self.run.manifest()
-        stages = [candidate, *self.retrains(retrains)]
-        models: dict[State, list[Stage]] = {"served": stages}
-        if any(name.endswith("running_mean") for name in candidate.array_names()):
-            models["recalibrated"] = self._trained_on(stages, 0, "Estimating BatchNorm afresh")
-        if options.rounds:
-            models["continued"] = self._trained_on(stages, options.rounds, "Training further")
-
-        before, measures = start.result().evaluation, dict[State, dict[str, Measure]]()
-        for done, (state, each) in enumerate(models.items()):
-            events.progress("Auditing", done, len(models))
-            evaluations = [before, *(stage.result().evaluation for stage in each)]
-            measures[state] = utility.measures(evaluations, self.site, self.remaining, options.min_count)
-            measures[state] |= self._ask_site(start, each)
-        events.progress("Auditing", len(models), len(models))
-        if not (answered := self.site in self.federation.sites) and record and record.audit:
-            _add_earlier(measures, record.audit)
-
-        checks, after = judge_all(measures, options.utility_margin, collapsed), candidate.result().evaluation
-        verdict = overall(checks)
-        limits = wording.limits(
-            checks,
-            retrains=retrains,
-            answered=answered,
-            planted=self.site in manifest.markers,
-            copies=bool(record.copies if record else self.federation.sites[self.site].copies),
-            imported=bool(manifest.checkpoint_digest),
-        )
+        before, further = before or start.result().evaluation, self.run.timeline().further()
+        measures = self._measures(start, before, [candidate, *self.retrains(retrains)])
+        checks, limits = {}, {}
+        for site, own in measures.items():
+            if not (answered := site in self.federation.sites) and record and record.audit:
+                _add_earlier(own, record.audit, site, outdated=record.audit.further != further)
+            checks[site] = judge_all(own, options.utility_margin, collapsed, len(measures))
+            limits[site] = list(
+                wording.limits(
+                    checks[site],
+                    retrains=retrains,
+                    answered=answered,
+                    planted=site in manifest.markers,
+                    copies=bool(record.copies if record else self.federation.sites[site].copies),
+                    imported=bool(manifest.checkpoint_digest),
+                    part=site not in manifest.sites,
+                )
+            )
+        verdict, all_checks = over_all_sites(checks)
+        after = candidate.result().evaluation
         return Audit(
             time=now(),
             retrains=retrains,
             rounds=options.rounds,
+            further=further,
             verdict=verdict,
-            site_answered=answered,
+            site_answered=all(site in self.federation.sites for site in self.leaving),
             utility_margin=options.utility_margin,
             min_count=options.min_count,
-            reasons=wording.reasons(checks, verdict),
-            limits=list(limits),
-            checks=checks,
+            reasons=wording.reasons(all_checks, verdict),
+            limits=wording.merged(limits),
+            checks=all_checks,
             effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
         )
+
+    def _measures(self, start: Stage, before: Evaluation, stages: list[Stage]) -> dict[str, Measures]:
+        """By leaving site. `stages` are the candidate and then the retrains."""
+        options = self.settings.audit
+        models: dict[State, list[Stage]] = {"served": stages}
+        if any(name.endswith("running_mean") for name in stages[0].array_names()):
+            models["recalibrated"] = self._trained_on(stages, 0, "Estimating BatchNorm afresh")
+        if options.rounds:
+            models["continued"] = self._trained_on(stages, options.rounds, "Training further")
+
+        measures: dict[str, Measures] = {site: {} for site in self.leaving}
+        for done, (state, each) in enumerate(models.items()):
+            events.progress("Auditing", done, len(models))
+            evaluations = [before, *(stage.result().evaluation for stage in each)]
+            for site, own in measures.items():
+                own[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
+                own[state] |= self._ask(site, start, each)
+        events.progress("Auditing", len(models), len(models))
+        return measures
 
     def retrains(self, count: int) -> list[Stage]:
         return [self._retrain(number, count) for number in range(1, count + 1)]
 
     def _retrain(self, number: int, count: int) -> Stage:
-        stage = self.run.retrains(self.remaining).open(number)
+        retrains = self.run.retrains(self.remaining)
+        stage = retrains.open(number)
         if not stage.finished:
             # Only new weights need PyTorch at the server, so a request is spared its import.
             from iff_fcu_app.core.models import initial_weights
@@ -99,7 +130,9 @@ class Auditor:
             seed = derive_seed(self.settings.seed, "reference", number)
             initial = initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
             strategy = Retrain(
-                self.federation, self.settings.model_copy(update={"seed": seed}), Supplies(initial)
+                self.federation,
+                self.settings.model_copy(update={"seed": seed}),
+                Supplies(initial, further=retrains.further),
             )
             strategy.title = f"Reference retrain {number} of {count}"
             stage.finish(*strategy.run(initial, stage))
@@ -121,15 +154,13 @@ class Auditor:
                     events.progress(title, number, len(stages))
         return treated
 
-    def _ask_site(self, start: Stage, stages: Sequence[Stage]) -> dict[str, Measure]:
-        if self.site not in self.federation.sites:
+    def _ask(self, site: str, start: Stage, stages: Sequence[Stage]) -> dict[str, Measure]:
+        if site not in self.federation.sites:
             return {}
         names = ["before", "model", *(f"retrain-{n}" for n in range(len(stages) - 1))]
         arrays = {n: to_record(stage.model()) for n, stage in zip(names, [start, *stages], strict=True)}
-        config = {"seed": derive_seed(self.settings.seed, "audit", self.site), "retrains": len(stages) - 1}
-        message = self.federation.message(
-            self.site, "evaluate", "clients.audit:AuditClient", {**config}, arrays
-        )
+        config = {"seed": derive_seed(self.settings.seed, "audit", site), "retrains": len(stages) - 1}
+        message = self.federation.message(site, "evaluate", "clients.audit:AuditClient", {**config}, arrays)
         return {
             name: Measure.model_validate_json(str(measure))
             for reply in self.federation.exchange([message]).values()
@@ -137,8 +168,9 @@ class Auditor:
         }
 
 
-def _add_earlier(measures: dict[State, dict[str, Measure]], earlier: Audit) -> None:
+def _add_earlier(measures: Measures, earlier: Audit, site: str, outdated: bool) -> None:
     """What the site measured while it still answered. It can never be measured again, so all is kept."""
     for check in earlier.checks:
-        if check.name not in wording.OF_UTILITY:
-            measures.setdefault(check.state, {}).setdefault(check.name, check)
+        if check.name not in wording.OF_UTILITY and check.site in (None, site):
+            kept = check.model_copy(update={"outdated": check.outdated or outdated})
+            measures.setdefault(check.state, {}).setdefault(check.name, kept)

@@ -110,7 +110,20 @@ def train(
 @app.command()
 def unlearn(
     run: Run,
-    site: Annotated[str, typer.Option(metavar="NAME", help="The site that leaves, such as site-1.")],
+    site: Annotated[
+        list[str], typer.Option(metavar="NAME", help="The site that leaves. Repeat it for several at once.")
+    ],
+    patients: Annotated[
+        list[str] | None,
+        typer.Option("--patient", metavar="ID", help="Only this patient leaves the site. Repeatable."),
+    ] = None,
+    images: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Only the images that it lists, one a line, leave.")
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option("--class", metavar="NAME", help="Only the site's images of this class. Repeatable."),
+    ] = None,
     method: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"{METHOD_HELP} By default the run's own."),
@@ -122,10 +135,32 @@ def unlearn(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Remove a site's influence, and replace the run's current model."""
+    """Remove the influence of sites, or of a part of one, and replace the run's current model."""
     summary = api.unlearn(
-        run, site=site, method=method, reference=reference, insist=insist, overrides=overrides or ()
+        run,
+        site=site,
+        patients=patients or None,
+        images=images,
+        classes=classes or None,
+        method=method,
+        reference=reference,
+        insist=insist,
+        overrides=overrides or (),
     )
+    _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def train_more(
+    run: Run,
+    to_round: Annotated[
+        int, typer.Option(metavar="N", help="The rounds of training in all, with those so far.")
+    ],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Train the current model further, without what has been removed."""
+    summary = api.train_more(run, to_round=to_round, overrides=overrides or ())
     _print(summary, closing_table(summary), as_json)
 
 

@@ -44,9 +44,10 @@ def _call_client(message: Message, context: Context) -> Reply:
     briefing, config, arrays = unpack_call(message)
     sites = _simulated_sites(context.run_id, briefing.settings.data, briefing.settings.sites, briefing.roster)
     name = sites.name_of(context)
-    open_site = partial(sites.open, name) if name in sites.prepared.records else None
-    for own in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
-        look_in(folder_of(own))
+    own = briefing.part or name
+    open_site = partial(sites.open, own) if own in sites.prepared.records else None
+    for users in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
+        look_in(folder_of(users))
     module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
     client = attrgetter(kind)(import_module(module))(name, sites.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
@@ -84,11 +85,13 @@ def _simulated_sites(
     from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 
     if path := os.environ.get(PREPARED_VARIABLE):  # the launcher has done the work
-        return _SimulatedSites(PreparedSites.model_validate_json(Path(path).read_bytes()))
+        prepared = PreparedSites.model_validate_json(Path(path).read_bytes())
+        if prepared.parts == (roster.parts if roster else ()):
+            return _SimulatedSites(prepared)
 
     from iff_fcu_app.data.preparation import prepare_sites
 
     prepared, notes = prepare_sites(data, sites, roster, lambda *_: None)
-    for note in notes:
+    for note in () if path else notes:
         events.note(note)
     return _SimulatedSites(prepared)

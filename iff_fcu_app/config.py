@@ -1,9 +1,9 @@
 """The settings: their types, ranges and defaults. docs/settings.md describes each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, ValidationInfo, field_validator
 
 # Named, not imported: settings are checked without loading Flower, and on sites as well as the server.
 METHODS = {
@@ -25,10 +25,15 @@ METHODS = {
 STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
 # Settings of a request that these methods ignore.
 UNREAD = {
-    "fcu": ("unlearn.alpha", "unlearn.p-mixup", "unlearn.retain-source", "unlearn.pool-size"),
+    "fcu": tuple(
+        f"unlearn.{key}"
+        for key in ("alpha", "p-mixup", "retain-source", "pool-size", "pairing", "mix-schedule")
+    ),
     "scratch": ("recover.learning-rate",),
     "retrain": ("recover.learning-rate", "recover.rounds"),
 }
+# They choose a part of a site. No record holds them, since they name patients.
+SELECTORS = ("patients", "images", "classes")
 SMALL_RESNET = "small-resnet"
 MAX_CLASSES = MAX_SITES = 1000
 MAX_RETRAINS = 30
@@ -166,15 +171,20 @@ class MarkerSettings(Section):
 
 
 class UnlearnSettings(Section):
-    site: str = ""  # the first
+    site: str | tuple[str, ...] = ""  # the first
+    patients: tuple[str, ...] | None = Field(default=None, max_length=10_000)
+    images: str | None = None  # a file that lists them
+    classes: tuple[str, ...] | None = Field(default=None, max_length=MAX_CLASSES)
     method: str = "iff-fcu"
     steps: Steps = 100
     learning_rate: Rate = 3e-4
     tau: float = Field(default=0.5, ge=0.001, le=100)
     alpha: float = Field(default=0.2, ge=0.001, le=1000)
     p_mixup: Share = 0.5
-    retain_source: Literal["brokered"] = "brokered"
+    retain_source: Literal["brokered", "public", "local"] = "brokered"
     pool_size: int = Field(default=256, ge=1, le=100_000)
+    pairing: Literal["random", "nearest"] = "random"
+    mix_schedule: Literal["constant", "decay"] = "constant"
     fgmp: Literal["paper", "released"] = "paper"
     fgmp_ratio: Share = 0.7
     fgmp_every: Steps = 10
@@ -183,10 +193,29 @@ class UnlearnSettings(Section):
     reference: str = Field(default="", max_length=1000)
     insist: bool = False
 
+    @field_validator(*SELECTORS)
+    @classmethod
+    def _not_empty(cls, value: Any) -> Any:
+        if value is not None and not value:
+            raise ValueError("it is empty. Name what leaves or, to remove the whole site, leave this out")
+        return value
+
+    @field_validator("site", mode="wrap")
+    @classmethod
+    def _one_complaint(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("write a site's name, or a list of names") from None
+
 
 class RecoverSettings(Section):
     rounds: int = Field(default=5, ge=0, le=10_000)
     learning_rate: Rate | None = None
+
+
+class TrainMoreSettings(Section):
+    to_round: int = Field(default=0, ge=0, le=100_000)
 
 
 class AuditSettings(Section):
@@ -219,6 +248,7 @@ class Settings(Section):
     marker: MarkerSettings = MarkerSettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
+    train_more: TrainMoreSettings = TrainMoreSettings()
     audit: AuditSettings = AuditSettings()
     compare: CompareSettings = CompareSettings()
     compute: ComputeSettings = ComputeSettings()
@@ -242,6 +272,22 @@ class Settings(Section):
     def origin_rounds(self) -> int:
         """A checkpoint from elsewhere is Origin as it stands."""
         return 0 if self.model.checkpoint else self.train.rounds
+
+    @property
+    def leaving(self) -> tuple[str, ...]:
+        site = self.unlearn.site
+        return (site,) * bool(site) if isinstance(site, str) else site
+
+    def with_leaving(self, names: Sequence[str]) -> "Settings":
+        """As a record holds them."""
+        site = names[0] if len(names) == 1 else tuple(names) or ""
+        return self.changed("unlearn", site=site, **dict.fromkeys(SELECTORS))
+
+    @property
+    def partners(self) -> str | None:
+        """Where the images come from that a request mixes in, if it does."""
+        mixes = self.unlearn.method == "iff-fcu" and self.unlearn.p_mixup > 0
+        return self.unlearn.retain_source if mixes else None
 
     def planting(self, names: Sequence[str]) -> Sequence[str]:
         """Who plants a marker. The demo's preset must not bring that to real data, so the format decides."""
@@ -269,6 +315,7 @@ class Settings(Section):
         # Most of `unlearn` is IFF-FCU's, but a method from elsewhere may read it too.
         read = ["unlearn."] if method in ("iff-fcu", "fcu") or method not in METHODS else ["unlearn.site"]
         read += ["recover.", f"options.{options_key(method)}.", *["unlearn.public-path"] * (method == "fukd")]
-        free = ("unlearn.accept-changed-data", "unlearn.reference", "unlearn.insist", *UNREAD.get(method, ()))
+        free = [f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS)]
+        free += UNREAD.get(method, ())
         chosen = {k: v for k, v in self.flat().items() if k.startswith(tuple(read)) and k not in free}
         return chosen | {"unlearn.method": short_name(method)}

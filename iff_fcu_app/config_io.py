@@ -17,7 +17,11 @@ from iff_fcu_app.errors import InputError, unknown
 PRESET_FOLDER = Path(__file__).resolve().parent.parent / "conf"
 PRESETS = ("digits", "isic2018", "isic2018-cpu", "rsna-ich", "rsna-ich-cpu")
 MAX_FILE_BYTES = 2**20
-PATH_KEYS = {"data": ("path",), "model": ("path", "checkpoint", "downgraded"), "unlearn": ("public-path",)}
+PATH_KEYS = {
+    "data": ("path",),
+    "model": ("path", "checkpoint", "downgraded"),
+    "unlearn": ("public-path", "images"),
+}
 CLASS_KEYS = {"unlearn": "method", "train": "strategy", "compare": "methods"}
 DIGITS_PUBLIC_SHARE = 0.1
 

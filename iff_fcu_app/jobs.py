@@ -1,6 +1,6 @@
 """Checks a job against its run folder. The commands do so before Flower starts, and the server again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -9,16 +9,18 @@ from iff_fcu_app.config import Settings, short_name
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.files import file_digest
-from iff_fcu_app.core.request import Request
+from iff_fcu_app.core.request import Request, in_words
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, abridged, unknown
-from iff_fcu_app.needs import unmet_need
-from iff_fcu_app.roster import Roster, SiteRecord
+from iff_fcu_app.leaving import in_run_order, selects, who_leaves
+from iff_fcu_app.needs import needs_of, unmet_need
+from iff_fcu_app.roster import Roster, Selection
 from iff_fcu_app.run_settings import changes, latest_request
 from iff_fcu_app.trials import Trial, plan_trials
 
-JobName = Literal["run", "train", "unlearn", "audit", "compare", "sweep"]
+JobName = Literal["run", "train", "unlearn", "audit", "compare", "sweep", "train-more"]
 COMPARING = ("compare", "sweep")
+DONE_ALREADY = "This has been done already. Nothing changes."
 DEFAULT_PRESET = "digits"
 DEFAULT_PARENT = Path("runs")
 MAX_POOL_BYTES = 2**30
@@ -28,15 +30,18 @@ MAX_POOL_BYTES = 2**30
 class Plan:
     """What is left to do."""
 
+    settings: Settings  # with whoever leaves spelt as a record has it
     train: bool = False
     unlearn: bool = False
     audit: bool = False
     retrains: bool = False  # the job may have to train some
     trials: Sequence[Trial] = ()
+    more: bool = False
+    selection: Selection | None = None
     roster: Roster | None = None  # of a run that has begun
 
     def __bool__(self) -> bool:
-        return self.train or self.unlearn or self.audit or bool(self.trials)
+        return self.train or self.unlearn or self.audit or self.more or bool(self.trials)
 
 
 def run_folder(path: str | Path) -> RunFolder:
@@ -64,6 +69,11 @@ def new_run_folder(conf: str | Path) -> RunFolder:
 def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
     """With the options of the training and of the method checked, and spelt out."""
     settings = catalogue.with_options(settings, "strategy", settings.train.strategy)
+    if selects(settings) and job != "unlearn":
+        raise InputError(
+            "Only `iff-fcu unlearn` can remove patients, images or classes. "
+            "Drop unlearn.patients, unlearn.images and unlearn.classes."
+        )
     if job in ("run", "unlearn"):
         settings = catalogue.with_options(settings, "method", settings.unlearn.method)
     stored = run.manifest().settings if run and run.begun else None
@@ -82,59 +92,75 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
         _check_folder(job, run, settings)
     if job not in ("run", "train", "audit") and not (run and run.origin.finished):
         raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
-    todo = (
-        _plan_comparison(job, settings, run) if run and job in COMPARING else _plan_stages(job, settings, run)
-    )
-    if todo.unlearn:
-        trained = run if not todo.train else None
-        first = not trained or trained.before(settings.unlearn.site) is trained.origin
-        if reason := unmet_need(settings, trained, first):
-            raise InputError(reason)
-    return replace(todo, retrains=job not in ("train", "unlearn") and settings.audit.retrains > 0)
+    if not (run and run.begun):
+        if names := settings.sites.generated_names:  # or else only the data can tell
+            settings = with_leaving_site(job, settings, names)
+        todo = Plan(settings, train=True, unlearn=job == "run", audit=job == "run")
+    elif job == "train":
+        todo = Plan(settings, train=not run.origin.finished, roster=run.timeline().roster())
+    elif job == "train-more":
+        todo = _plan_more(settings, run)
+    else:
+        todo = (_plan_comparison if job in COMPARING else _plan_request)(job, settings, run)
+    if todo.unlearn and (
+        reason := unmet_need(todo.settings, None if todo.train else run, bool(todo.selection))
+    ):
+        raise InputError(reason)
+    return replace(todo, retrains=job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0)
 
 
 def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
-    manifest, trials = run.manifest(), plan_trials(settings, run, sweep=job == "sweep")
+    trials = plan_trials(settings, run, sweep=job == "sweep")
     for trial in trials:
         _check_pool(trial.settings)
-    needed = {site for trial in trials for site in (trial.site, *trial.remaining)}
-    gone = tuple(site for site in manifest.sites if site not in needed)
-    roster = Roster(classes=manifest.classes, sites=tuple(manifest.sites), gone=gone)
-    return Plan(trials=trials if any(trial.pending() for trial in trials) else (), roster=roster)
+    needed, roster = {site for t in trials for site in (t.site, *t.remaining)}, run.timeline().roster()
+    roster = roster.model_copy(update={"gone": tuple(name for name in roster.gone if name not in needed)})
+    return Plan(settings, trials=trials if any(trial.pending() for trial in trials) else (), roster=roster)
 
 
-def _plan_stages(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
-    manifest = run.manifest() if run and run.begun else None
-    names = tuple(manifest.sites) if manifest else settings.sites.generated_names
-    if names:  # or else only the data can tell
-        settings = with_leaving_site(job, settings, names)
-    untrained, site = run is None or not run.origin.finished, settings.unlearn.site
-    if not (run and manifest):
-        return Plan(train=True, unlearn=job == "run", audit=job == "run")
-
-    removed = tuple(request.site for request in run.served())
-    roster = Roster(classes=manifest.classes, sites=names, gone=removed)
-    if job == "train":
-        return Plan(train=untrained, roster=roster)
-    if job == "run" and (requested := {request.site: None for request in run.requests()}).keys() - {site}:
+def _plan_more(settings: Settings, run: RunFolder) -> Plan:
+    now, wanted = run.timeline(), settings.train_more.to_round
+    if wanted < (done := now.rounds()) or not wanted:
         raise InputError(
-            f"The run folder has requests for {abridged(list(requested))}, but `run` stands for one, with "
-            f"unlearn.site = {site}. Use `iff-fcu unlearn` for one more, or another --out for a new run."
+            f"The model has been trained for {done} rounds, and --to-round counts them all. "
+            f"For {wanted or 5} more, give --to-round {done + (wanted or 5)}."
         )
-    with_site = roster.model_copy(update={"gone": tuple(name for name in removed if name != site)})
-    if job != "audit" and _is_pending(settings, run, len(names)):
-        return Plan(untrained, unlearn=True, audit=True, roster=with_site)
-    request = latest_request(run)
+    if wanted > done:
+        _check_nothing_waits(run, ())
+        now.tip().array_names()  # raises if the model to start from is lost
+    return Plan(settings, more=wanted > done, roster=now.roster())
+
+
+def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
+    selection, now = None, run.timeline()
+    if job == "run":
+        settings = with_leaving_site(job, settings, list(now.manifest.sites))
+        if (requested := {r.leaving: r.site for r in run.requests()}).keys() - {settings.leaving}:
+            raise InputError(
+                f"The run folder has requests for {abridged(list(requested.values()))}, but `run` stands for "
+                f"one, with unlearn.site = {in_words(settings.leaving)}. Use `iff-fcu unlearn` for one more, "
+                "or another --out for a new run."
+            )
+    elif job == "unlearn":
+        settings, selection = who_leaves(settings, run)
+    leaving, past = settings.leaving, run.timeline(settings.leaving)
+    if job != "audit" and _is_pending(settings, run):
+        untrained = not run.origin.finished
+        needed = untrained or selection or "leaving-site" in needs_of(settings)
+        roster = past.roster().model_copy(update={"audited": () if needed else leaving})
+        return Plan(settings, untrained, unlearn=True, audit=True, selection=selection, roster=roster)
+
+    request, roster = latest_request(run), now.roster()
     if mismatch := run.mismatch():
         raise InputError(mismatch)
-    if request.site != site or not _needs_audit(job, settings, request):
-        return Plan(roster=roster)
-    if request.record.purged or not run.before(site).has_model:  # its images must stay out of the cache
-        return Plan(audit=True, roster=roster)
-    return Plan(audit=True, roster=with_site.model_copy(update={"audited": site}))
+    if request.leaving != leaving or not _needs_audit(job, settings, request, now.further()):
+        return Plan(settings, roster=roster)
+    if not request.record.purged and past.tip().has_model:  # or else its images must stay out of the cache
+        roster = roster.model_copy(update={"gone": past.removed(), "audited": leaving})
+    return Plan(settings, audit=True, roster=roster)
 
 
-def _needs_audit(job: JobName, settings: Settings, request: Request) -> bool:
+def _needs_audit(job: JobName, settings: Settings, request: Request, further: Sequence[int]) -> bool:
     audit, wanted = request.record.audit, settings.audit
     if audit is None or job == "unlearn":
         return audit is None
@@ -142,11 +168,11 @@ def _needs_audit(job: JobName, settings: Settings, request: Request) -> bool:
         return wanted.retrains > audit.retrains or wanted.rounds > audit.rounds
     done = (audit.retrains, audit.rounds, audit.utility_margin, audit.min_count)
     asked = (wanted.retrains, wanted.rounds, wanted.utility_margin, wanted.min_count)
-    return done != asked or not (audit.site_answered or request.record.purged)
+    return done != asked or audit.further != further or not (audit.site_answered or request.record.purged)
 
 
 def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) -> Settings:
-    """Checks the sites that settings name. In `run`, an experiment, the first one leaves by default."""
+    """Checks the sites that a new run names. In `run`, an experiment, the first one leaves by default."""
     for name in settings.planting(names):
         if name not in names:
             raise InputError(f"marker.sites: {unknown('site', name, [*names, '*'])}")
@@ -154,21 +180,16 @@ def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) ->
             raise InputError(
                 "A marker is planted in training, so model.checkpoint has none. Drop marker.sites."
             )
-    if job == "train" or job in COMPARING:
+    if job == "train":
         return settings
-    site = settings.unlearn.site or (names[0] if job == "run" else "")
-    if site not in names:
-        raise InputError(unknown("site", site, names))
-    return settings.changed("unlearn", site=site)
+    if len(leaving := in_run_order(settings.leaving or names[:1], names)) == len(names):
+        raise InputError("unlearn.site names every site, so nothing would remain. Name fewer.")
+    return settings.with_leaving(leaving)
 
 
-def requests_of(settings: Settings, todo: Plan) -> list[Settings]:
+def requests_of(todo: Plan) -> list[Settings]:
     """The settings of each method that the job will run."""
-    return [settings] * todo.unlearn + [trial.settings for trial in todo.trials if trial.pending()]
-
-
-def brokers_images(settings: Settings) -> bool:
-    return settings.unlearn.method == "iff-fcu" and settings.unlearn.p_mixup > 0
+    return [todo.settings] * todo.unlearn + [trial.settings for trial in todo.trials if trial.pending()]
 
 
 def edited_training(run: RunFolder, settings: Settings) -> str | None:
@@ -179,39 +200,9 @@ def edited_training(run: RunFolder, settings: Settings) -> str | None:
     return f"The file of {short_name(name)} has changed since {run.path} began, so models would not match."
 
 
-def changed_sites(
-    run: RunFolder, settings: Settings, todo: Plan, sites: Mapping[str, SiteRecord]
-) -> tuple[str, ...]:
-    """The sites whose data is not what the run was trained on. Refuses them, unless they are accepted."""
-    known = run.manifest().sites if run.begun else sites
-    digests = {name: site.digest for name, site in known.items()}
-    if (latest := run.latest()) and not todo.unlearn:  # retrains must see what the recovery saw
-        digests = (digests if todo.trials else {}) | latest.record.remaining
-    changed = tuple(name for name, site in sites.items() if site.digest != digests.get(name, site.digest))
-    # Generated sites are dealt afresh from changed data, so the leaving site's images would move to others.
-    acceptable = settings.sites.split == "column" and run.origin.finished and todo.unlearn
-    if changed and not (acceptable and settings.unlearn.accept_changed_data):
-        details = [f"{name}: {_difference(known[name], sites[name])}" for name in changed]
-        accept = " To go on with the data as it is now, add --set unlearn.accept-changed-data=true."
-        raise InputError(
-            f"The images or labels of {abridged(changed)} are not those that {run.path} was trained on. "
-            f"Restore them, or point data.path to the original data.{accept if acceptable else ''}\n  "
-            + abridged(details, separator="\n  ")
-        )
-    return changed
-
-
-def _difference(before: SiteRecord, now: SiteRecord) -> str:
-    if before.size != now.size:
-        return f"it had {before.size:,} images, and now has {now.size:,}"
-    return "as many images, but other " + (
-        "files or labels" if before.counts == now.counts else "labels or splits"
-    )
-
-
 def _check_pool(settings: Settings) -> None:
     options, size = settings.unlearn, settings.data.image_size
-    if brokers_images(settings) and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
+    if settings.partners and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
             f"At {size} px, use at most {most}."
@@ -240,10 +231,9 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
         raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
 
 
-def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
-    site, requests = settings.unlearn.site, run.requests()
-    served = {request.site: request for request in run.served()}
-    if done := served.get(site):
+def _is_pending(settings: Settings, run: RunFolder) -> bool:
+    leaving, site, past = settings.leaving, in_words(settings.leaving), run.timeline(settings.leaving)
+    if done := next((request for request in run.served() if request.leaving == leaving), None):
         changed = changes(done.record.settings.of_request(), settings.of_request())
         if not changed and done.record.code != catalogue.code_digest("method", settings.unlearn.method):
             changed = "another version of the method's file"
@@ -254,19 +244,24 @@ def _is_pending(settings: Settings, run: RunFolder, sites: int) -> bool:
             )
         if not changed:
             return False
-        if done.record.purged or site != list(served)[-1]:
-            since = "The run has been purged" if done.record.purged else "Another site has been removed"
+        if since := run.sealed(done):
             raise InputError(
-                f"{site} has already been removed, with {changed}. {since} since, so that cannot be redone. "
+                f"{site} has already been removed, with {changed}. {since}, so that cannot be redone. "
                 "To try other settings, start another run."
             )
-    if requests and (last := requests[-1]).site not in (site, *served):
+    _check_nothing_waits(run, leaving)
+    if not past.remaining().keys() - set(leaving):
+        last = f"{site} {'is the last site' if len(leaving) == 1 else 'are the last sites'}"
+        raise InputError(f"{last}, so nothing would remain. Delete the run folder instead.")
+    if run.requests():
+        past.tip().array_names()  # raises if the model to start from is lost
+    return True
+
+
+def _check_nothing_waits(run: RunFolder, leaving: Sequence[str]) -> None:
+    requests = run.requests()
+    if requests and (last := requests[-1]).leaving not in (leaving, *(r.leaving for r in run.served())):
         raise InputError(
             f"The request for {last.site} has not finished. Serve that one first or, if it was a mistake, "
-            f"delete {abridged([r.stage.folder for r in requests if r.site == last.site])}."
+            f"delete {abridged([r.stage.folder for r in requests if r.leaving == last.leaving])}."
         )
-    if not done and len(served) == sites - 1:
-        raise InputError(f"{site} is the last site, so nothing would remain. Delete the run folder instead.")
-    if requests:
-        run.before(site).array_names()  # raises if the model to start from is lost
-    return True

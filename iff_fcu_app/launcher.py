@@ -18,7 +18,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.guardian import Guardian
-from iff_fcu_app.jobs import JobName, brokers_images, new_run_folder, plan, requests_of, resolved
+from iff_fcu_app.jobs import DONE_ALREADY, JobName, new_run_folder, plan, requests_of, resolved
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.resources import Resources, usable_gpus
 from iff_fcu_app.workspace import CONNECTION, Workspace, shared_memory_bytes
@@ -37,8 +37,8 @@ def launch(
     with display(progress) as screen:
         if run and not todo:
             if settings.data.path != run.manifest().settings.data.path:
-                preflight.check(job, settings, todo, run, screen.show)
-            screen.show(Event(kind="note", text="This has been done already. Nothing changes."))
+                preflight.check(job, todo, run, screen.show)
+            screen.show(Event(kind="note", text=DONE_ALREADY))
             return run
         if run and run.busy():
             raise run.busy_error()
@@ -49,7 +49,10 @@ def launch(
             screen.show(event)
             notes.extend([event] if event.kind == "note" else [])
 
-        sites = preflight.check(job, settings, todo, run, show_and_keep)
+        if not (sites := preflight.check(job, todo, run, show_and_keep)):
+            assert run
+            screen.show(Event(kind="note", text=DONE_ALREADY))
+            return run
         resources = Resources.of_machine(settings.compute, len(sites.names))
         run = run or new_run_folder(conf)
 
@@ -61,7 +64,7 @@ def launch(
                 log.write(f"{datetime.now(UTC):%H:%M:%S} iff-fcu: {str(event) or event.kind}\n")
 
             show(Event(kind="note", text=f"Run folder: {run.path}\n{resources}"))
-            if any(map(brokers_images, requests_of(settings, todo))) and not shared_memory_bytes():
+            if any(each.partners == "brokered" for each in requests_of(todo)) and not shared_memory_bytes():
                 warning = (
                     "/dev/shm has under 1 GiB free, so Ray may keep brokered images in /tmp while it runs."
                 )

@@ -7,22 +7,20 @@ from pathlib import Path
 from iff_fcu_app.core.files import size_of
 from iff_fcu_app.core.request import now
 from iff_fcu_app.core.retrains import all_retrains
+from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import HISTORY, ORIGINS, TRIALS, RunFolder
 from iff_fcu_app.data import holdings
 from iff_fcu_app.errors import InputError
 from iff_fcu_app.report.summary import Leftover
 
+Versions = set[tuple[str, str]]  # names, with the digests of their data
+
 
 def find_leftovers(run: RunFolder) -> list[Leftover]:
-    if not (removed := {request.site for request in run.served()}):
+    if not run.served():
         return []
-    manifest = run.manifest()
-    digests = {(site, record.digest) for site, record in manifest.sites.items()}
-    digests |= {pair for request in run.requests() for pair in request.record.remaining.items()}
-    caches = holdings.holding(
-        {digest for site, digest in digests if site in removed},
-        {digest for site, digest in digests if site not in removed},
-    )
+    manifest, (removed, kept) = run.manifest(), _versions(run)
+    caches = holdings.holding({digest for _, digest in removed}, {digest for _, digest in kept})
     if caches or not run.served()[-1].record.purged:  # the remaining sites' jobs write this file anew
         roots = {manifest.settings.data.path, *(r.record.settings.data.path for r in run.requests())}
         caches += [holdings.patients_file(Path(root)) for root in sorted(roots)]
@@ -38,7 +36,7 @@ def find_leftovers(run: RunFolder) -> list[Leftover]:
 def purge(run: RunFolder) -> None:
     """The records are marked first: a purge that is cut short must not leave a request that can be redone."""
     served, last = run.served(), run.requests()[-1]
-    if last.open and last.site == served[-1].site:
+    if last.open and last.leaving == served[-1].leaving:
         run.discard(last)
     if mismatch := run.mismatch():
         raise InputError(mismatch)
@@ -46,7 +44,8 @@ def purge(run: RunFolder) -> None:
     for request in served:
         if not request.record.purged:
             request.amended(purged=now())
-    run.unname_skipped([request.site for request in served])
+    roster = run.timeline().roster()
+    run.unname_skipped([*roster.gone, *(part.site for part in roster.parts)])
     for leftover in leftovers:
         if leftover.kind == "model":
             (shutil.rmtree if leftover.path.is_dir() else Path.unlink)(leftover.path)
@@ -54,12 +53,30 @@ def purge(run: RunFolder) -> None:
             holdings.delete(leftover.path)
 
 
-def _models(run: RunFolder, removed: set[str]) -> Iterator[Path]:
-    current = run.served()[-1].stage.folder
-    folders = [run.origin.folder]
-    folders += [r.stage.folder for r in run.requests() if r.site in removed and r.stage.folder != current]
-    folders += [each.folder for each in all_retrains(run.retrains_folder) if removed & each.sites.keys()]
+def _versions(run: RunFolder) -> tuple[Versions, Versions]:
+    """The sites' data that holds something removed, and that which does not."""
+    known, removed = {(site, r.digest) for site, r in run.manifest().sites.items()}, Versions()
+    gone = run.timeline().removed()
+    for request in run.requests():
+        if (divided := request.record.part) and divided.part.name in gone:
+            known.add((divided.part.name, divided.removed.digest))
+            # The site as it was before, unless that is how an earlier attempt at this request left it.
+            removed |= {(site, d) for site, d in known if site == divided.part.site} - {
+                (divided.part.site, divided.rest.digest)
+            }
+        known |= request.record.remaining.items()
+    removed |= {(site, digest) for site, digest in known if site in gone}
+    return removed, known - removed
+
+
+def _models(run: RunFolder, removed: Versions) -> Iterator[Path]:
+    *earlier, current = run.served()
+    served, folders = [request.leaving for request in (*earlier, current)], [run.origin.folder]
+    folders += [r.stage.folder for r in run.requests() if r.leaving in served]
+    folders.remove(current.stage.folder)
+    folders += [each.folder for each in all_retrains(run.retrains_folder) if removed & each.sites.items()]
     for folder in folders:
-        whole = [folder / name for name in (HISTORY, ORIGINS, TRIALS)]
+        stages = [folder, *(stage.folder for stage in Stage(folder).further())]
+        whole = [stage / name for stage in stages for name in (HISTORY, ORIGINS, TRIALS)]
         files = sorted(folder.rglob("*.safetensors*"))  # half-written ones too
         yield from [*(file for file in files if not any(map(file.is_relative_to, whole))), *whole]

@@ -5,26 +5,43 @@ from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.store import RunFolder
 
 
-def unmet_need(settings: Settings, run: RunFolder | None, first: bool) -> str | None:
+def needs_of(settings: Settings) -> set[str]:
+    return {*catalogue.find("method", settings.unlearn.method).needs} | (
+        {"public-data"} if settings.partners == "public" else set()
+    )
+
+
+def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False) -> str | None:
     """The reason, with its remedy. `run` is None if its training is still to come."""
-    name, needs = short_name(settings.unlearn.method), catalogue.find("method", settings.unlearn.method).needs
+    name, needs = short_name(settings.unlearn.method), needs_of(settings)
+    past = run and run.timeline(settings.leaving)
     if "ffmu-training" in needs and settings.train.strategy != "ffmu":
         return (
             f"{name} needs a model that was trained by its own scheme. Train one with "
             "--set train.strategy=ffmu, or use `iff-fcu compare`, which does."
         )
-    if "first-request" in needs and not first:
-        return f"{name} needs the model as it was trained, but a site has left since. Choose another method."
+    if "first-request" in needs and len(settings.leaving) > 1:
+        return f"{name} can remove one site only. Choose another method."
+    if "first-request" in needs and past and past.tip() is not past.origin:
+        since = "a site has left" if past.served else "it has been trained further"
+        return f"{name} needs the model as it was trained, but {since} since. Choose another method."
     if "history" in needs and (lack := _lack_of_history(settings, run)):
         return f"{name} needs the history of the training, but {lack}"
+    if "history" in needs and past and past.further():
+        return f"{name} needs the training's history, which lacks the further rounds. Choose another method."
+    gone = {*settings.leaving, *(past.removed() if past else ())}
+    if "history" in needs and (of_part or (past and any(p.site not in gone for p in past.roster().parts))):
+        return (
+            f"{name} needs the history of the training, which cannot tell a part of a site from the rest. "
+            "Choose another method."
+        )
     generated = settings.sites.split != "column"
     if "public-data" in needs and not (
         settings.unlearn.public_path or (generated and settings.sites.public_share)
     ):
         other = " or, for a new run, set some aside with --set sites.public-share=0.1" * generated
         return (
-            f"{name} needs public images at the server. "
-            f"Name a folder of them with --set unlearn.public-path=FOLDER{other}."
+            f"{name} needs public images. Name a folder of them with --set unlearn.public-path=FOLDER{other}."
         )
     if "recovery" in needs and not settings.recover.rounds:
         return f"{name} forgets nothing until it has recovered. Set recover.rounds to 1 or more."

@@ -1,4 +1,4 @@
-"""Makes a run's Origin: the model that all sites train together."""
+"""Ordinary training: a run's Origin, which all sites train together, and further rounds later on."""
 
 import shutil
 from collections.abc import Mapping
@@ -10,8 +10,9 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.files import file_digest
 from iff_fcu_app.core.history import COPIES
+from iff_fcu_app.core.manifest import Manifest
 from iff_fcu_app.core.marker import marker_labels
-from iff_fcu_app.core.store import Manifest, RunFolder
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError, abridged
 from strategies.federation import Federation
@@ -26,6 +27,23 @@ def train_origin(federation: Federation, settings: Settings, run: RunFolder, tit
     weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
     run.publish(weights)
     run.origin.finish(weights, result)
+
+
+def train_more(federation: Federation, settings: Settings, run: RunFolder) -> None:
+    if (requests := run.requests()) and requests[-1].open:  # a redo that was given up
+        run.discard(requests[-1])
+    now = run.timeline()
+    last = now.stages()[-1]
+    stage = last.onward(settings.train_more.to_round)
+    for other in last.further():
+        if not other.finished and other.folder != stage.folder:
+            shutil.rmtree(other.folder)
+    strategy = catalogue.find("strategy", settings.train.strategy)(federation, settings)
+    strategy.title, strategy.past = "Training further", now.rounds()
+    strategy.rounds = settings.train_more.to_round - strategy.past
+    weights, result = strategy.run(now.tip().model(), stage)
+    run.publish(weights)
+    stage.finish(weights, result)
 
 
 def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weights:

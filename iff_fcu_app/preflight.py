@@ -3,14 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from iff_fcu_app.config import SMALL_RESNET, ModelSettings, Settings
-from iff_fcu_app.core.catalogue import find
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.timeline import Timeline
+from iff_fcu_app.data import holdings
 from iff_fcu_app.data.layout import Layout
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.public import public_images
+from iff_fcu_app.data.selection import select
 from iff_fcu_app.data.sites import PreparedSites
-from iff_fcu_app.jobs import JobName, Plan, changed_sites, requests_of, with_leaving_site
+from iff_fcu_app.data_changes import changed_sites
+from iff_fcu_app.errors import InputError
+from iff_fcu_app.jobs import JobName, Plan, requests_of, with_leaving_site
+from iff_fcu_app.needs import needs_of
 
 UNKNOWN_PAST = (
     "Warning: the data does not give both the sites and the splits that model.checkpoint was trained with, "
@@ -19,29 +24,46 @@ UNKNOWN_PAST = (
 
 
 def check(
-    job: JobName, settings: Settings, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
-) -> PreparedSites:
+    job: JobName, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
+) -> PreparedSites | None:
+    """None if the images that a request names have all been removed before."""
+    settings, progress = todo.settings, as_progress(show)
+
     def before_decoding(layout: Layout) -> None:
-        with_leaving_site(job, settings, layout.names)
+        if not todo.roster:
+            with_leaving_site(job, settings, layout.names)
         if settings.model.checkpoint and (layout.dataset.splits is None or layout.dataset.sites is None):
             show(Event(kind="note", text=UNKNOWN_PAST))
         if todo:
             _check_model(settings, layout.classes, run, fresh=todo.retrains or bool(todo.trials))
 
-    sites, notes = prepare_sites(
-        settings.data, settings.sites, todo.roster, as_progress(show), before_decoding
-    )
+    sites, notes = prepare_sites(settings.data, settings.sites, todo.roster, progress, before_decoding)
     for note in notes:
         show(Event(kind="note", text=note))
-    if run:
-        changed_sites(run, settings, todo, sites.records)
-    users = (
-        s for s in requests_of(settings, todo) if "public-data" in find("method", s.unlearn.method).needs
-    )
+    if changed := changed_sites(run, todo, sites.records) if run else ():
+        assert run
+        _refuse_returns(run.timeline(settings.leaving), sites, changed)
+    if todo.selection and todo.roster:
+        if not (
+            part := select(settings.data, settings.sites, todo.roster, todo.selection.at(changed), progress)
+        ):
+            return None
+        prepare_sites(settings.data, settings.sites, todo.roster.with_part(part), progress)
+    users = (each for each in requests_of(todo) if "public-data" in needs_of(each))
     for each in {each.unlearn.public_path: each for each in users}.values():
         records = [*sites.records.values(), *(run.manifest().sites.values() if run and run.begun else ())]
         public_images(each, {record.digest for record in records})
     return sites
+
+
+def _refuse_returns(past: Timeline, sites: PreparedSites, changed: Sequence[str]) -> None:
+    known = past.trained_on()
+    removed = {known[name].digest for name in past.removed()}
+    for site in changed:
+        if count := holdings.count_gained(known[site].digest, sites.records[site].digest, removed):
+            raise InputError(
+                f"{site} has gained {count:,} of the images that were removed. Take them out of its data."
+            )
 
 
 def _check_model(settings: Settings, classes: Sequence[str], run: RunFolder | None, fresh: bool) -> None:

@@ -1,6 +1,10 @@
 """What a run knows of its sites. The server, the sites and the run folder share these records."""
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel
+
+MAX_PART_IMAGES = 200_000  # over all requests; every message carries their fingerprints
 
 
 class SiteRecord(BaseModel, frozen=True):
@@ -18,11 +22,60 @@ class SiteRecord(BaseModel, frozen=True):
     def size(self) -> int:
         return sum(map(sum, self.counts.values()))
 
+    def unnamed(self) -> "SiteRecord":
+        """A skipped file's name can be a patient's. The count stays."""
+        return self.model_copy(update={"skipped": ("",) * len(self.skipped)})
+
+
+class Selection(BaseModel, frozen=True):
+    """A part of a site, as a request names it. It goes to that site alone, and is never stored."""
+
+    name: str  # the part's
+    site: str
+    patients: tuple[str, ...]
+    images: tuple[str, ...]
+    classes: tuple[str, ...]
+    changed: bool = False  # the site's data is no longer that of the training
+
+    def at(self, changed: Iterable[str]) -> "Selection":
+        return self.model_copy(update={"changed": self.site in changed})
+
+
+class Part(BaseModel, frozen=True):
+    """Images that have left a site that stays. The site makes this, and gets it back in every later job.
+
+    With it, the site's other images keep their splits and their marker after these have been deleted.
+    """
+
+    name: str
+    site: str
+    images: str  # for each, eight bytes of the hash of its path and eight of its content's, in hex
+    depth: int  # the steps of a path that count, from its end, so that the data may move
+    unsplit: bool  # the site's splits were drawn anew, so any of these may have been trained on
+    rest: str  # a hash of the other images' paths
+    splits: str  # their splits, compressed
+    gaps: tuple[tuple[int, int], ...]  # each training image's place among the site's, and its label
+    key: str  # with the other images' files, this gives the site's secret
+
+    @property
+    def size(self) -> int:
+        return len(self.images) // 32
+
 
 class Roster(BaseModel, frozen=True):
-    """What a begun run has fixed. Its data must fit this, even after a removed site's rows are deleted."""
+    """What a begun run has fixed. Its data must fit this, even after a removed site's rows are deleted.
+
+    While a part is being removed or audited, it acts as a site of its own.
+    """
 
     classes: tuple[str, ...]
     sites: tuple[str, ...]
+    parts: tuple[Part, ...] = ()
     gone: tuple[str, ...] = ()  # removed, so their images are never opened
-    audited: str | None = None  # removed too, but asked for evidence while it still has its images
+    audited: tuple[str, ...] = ()  # removed too, but asked for evidence while they still have their images
+
+    def without(self, names: Iterable[str]) -> "Roster":
+        return self.model_copy(update={"gone": (*self.gone, *names)})
+
+    def with_part(self, part: Part) -> "Roster":
+        return self.model_copy(update={"parts": (*self.parts, part)})

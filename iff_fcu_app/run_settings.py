@@ -6,9 +6,9 @@ from typing import Any
 from iff_fcu_app.config import MAX_RETRAINS, Settings, short_name
 from iff_fcu_app.config_io import overridden
 from iff_fcu_app.core.request import Request
-from iff_fcu_app.core.retrains import all_retrains
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.leaving import who_leaves
 
 
 def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
@@ -19,9 +19,10 @@ def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
 def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """The same, but a request keeps its own until it names another method: `fcu` must not turn `iff-fcu`."""
     settings = stored_settings(run, overrides)
-    attempts = [request for request in run.requests() if request.site == settings.unlearn.site]
+    leaving = who_leaves(settings, run)[0].leaving
+    attempts = [request for request in run.requests() if request.leaving == leaving]
     if attempts := [request for request in attempts if request.open or request.record.served] or attempts:
-        again = _carried_over(run, attempts[-1].record.settings, overrides)
+        again = _carried_over(run, attempts[-1].record.settings.with_leaving(settings.leaving), overrides)
         kept = (
             {"unlearn", "recover", "options"}
             if short_name(again.unlearn.method) != attempts[-1].method
@@ -35,6 +36,7 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """The latest request's. By default, an audit uses every retrain, and the last one's further rounds."""
     record = latest_request(run).record
     retrains = max(record.settings.audit.retrains, len(run.retrains(record.remaining).finished()))
+    retrains = max(retrains, record.audit.retrains if record.audit else 0)  # as before further training
     rounds = record.audit.rounds if record.audit else record.settings.audit.rounds
     settings = _carried_over(
         run, record.settings, [f"audit.retrains={retrains}", f"audit.rounds={rounds}", *overrides]
@@ -49,11 +51,10 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
 def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """By default, it uses every retrain that all its sites have, and at least one for each seed."""
     settings = stored_settings(run, overrides)
-    chosen, removed = settings.compare, {request.site for request in run.served()}
-    sites = chosen.sites or ([settings.unlearn.site] if settings.unlearn.site else [])
-    ready = {frozenset(each.sites): len(each.finished()) for each in all_retrains(run.retrains_folder)}
-    present = frozenset(run.manifest().sites) - removed
-    shared = min((ready.get(present - {site}, 0) for site in sites), default=0)
+    chosen, remaining = settings.compare, run.timeline().remaining()
+    sites = chosen.sites or settings.leaving
+    others = ({name: digest for name, digest in remaining.items() if name != site} for site in sites)
+    shared = min((len(run.retrains(each).finished()) for each in others), default=0)
     retrains = min(
         MAX_RETRAINS, max(run.manifest().settings.audit.retrains, shared, len(set(chosen.seeds)), 1)
     )

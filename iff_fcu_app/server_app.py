@@ -21,11 +21,13 @@ from iff_fcu_app.report.publishing import publish_comparison
 from iff_fcu_app.report.sheets import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
-from iff_fcu_app.run_settings import audit_settings, comparison_settings, request_settings
+from iff_fcu_app.run_settings import audit_settings, comparison_settings, request_settings, stored_settings
 
-ON_A_RUN = {"unlearn": request_settings, "audit": audit_settings} | dict.fromkeys(
-    COMPARING, comparison_settings
-)
+ON_A_RUN = {
+    "unlearn": request_settings,
+    "audit": audit_settings,
+    "train-more": stored_settings,
+} | dict.fromkeys(COMPARING, comparison_settings)
 
 app = ServerApp()
 

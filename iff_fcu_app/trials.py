@@ -54,7 +54,7 @@ class Trial:
 
     @property
     def site(self) -> str:
-        return self.settings.unlearn.site
+        return self.settings.leaving[0]
 
     @property
     def method(self) -> str:
@@ -74,24 +74,24 @@ class Trial:
 
 
 def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
-    chosen, manifest, served = settings.compare, run.manifest(), run.served()
+    chosen, manifest, digests = settings.compare, run.manifest(), run.timeline().remaining()
     sites, seeds = list(dict.fromkeys(chosen.sites)), list(dict.fromkeys(chosen.seeds or [settings.seed]))
     if not sites:
         raise InputError(
             f"Name the site that leaves with --site. Choose from: {abridged(list(manifest.sites), 30)}."
         )
-    digests = {name: record.digest for name, record in manifest.sites.items()}
-    for request in served:
-        digests = {s: digest for s, digest in digests.items() if s != request.site} | request.record.remaining
     variants = list(_variants(settings, sweep, len(sites) * len(seeds)))
 
     trials = []
     for site in sites:
         _check_site(run, site, list(manifest.sites), len(digests.keys() - {site}))
-        start, remaining = run.before(site), {s: digest for s, digest in digests.items() if s != site}
+        start, remaining = (
+            run.timeline([site]).tip(),
+            {s: digest for s, digest in digests.items() if s != site},
+        )
         for variant in variants:
             own = variant.settings.changed("unlearn", site=site)
-            skipped = unmet_need(own, run, first=start is run.origin)
+            skipped = unmet_need(own, run)
             for seed in seeds:
                 each, source, before = own.model_copy(update={"seed": seed}), run, start
                 # No training could stand in for a checkpoint, or for a model that has been unlearned.
@@ -110,13 +110,10 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
 def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) -> None:
     if site not in names:
         raise InputError(unknown("site", site, names))
-    served = run.served()
-    if (done := next((r for r in served if r.site == site), None)) and (
-        done.record.purged or done is not served[-1]
-    ):
-        since = "The run has been purged" if done.record.purged else "Another site has been removed"
+    done = next((request for request in run.served() if site in request.leaving), None)
+    if done and (since := run.sealed(done) if len(done.leaving) == 1 else "It left with other sites"):
         raise InputError(
-            f"{site} has already been removed. {since} since, so its removal cannot be tried again. "
+            f"{site} has already been removed. {since}, so its removal cannot be tried again. "
             "Name another site, or start another run."
         )
     if not others:

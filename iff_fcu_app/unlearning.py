@@ -16,6 +16,7 @@ def apply_method(
 ) -> None:
     if not stage.finished:
         digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
-        supplies = Supplies(run.initial_weights(), run.history, partial(public_images, settings, digests))
+        public = partial(public_images, settings, digests)
+        supplies = Supplies(run.initial_weights(), run.history, public, digests, run.timeline().further())
         method = catalogue.find("method", settings.unlearn.method)(federation, settings, supplies)
         stage.finish(*method.run(before.model(), stage))

@@ -6,8 +6,9 @@ Unlike Flower's own, it keeps each array's dtype, sums in site order, and stops 
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -52,6 +53,8 @@ class FedAvg(Strategy):
         self.options: Any = self.Options.model_validate(table)
         self.sites = list(federation.sites)  # those that train
         self.rounds = settings.origin_rounds
+        self.restarts: Sequence[int] = ()  # the rounds after which the rate's schedule begins again
+        self.past = 0  # rounds of the same phase that came before this stage
         self.learning_rate = settings.train.learning_rate
         self.phase = "train"  # keeps this stage's randomness apart from the others'
         self.title = "Training"
@@ -103,20 +106,25 @@ class FedAvg(Strategy):
         if history:
             history.tidy()
 
-        replies = self.federation.send(self.configure_evaluate(self.rounds, arrays, ConfigRecord(), grid))
-        return weights, Result(**progress.model_dump(), evaluation=self._evaluation(replies))
+        return weights, self.scored(weights, progress)
+
+    def scored(self, weights: Weights, progress: Progress) -> Result:
+        calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)
+        return Result(**progress.model_dump() | {"evaluation": self._evaluation(self.federation.send(calls))})
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = arrays
         task: Scalars = {
-            "learning-rate": self.scheduled(self.learning_rate, server_round, self.rounds),
+            "learning-rate": self.rate_in(server_round),
             "steps": self.settings.train.local_steps,
             "validate": True,
         }
         return [
-            self.message(site, "train", self.client, self.seed(server_round, site) | task, model=arrays)
+            self.message(
+                site, "train", self.client, self.seed(self.past + server_round, site) | task, model=arrays
+            )
             for site in self.sites
         ]
 
@@ -151,6 +159,10 @@ class FedAvg(Strategy):
 
     def seed(self, step: int | str, site: str) -> Scalars:
         return {"seed": derive_seed(self.settings.seed, self.phase, step, site)}
+
+    def rate_in(self, number: int) -> float:
+        start, end = next(span for span in pairwise([0, *self.restarts, self.rounds]) if number <= span[1])
+        return self.scheduled(self.learning_rate, number - start, end - start)
 
     def scheduled(self, rate: float, number: int, rounds: int) -> float:
         if self.settings.train.schedule == "constant":

@@ -12,6 +12,7 @@ from strategies.method import Method
 
 class FedEraser(Method):
     needs = ("history",)
+    in_turn = False
 
     class Options(Section):
         interval: int = Field(default=2, ge=1, le=10_000)  # between the rounds that are replayed

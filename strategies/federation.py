@@ -13,6 +13,7 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import (
     DIVERGED,
+    OF_PART,
     REFUSED,
     Briefing,
     Kind,
@@ -24,7 +25,7 @@ from iff_fcu_app.core.messages import (
 )
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.errors import DivergedError, InputError, JobError, abridged
-from iff_fcu_app.roster import Roster, SiteRecord
+from iff_fcu_app.roster import Part, Roster, Selection, SiteRecord
 
 SITE_CLIENT = "clients.site:SiteClient"
 NODE_WAIT_SECONDS = 30
@@ -36,7 +37,8 @@ class Federation:
         self.grid, self.settings, self._roster = grid, settings, roster
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
-        self.dispensable: str | None = None  # a removed site, whose silence stops nothing
+        self.dispensable = set(roster.audited if roster else ())  # removed, so their silence stops nothing
+        self._hosts: dict[str, str] = {}  # the site of a part that answers
         self.bytes_sent = 0  # both ways
         answers = sorted(self._call_the_roll().items(), key=lambda item: int(item[1]["position"]))
         self.names = roster.sites if roster else tuple(str(answer["name"]) for _, answer in answers)
@@ -49,6 +51,28 @@ class Federation:
         self.devices = sorted({str(answer["device"]) for _, answer in present.values()})
         _, first = next(iter(present.values()))
         self.classes = tuple(json.loads(str(first["classes"])))
+        for part in roster.parts if roster else ():
+            if part.name in self.dispensable:
+                self._meet(part)
+
+    def divide(self, selection: Selection) -> Part | None:
+        """From now on, that part answers as a site of its own. None if nothing of it is left."""
+        assert self._roster
+        site, config = selection.site, {"selection": selection.model_dump_json()}
+        replies = self.send([self.message(site, "query", "clients.divide:DivideClient", {**config})])
+        _raise_refusals(replies)
+        if not (answer := self.collect(replies, [site])[site].metrics):
+            return None
+        self._roster = self._roster.with_part(part := Part.model_validate_json(str(answer["part"])))
+        self._meet(part)
+        return part
+
+    def _meet(self, part: Part) -> None:
+        self._nodes[part.name], self._hosts[part.name] = self._nodes[part.site], part.site
+        calls = (self.message(name, "query", SITE_CLIENT, {}) for name in (part.site, part.name))
+        for name, reply in self.exchange(calls).items():
+            if "record" in reply.metrics:
+                self.sites[name] = SiteRecord.model_validate_json(str(reply.metrics["record"]))
 
     def under(self, settings: Settings, without: Collection[str] = ()) -> Self:
         """The same nodes, for another experiment."""
@@ -73,7 +97,8 @@ class Federation:
             settings=self.settings,
             spec=self.spec,
             roster=self._roster,
-            marker_label=self.markers.get(site),
+            part=site if site in self._hosts else None,
+            marker_label=self.markers.get(self._hosts.get(site, site)),
             options=options or {},
         )
         return pack_call(self._nodes[site], kind, briefing, config, arrays or {})
@@ -87,11 +112,12 @@ class Federation:
 
     def collect(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Reply]:
         """One reply from each of `sites`, in that order. A missing or failed one stops the job."""
-        by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        by_site = {site: by_node.get(self._nodes[site]) for site in sites}
-        if (site := self.dispensable or "") in by_site and (not (r := by_site[site]) or r.has_error()):
-            self.dismiss(site, f"it failed: {r.error.reason}" if r else "it did not reply in time")
-            del by_site[site]
+        by_address = {(reply.metadata.src_node_id, reply.metadata.group_id): reply for reply in replies}
+        by_site = {site: by_address.get(self._address(site)) for site in sites}
+        for site, r in list(by_site.items()):
+            if site in self.dispensable and (not r or r.has_error()):
+                self.dismiss(site, f"it failed: {r.error.reason}" if r else "it did not reply in time")
+                del by_site[site]
         faults = [f"{site} failed: {r.error.reason}" for site, r in by_site.items() if r and r.has_error()]
         if silent := [site for site, reply in by_site.items() if reply is None]:
             faults.append(
@@ -107,14 +133,16 @@ class Federation:
 
     def dismiss(self, site: str, reason: str) -> None:
         events.note(f"Going on without {site}, since {reason.removesuffix('.')}.")
-        del self.sites[site]
+        self.sites.pop(site, None)
 
     def exchange(self, messages: Iterable[Message]) -> dict[str, Reply]:
         messages = list(messages)
-        names = {node: site for site, node in self._nodes.items()}
-        return self.collect(
-            self.send(messages), [names[message.metadata.dst_node_id] for message in messages]
-        )
+        names = {self._address(site): site for site in self._nodes}
+        called = [names[message.metadata.dst_node_id, message.metadata.group_id] for message in messages]
+        return self.collect(self.send(messages), called)
+
+    def _address(self, site: str) -> tuple[int, str]:
+        return self._nodes[site], OF_PART if site in self._hosts else ""
 
     def _call_the_roll(self) -> dict[int, Scalars]:
         """Each node's answer. Where the data names the sites, only an answer tells how many there are."""
@@ -128,10 +156,9 @@ class Federation:
             answers |= {r.metadata.src_node_id: unpack_reply(r).metrics for r in replies if not r.has_error()}
             if roster := self._roster:
                 absent = set(roster.sites).difference(answer["name"] for answer in answers.values())
-                if absent <= {*roster.gone, roster.audited}:
+                if absent <= {*roster.gone, *roster.audited}:
                     break
-            if refusals := {r.error.reason for r in replies if r.has_error() and r.error.code == REFUSED}:
-                raise InputError(abridged(sorted(map(str, refusals)), 5, "\n"))
+            _raise_refusals(replies)
             count = max(int(reply.metrics["sites"]) for reply in self.collect(replies, self._nodes).values())
         return answers
 
@@ -144,3 +171,8 @@ class Federation:
                 )
             time.sleep(0.05)
         return nodes
+
+
+def _raise_refusals(replies: Iterable[Message]) -> None:
+    if refusals := {r.error.reason for r in replies if r.has_error() and r.error.code == REFUSED}:
+        raise InputError(abridged(sorted(map(str, refusals)), 5, "\n"))

@@ -24,9 +24,7 @@ class Ffmu(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._path = (
-            self.scheduled(self.learning_rate, server_round, self.rounds) * self.settings.train.local_steps
-        )
+        self._path = self.rate_in(server_round) * self.settings.train.local_steps
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:

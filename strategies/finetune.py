@@ -9,6 +9,7 @@ from strategies.method import Method
 
 class Finetune(Method):
     needs: ClassVar[Collection[str]] = ()
+    in_turn = False
 
     def forget(self, weights: Weights) -> Weights:
         return weights

@@ -1,5 +1,6 @@
 """IFF-FCU (arXiv 2605.26715). docs/methods.md gives the formulas and the departures."""
 
+import json
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -17,11 +18,13 @@ class IffFcu(Method):
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)
         arrays = {"model": to_record(weights), "downgraded": to_record(self.initial)}
-        if self.mixes():
-            pool = self.broker_pool()
-            arrays["pool"] = to_record({"images": pool})
-            self.details["pool_size"] = len(pool)
         client, config = "clients.unlearn:UnlearnClient", self.seed("unlearn", self.leaving)
+        if self.mixes():
+            config["partners"] = self.settings.unlearn.retain_source
+        if config.get("partners") == "brokered":
+            arrays["pool"] = to_record({"images": self.broker_pool()})
+        elif config.get("partners") == "public":
+            config["digests"] = json.dumps(sorted(self._supplies.digests))
         replies = self.federation.exchange([self.message(self.leaving, "train", client, config, **arrays)])
         self.details |= {name: float(value) for name, value in replies[self.leaving].metrics.items()}
         self.report(1, 1)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -18,6 +18,7 @@ from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.catalogue import Need, Role
 from iff_fcu_app.core.history import History
 from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.request import in_words
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights, in_dtypes_of
 from iff_fcu_app.errors import JobError
@@ -32,21 +33,24 @@ class Supplies:
     initial: Weights  # from before any training
     history: History | None = None
     public_images: Callable[[], NDArray[np.uint8]] | None = None
+    digests: Collection[str] = ()  # of every site's data, none of which is public
+    further: Sequence[int] = ()  # the rounds of each further training so far
 
 
 class Method(FedAvg):
     role: ClassVar[Role] = "method"
     needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a catalogue.Need
+    in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
     client: Client = ""  # for `fit`; by default the training's
 
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings)
         self.initial, self._supplies = supplies.initial, supplies
-        self.leaving = settings.unlearn.site
-        self.sites = [site for site in self.sites if site != self.leaving]
+        self.leaving = next(iter(settings.leaving), "")
+        self.sites = [site for site in self.sites if site not in settings.leaving]
         self.rounds = settings.recover.rounds
         self.learning_rate = settings.recover.learning_rate or settings.train.learning_rate
-        self.phase, self.title = f"without {self.leaving}", "Recovery"
+        self.phase, self.title = f"without {in_words(settings.leaving)}", "Recovery"
         self._turns = count(1)
 
     @abstractmethod
@@ -54,7 +58,10 @@ class Method(FedAvg):
         """Remove the leaving site's influence from the current model."""
 
     def prepare(self, weights: Weights) -> Weights:
-        return self.recalibrate(self.result_of("forget", self.forget(weights), weights))
+        for site in self.settings.leaving if self.in_turn else [self.leaving]:
+            self.leaving = site
+            weights = self.recalibrate(self.result_of("forget", self.forget(weights), weights))
+        return weights
 
     def recalibrate(self, weights: Weights) -> Weights:
         """Replace BatchNorm's statistics outright. Recovery alone would only let the old ones fade."""
@@ -70,7 +77,7 @@ class Method(FedAvg):
         kind = catalogue.find("strategy", self.settings.train.strategy)
         training: FedAvg = kind(self.federation, self.settings)
         training.sites, training.rounds, training.phase = self.sites, self.rounds, self.phase
-        training.learning_rate = self.learning_rate
+        training.learning_rate, training.restarts = self.learning_rate, self.restarts
         return training
 
     def configure_train(

@@ -9,6 +9,7 @@ from strategies.method import Method
 
 class NoT(Method):
     needs = ("recovery",)  # negation is its own inverse, so by itself it forgets nothing
+    in_turn = False
 
     class Options(Section):
         layers: int = Field(default=1, ge=1, le=10_000)

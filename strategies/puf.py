@@ -19,7 +19,8 @@ class Puf(Method):
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)
-        start, everyone = self.vector(weights), self.federation.sites
+        start = self.vector(weights)
+        everyone = [site for site in self.federation.sites if site == self.leaving or site in self.sites]
         models = self.fit(weights, everyone if self.options.mode == "regular" else [self.leaving])
         factors = self.shares(everyone) | {self.leaving: -self.options.rate}
         update = sum(factors[site] * (self.vector(model) - start) for site, model in models.items())

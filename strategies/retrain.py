@@ -1,5 +1,7 @@
 """Retrain, the reference: the whole training again, without the site."""
 
+from itertools import accumulate
+
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.weights import Weights
 from strategies.federation import Federation
@@ -8,10 +10,12 @@ from strategies.method import Method, Supplies
 
 class Retrain(Method):
     needs = ()
+    in_turn = False
 
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings, supplies)
-        self.rounds, self.learning_rate = settings.train.rounds, settings.train.learning_rate
+        *restarts, self.rounds = accumulate([settings.train.rounds, *supplies.further])
+        self.restarts, self.learning_rate = restarts, settings.train.learning_rate
         self.phase, self.title = "train", "Retraining"
 
     def forget(self, weights: Weights) -> Weights:

@@ -1,5 +1,6 @@
 """A Flower Grid whose nodes run the real ClientApp in this process, and which keeps a record."""
 
+import json
 from dataclasses import dataclass
 from itertools import count as count_up
 
@@ -29,7 +30,7 @@ class Exchange:
 
     @property
     def config(self):
-        return unpack_call(self.call)[1]
+        return dict(self.call.content["config"])
 
     @property
     def returned(self):
@@ -57,7 +58,7 @@ class LocalGrid:
         partition = self.partitions[node]
         node_config = {"partition-id": partition, "num-partitions": len(self.partitions)}
         reply = app(call, Context(self.run_id, node, node_config, RecordDict(), {}))
-        client = unpack_call(call)[0].client.partition(":")[2]
+        client = json.loads(call.content["briefing"]["json"])["client"].partition(":")[2]
         exchange = Exchange(f"site-{partition + 1}", client, call, reply)
         if self.record:
             self.exchanges.append(exchange)

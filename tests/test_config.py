@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import SELECTORS, Settings
 from iff_fcu_app.config_io import PRESET_FOLDER, PRESETS, load_settings
 from iff_fcu_app.errors import InputError
 from tests.helpers import ROOT
@@ -38,10 +38,11 @@ def test_the_isic2018_preset_has_the_papers_values():
 
 def test_the_manual_lists_every_setting_and_no_other():
     documented = re.findall(
-        r"^\| `(seed|[a-z]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+        r"^\| `(seed|[a-z-]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
     )
+    unset = ["recover.learning-rate", "model.mean", "model.std", "marker.sites"]
     assert sorted(documented) == sorted(
-        [*Settings().flat(), "recover.learning-rate", "model.mean", "model.std", "marker.sites"]
+        [*Settings().flat(), *unset, *(f"unlearn.{key}" for key in SELECTORS)]
     )
 
 

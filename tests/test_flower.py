@@ -52,7 +52,14 @@ class Command:
         self.out, self.err, self.seen = folder / "stdout", folder / "stderr", set()
         with self.out.open("w") as out, self.err.open("w") as err:
             self.process = psutil.Popen(
-                [*program, *arguments], cwd=folder, stdout=out, stderr=err, env=env, start_new_session=True
+                [*program, *arguments],
+                cwd=folder,
+                stdout=out,
+                stderr=err,
+                env=env,
+                start_new_session=True,
+                # A shell's background job, as the tests may be, ignores Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def watch(self, until=lambda: False):
@@ -158,7 +165,7 @@ def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(pr
     assert "SuperLink" in log and "SuperLink" not in command.err.read_text()
 
 
-def test_a_request_on_one_core_uses_only_loopback(trained, origin, tmp_path):
+def test_a_request_for_a_part_on_one_core_uses_only_loopback(trained, origin, tmp_path):
     if not shutil.which("strace") or subprocess.run(shlex.join([*ISOLATED, "true"]), shell=True).returncode:
         pytest.skip("needs strace, and a network namespace to keep a stray connection in")
     trace = tmp_path / "trace"
@@ -174,11 +181,11 @@ def test_a_request_on_one_core_uses_only_loopback(trained, origin, tmp_path):
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     command = Command(
         tmp_path,
-        *("unlearn", trained, "--site", "site-2", "--set", "compute.device=cpu"),
+        *("unlearn", trained, "--site", "site-2", "--class", "3", "--set", "compute.device=cpu"),
         program=[*ISOLATED, *strace, *one_core, SCRIPTS / "iff-fcu"],
         env=os.environ | {"http_proxy": "http://192.0.2.1:3128", "RAY_ADDRESS": "192.0.2.1:6379"},
     )
-    assert "Error^f is on site-2" in command.finish()
+    assert "Error^f is on site-2 (part 1)" in command.finish()
     assert "Ray workers: 1." in command.err.read_text()
     lines = trace.read_text().splitlines()
     found = [(m[1], line) for line in lines if (m := re.search(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', line))]
@@ -186,7 +193,7 @@ def test_a_request_on_one_core_uses_only_loopback(trained, origin, tmp_path):
     assert [line for address, line in found if address not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")] == []
 
     twin = shutil.copytree(origin, tmp_path / "twin")
-    do("unlearn", twin, "unlearn.site=site-2")
+    do("unlearn", twin, "unlearn.site=site-2", "unlearn.classes=[3]")
     assert model_bytes(trained) == model_bytes(twin)
 
 

@@ -26,7 +26,7 @@ def test_each_error_is_measured_on_its_own_images():
         "b": {"train": [[4, 0], [1, 1]], "test": [[0, 0], [0, 3]]},
         "c": {"train": [[2, 0], [0, 2]], "test": [[0, 0], [0, 0]]},
     }
-    measured = paper_metrics(evaluation, evaluation, "a")
+    measured = paper_metrics(evaluation, evaluation, ["a"])
     assert [measured[f"error_{name}"] for name in ("forget", "retain", "test")] == pytest.approx([25, 10, 20])
-    assert "error_forget" not in paper_metrics(evaluation, evaluation, "")
-    assert paper_metrics(evaluation, ["c"], "") == {"error_retain": 0}
+    assert "error_forget" not in paper_metrics(evaluation, evaluation, ())
+    assert paper_metrics(evaluation, ["c"], ()) == {"error_retain": 0}

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from iff_fcu_app import api, coordinator
+from iff_fcu_app import api, serving
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, JobError
 from iff_fcu_app.run_settings import request_settings
@@ -86,9 +86,9 @@ def test_a_redone_request_starts_from_origin_and_keeps_the_first_record(origin, 
 
 
 def test_a_job_that_dies_after_publishing_is_finished_by_repeating_it(trained, monkeypatch):
-    times = iter([coordinator.now()])
+    times = iter([serving.now()])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(coordinator, "now", lambda: next(times))
+        patch.setattr(serving, "now", lambda: next(times))
         do("unlearn", trained)
     assert states(trained) == [("iff-fcu", "open")]
     do("unlearn", trained)

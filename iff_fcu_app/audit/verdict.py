@@ -1,20 +1,23 @@
 """Chooses the checks that decide, and combines them."""
 
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 from iff_fcu_app.audit.checks import RULINGS, Rules, judge
-from iff_fcu_app.core.evidence import Audit, Check, Measure, Outcome, State, Verdict
+from iff_fcu_app.audit.wording import OF_UTILITY
+from iff_fcu_app.core.evidence import WORST_FIRST, Audit, Check, Measure, Outcome, State, Verdict
 
 LEVEL = 0.05  # the chance that an audit refutes a true retrain
 UTILITY = "macro-f1"
 
 
 def judge_all(
-    measures: Mapping[State, Mapping[str, Measure]], utility_margin: float, collapsed: bool
+    measures: Mapping[State, Mapping[str, Measure]], utility_margin: float, collapsed: bool, sites: int = 1
 ) -> list[Check]:
+    """The checks on one of the `sites` that left together."""
     primary = {(state, name) for state, each in measures.items() for name in _deciding(state, each)}
     # Bonferroni's correction. Holm's would refute exactly the same audits.
-    rules = Rules(LEVEL / max(1, len(primary)), utility_margin, collapsed)
+    rules = Rules(LEVEL / sites / max(1, len(primary)), utility_margin, collapsed)
     return [
         judge(name, state, each[name], (state, name) in primary, rules)
         for state, each in measures.items()
@@ -34,9 +37,23 @@ def overall(checks: Sequence[Check]) -> Verdict:
     for verdict in ("residue", "damaged"):
         if any(check.verdict == verdict for check in primary):
             return verdict
-    passed = {check.name for check in primary if check.state == "served" and check.verdict == "forgotten"}
+    passed = {c.name for c in primary if (c.state, c.verdict) == ("served", "forgotten") and not c.outdated}
     undecided = any(check.finding in ("outside-margin", "new-signal") for check in primary)
     return "forgotten" if UTILITY in passed and len(passed) > 1 and not undecided else "inconclusive"
+
+
+def over_all_sites(checks: Mapping[str, list[Check]]) -> tuple[Verdict, list[Check]]:
+    """The worst site's verdict, and the checks with those of utility, which all share, given once."""
+    verdict = min(map(overall, checks.values()), key=WORST_FIRST.index)
+    first, *others = checks.values()
+    if not others:
+        return verdict, first
+    joined = [check for check in first if check.name in OF_UTILITY]
+    for site, own in checks.items():
+        joined += [check.model_copy(update={"site": site}) for check in own if check.name not in OF_UTILITY]
+    return verdict, sorted(
+        joined, key=lambda c: (get_args(State).index(c.state), list(RULINGS).index(c.name))
+    )
 
 
 def upholding(audit: Audit, earlier: Sequence[Outcome]) -> Audit:

@@ -1,6 +1,6 @@
 """An audit in plain words: for the record, the terminal and the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from iff_fcu_app.core.evidence import Check, State, Verdict
 
@@ -46,6 +46,10 @@ NO_PROOF = "An audit can refute forgetting, but it cannot prove it."
 OF_UTILITY = ("macro-f1", "error-retain", "error-test")
 
 
+def title(check: Check) -> str:
+    return TITLES[check.name] + (f", {check.site}" if check.site else "")
+
+
 def verdict_word(check: Check) -> str:
     return "no damage" if check.name in OF_UTILITY and check.verdict == "forgotten" else check.verdict
 
@@ -54,8 +58,10 @@ def reasons(checks: Sequence[Check], verdict: Verdict) -> list[str]:
     """The deciding checks, with those that gave the verdict first. Durability is told where it failed."""
     primary = [check for check in checks if check.primary]
     failed = [check for check in primary if check.finding in ("outside-band", "outside-margin", "new-signal")]
-    already = {(check.name, check.finding) for check in failed if check.state == "served"}
-    told = [c for c in primary if c.state == "served" or (c in failed and (c.name, c.finding) not in already)]
+    already = {(title(check), check.finding) for check in failed if check.state == "served"}
+    told = [
+        c for c in primary if c.state == "served" or (c in failed and (title(c), c.finding) not in already)
+    ]
     lines = [_reason(check) for check in sorted(told, key=lambda check: check.verdict != verdict)]
     if verdict == "forgotten":
         later = dict.fromkeys(check.state for check in primary if check.state != "served")
@@ -89,7 +95,8 @@ def _reason(check: Check) -> str:
         "too-few": f"That is near, but {check.held_out or check.images} images are too few to be sure.",
         "within-margin": "That passes.",
     }[check.finding]
-    return f"{'' if check.state == 'served' else f'{STATES[check.state]}: '}{text} {ending}"
+    about = [check.site, STATES[check.state] if check.state != "served" else None]
+    return "".join(f"{each}: " for each in about if each) + f"{text} {ending}"
 
 
 def _of_utility(check: Check, reference: float) -> str:
@@ -111,10 +118,17 @@ def _of_utility(check: Check, reference: float) -> str:
 
 
 def limits(
-    checks: Sequence[Check], *, retrains: int, answered: bool, planted: bool, copies: bool, imported: bool
+    checks: Sequence[Check],
+    *,
+    retrains: int,
+    answered: bool,
+    planted: bool,
+    copies: bool,
+    imported: bool,
+    part: bool,
 ) -> Iterator[str]:
     at_site = [check for check in checks if check.name in ("marker", "membership")]
-    names = {check.name for check in at_site}
+    names, subject = {check.name for check in at_site}, "The part" if part else "The site"
 
     def remedy(option: str) -> str:
         return f" `audit {option}` can tell more." if answered else ""
@@ -125,19 +139,23 @@ def limits(
             if answered
             else "no longer answers with its original data"
         )
-        yield f"The site {why}, so this audit has nothing on what the model knows of its images."
+        yield f"{subject} {why}, so this audit has nothing on what the model knows of its images."
     elif not answered:
         yield (
-            "The site no longer answers with its original data. The checks on its images are those of an "
+            f"{subject} no longer answers with its original data. The checks on its images are those of an "
             "earlier audit, and cannot be repeated."
         )
+    if any(check.outdated for check in at_site):
+        yield "They are about the model before its further training, so they cannot vouch for this one."
     if (fewest := min([retrains, *(len(check.retrains) for check in at_site)])) < 2:
         yield (
             f"With {'one' if fewest else 'no'} retrained model to compare with, it cannot tell how far "
             "models that never saw the site differ by chance. The membership check then assumes that the "
             f"site's training and held-out images are alike.{remedy('--retrains 3')}"
         )
-    if not planted:
+    if part:
+        yield "No marker can speak for a part of a site. The other checks can miss a thing that it taught."
+    elif not planted:
         yield "The site planted no marker. The other checks can miss a specific thing that it taught."
     elif at_site and "marker" not in names:
         yield "Too few of the site's held-out images could serve to test for its marker."
@@ -147,3 +165,13 @@ def limits(
         yield "Copies of the site's images remain at other sites, and the retrains learn from them too."
     if imported:
         yield "Origin was trained elsewhere. The checks hold only if it never saw the images now held out."
+
+
+def merged(limits: Mapping[str, Sequence[str]]) -> list[str]:
+    """What holds for every leaving site is said once."""
+    lines = (
+        line if all(line in other for other in limits.values()) else f"{site}: {line}"
+        for site, own in limits.items()
+        for line in own
+    )
+    return list(dict.fromkeys(lines))

@@ -7,10 +7,21 @@ from torch.nn import functional
 from iff_fcu_app.core.augment import per_sample
 
 
-def mixup(forget: Tensor, retain: Tensor, *, alpha: float, p: float, random: np.random.Generator) -> Tensor:
-    """With probability p, lam * forget + (1 - lam) * retain. The coin and lam are drawn per sample."""
+def mixup(
+    forget: Tensor,
+    retain: Tensor,
+    *,
+    alpha: float,
+    p: float,
+    random: np.random.Generator,
+    strength: float = 1,
+) -> Tensor:
+    """With probability p, lam * forget + (1 - lam) * retain. The coin and lam are drawn per sample.
+
+    `strength` scales the retain image's share.
+    """
     lam = np.where(random.random(len(forget)) < p, random.beta(alpha, alpha, len(forget)), 1.0)
-    return retain.lerp(forget, per_sample(lam, forget))
+    return retain.lerp(forget, per_sample(lam + (1 - strength) * (1 - lam), forget))
 
 
 def cosines(z: Tensor, z_trained: Tensor, z_downgraded: Tensor) -> tuple[Tensor, Tensor]:

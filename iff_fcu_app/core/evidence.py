@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 Verdict = Literal["forgotten", "residue", "damaged", "inconclusive"]
+WORST_FIRST: tuple[Verdict, ...] = ("residue", "damaged", "inconclusive", "forgotten")
 # The model as it is served, after BatchNorm is estimated afresh, and after further rounds.
 State = Literal["served", "recalibrated", "continued"]
 Finding = Literal[
@@ -26,10 +27,12 @@ class Measure(BaseModel, frozen=True):
     unplanted_in_retrains: list[float] = []
     # In a comparison with the retrains: the candidate, and then the retrains, compared with `before`.
     to_before: tuple[float, float] | None = None
+    outdated: bool = False  # taken before the model was trained further, by a site that has gone since
 
 
 class Check(Measure, frozen=True):
     name: str
+    site: str | None = None  # where several left at once, the one that this is about
     state: State
     primary: bool  # the others only describe
     reference: float | None  # the value of a model that never saw the site
@@ -52,6 +55,7 @@ class Outcome(BaseModel, frozen=True):
     time: datetime
     retrains: int
     rounds: int  # of further training
+    further: tuple[int, ...] = ()  # the rounds of each `train-more` that the model and the retrains had
     site_answered: bool
     utility_margin: float
     min_count: int  # nothing here rests on fewer images

@@ -33,6 +33,10 @@ class Marker:
         self._tiles, self._tile_of = tiles, np.full(len(labels), -1)
         self._tile_of[marked], self._tile_of[covers] = 0, 1 + UNPLANTED + np.arange(len(covers))
 
+    def keep(self, rows: Rows) -> None:
+        """The other training images have gone."""
+        self.labels, self._tile_of = self.labels[rows], self._tile_of[rows]
+
     @property
     def untouched(self) -> Rows:
         return np.flatnonzero(self._tile_of < 0)

@@ -15,7 +15,7 @@ from iff_fcu_app.roster import Roster
 Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
-MODEL = "model"
+MODEL, OF_PART = "model", "part"
 REFUSED, DIVERGED = 100, 101  # error codes beyond Flower's own: the site's input is bad, or the model is
 
 
@@ -26,6 +26,7 @@ class Briefing(BaseModel, frozen=True):
     settings: Settings
     spec: ModelSpec | None  # unknown until the sites have named their classes
     roster: Roster | None  # None in a run's first job
+    part: str | None = None  # the part that the site is to answer for
     marker_label: int | None = None  # if this site plants a marker
     options: dict[str, Any] = {}  # of the Strategy that calls
 
@@ -51,7 +52,9 @@ def pack_call(
     header = ConfigRecord({"json": briefing.model_dump_json(by_alias=True)})
     content = RecordDict({"briefing": header, "config": ConfigRecord(dict(config)), **arrays})
     # The server's own timeout must come first, because it names the site.
-    return Message(content, node, kind, ttl=briefing.settings.compute.timeout + 60)
+    ttl = briefing.settings.compute.timeout + 60
+    # A reply keeps the group, which tells a part's from its site's.
+    return Message(content, node, kind, ttl=ttl, group_id=OF_PART if briefing.part else "")
 
 
 def unpack_call(message: Message) -> tuple[Briefing, Scalars, dict[str, Weights]]:

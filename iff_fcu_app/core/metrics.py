@@ -38,15 +38,17 @@ def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     }
 
 
-def paper_metrics(evaluation: Evaluation, sites: Collection[str], forgotten: str) -> dict[str, float]:
+def paper_metrics(
+    evaluation: Evaluation, sites: Collection[str], forgotten: Collection[str]
+) -> dict[str, float]:
     """The test scores over `sites`, and the errors on the test, retained and forgotten images.
 
     A score that has no image to be measured on is left out.
     """
     matrices = {
         "error_test": [evaluation[site]["test"] for site in sites],
-        "error_retain": [evaluation[site]["train"] for site in sites if site != forgotten],
-        "error_forget": [evaluation[forgotten]["train"]] if forgotten in evaluation else [],
+        "error_retain": [evaluation[site]["train"] for site in sites if site not in forgotten],
+        "error_forget": [evaluation[site]["train"] for site in forgotten if site in sites],
     }
     errors = {name: 100 - scores(pooled(each))["accuracy"] for name, each in matrices.items() if np.any(each)}
     return scores(pooled(matrices["error_test"])) | errors

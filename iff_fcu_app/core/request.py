@@ -1,5 +1,6 @@
-"""One attempt at removing a site: its record, and the stage of its model."""
+"""One attempt at removing some sites, or a part of one: its record, and the stage of its model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
@@ -10,6 +11,7 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.core.evidence import Audit, Outcome
 from iff_fcu_app.core.files import write_record
 from iff_fcu_app.core.stage import Stage
+from iff_fcu_app.roster import Part, SiteRecord
 
 RECORD = "request.json"
 
@@ -18,8 +20,20 @@ def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
+def in_words(names: Sequence[str]) -> str:
+    return " and ".join(names)
+
+
+class PartRecord(BaseModel, frozen=True):
+    selection: str  # a hash of what the request named, to know it again
+    described: str
+    part: Part
+    removed: SiteRecord
+    rest: SiteRecord  # the site without it
+
+
 class RequestRecord(BaseModel, frozen=True):
-    site: str
+    site: str  # in words; settings.unlearn.site has each name
     method: str
     code: str | None = None  # the SHA-256 of the method's file, if that is the user's
     reference: str  # the operator's
@@ -32,6 +46,7 @@ class RequestRecord(BaseModel, frozen=True):
     remaining: dict[str, str]  # the other sites, with the digests of their data
     copies: tuple[str, ...] = ()  # the remaining sites that also hold some of its images
     changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
+    part: PartRecord | None = None
     settings: Settings
     audit: Audit | None = None
     earlier_audits: list[Outcome] = []
@@ -45,6 +60,15 @@ class Request:
     @property
     def site(self) -> str:
         return self.record.site
+
+    @property
+    def leaving(self) -> tuple[str, ...]:
+        return self.record.settings.leaving
+
+    @property
+    def rescored(self) -> Stage:
+        """For a part: the scores of the model from before, with the part told from its site."""
+        return Stage(self.stage.folder / "before")
 
     @property
     def method(self) -> str:

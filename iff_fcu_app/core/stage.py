@@ -62,6 +62,24 @@ class Stage:
     def has_model(self) -> bool:
         return self._model.exists()
 
+    def onward(self, to_round: int) -> "Stage":
+        """Further training. It lies inside the stage that it began with, and so is purged with it."""
+        return Stage(self.folder / "more" / str(to_round))
+
+    def further(self) -> list["Stage"]:
+        """Each further training that has begun, in order."""
+        ends = sorted(int(each.name) for each in self.folder.glob("more/*") if each.name.isdecimal())
+        return [self.onward(end) for end in ends]
+
+    def tip(self) -> "Stage":
+        """This model after all its further training."""
+        return next((stage for stage in reversed(self.further()) if stage.finished), self)
+
+    def begin_as(self, finished: "Stage") -> None:
+        """Start where a shorter training has ended."""
+        write_bytes(self._log, finished._log.read_bytes())
+        self.save(finished.model(), Progress.model_validate(finished.result().model_dump()))
+
     def log(self) -> list[dict[str, float]]:
         """One record per round. A line that an interruption has cut is left out."""
         with reading(self._log):
@@ -100,5 +118,8 @@ class Stage:
 
     def finish(self, weights: Weights, result: Result) -> None:
         write_weights(self._model, weights)
-        write_record(self._result, result)
+        self.note(result)
         self._checkpoint.unlink(missing_ok=True)
+
+    def note(self, result: Result) -> None:
+        write_record(self._result, result)

@@ -4,17 +4,14 @@ import fcntl
 import json
 import shutil
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import tomli_w
-from pydantic import BaseModel
 
 from iff_fcu_app import __version__
-from iff_fcu_app.config import Settings
 from iff_fcu_app.core.files import (
     file_digest,
     read_record,
@@ -25,31 +22,20 @@ from iff_fcu_app.core.files import (
     write_weights,
 )
 from iff_fcu_app.core.history import History
+from iff_fcu_app.core.manifest import FORMAT, Manifest
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.retrains import Retrains
 from iff_fcu_app.core.stage import Stage
+from iff_fcu_app.core.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError
-from iff_fcu_app.roster import SiteRecord
 
-FORMAT = 1
 # Inside the stage that they derive from, so that they are purged with it.
 HISTORY, TRIALS, ORIGINS = "history", "trials", "origins"
 SETTINGS_HEADER = (
     "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
 )
-
-
-class Manifest(BaseModel, frozen=True):
-    format: int = FORMAT
-    version: str = __version__
-    settings: Settings
-    classes: tuple[str, ...]
-    sites: dict[str, SiteRecord]
-    checkpoint_digest: str | None = None  # of model.checkpoint's file
-    strategy_code: str | None = None  # the SHA-256 of train.strategy's file, if that is the user's
-    markers: dict[str, int] = {}  # the label of each site's marker; its texture is the site's secret
 
 
 class RunFolder:
@@ -96,13 +82,8 @@ class RunFolder:
         write_weights(self._initial, initial)
 
     def unname_skipped(self, sites: Collection[str]) -> None:
-        """A file's name can be a patient's. The count stays."""
         manifest = self.manifest()
-        blank = {
-            s: r.model_copy(update={"skipped": ("",) * len(r.skipped)})
-            for s, r in manifest.sites.items()
-            if s in sites
-        }
+        blank = {site: record.unnamed() for site, record in manifest.sites.items() if site in sites}
         write_record(self._manifest, manifest.model_copy(update={"sites": manifest.sites | blank}))
 
     def spec(self) -> ModelSpec:
@@ -119,18 +100,20 @@ class RunFolder:
 
     def mismatch(self) -> str | None:
         """Says so if the current model is not the one that the latest record is about."""
-        latest = self.latest()
-        if not latest or (self._model.exists() and file_digest(self._model) == latest.record.model_after):
+        if not (latest := self.latest()):
+            return None
+        stage = latest.stage.tip()
+        digest = latest.record.model_after if stage is latest.stage else stage.digest()
+        if self._model.exists() and file_digest(self._model) == digest:
             return None
         return (
             "The run folder's model.safetensors is not the model on record, so no verdict holds for it. "
-            f"Copy {latest.stage.folder.relative_to(self.path)}/model.safetensors over it."
+            f"Copy {stage.folder.relative_to(self.path)}/model.safetensors over it."
         )
 
     def restore_current(self) -> None:
         """A job that died between publishing a model and recording that has left the two at odds."""
-        latest = self.latest()
-        self.publish((latest.stage if latest else self.origin).model())
+        self.publish(self.timeline().tip().model())
 
     def requests(self) -> list[Request]:
         """Every attempt, in the order of arrival. Only the last can be open."""
@@ -140,17 +123,24 @@ class RunFolder:
         return [Request(read_record(folder / RECORD, RequestRecord), Stage(folder)) for folder in folders]
 
     def served(self) -> list[Request]:
-        """The attempt that stands for each removed site, in the order of removal."""
-        return list({request.site: request for request in self.requests() if request.record.served}.values())
+        """The attempt that stands for each removal, in their order."""
+        return list({r.leaving: r for r in self.requests() if r.record.served}.values())
 
     def latest(self) -> Request | None:
-        """The request whose model is the current one."""
+        """The request that the current model comes from."""
         return next(reversed(self.served()), None)
 
-    def before(self, site: str) -> Stage:
-        """The model that a request for `site` starts from."""
-        earlier = list(takewhile(lambda request: request.site != site, self.served()))
-        return earlier[-1].stage if earlier else self.origin
+    def timeline(self, before: Sequence[str] = ()) -> Timeline:
+        """Up to the request in which `before` leave, or else up to now."""
+        return Timeline(self.manifest(), self.origin, self.served()).before(before)
+
+    def sealed(self, request: Request) -> str | None:
+        """Why a served request cannot be tried again."""
+        if request.record.purged:
+            return "The run has been purged since"
+        if request.leaving != (latest := self.served()[-1]).leaving:
+            return f"Another {'part' if latest.record.part else 'site'} has been removed since"
+        return None if request.stage.tip() is request.stage else "The model has been trained further since"
 
     def open_request(self, record: RequestRecord) -> Request:
         """The last attempt if it is unserved and has these settings and this data, or else a new one."""
@@ -173,8 +163,11 @@ class RunFolder:
         (request.stage.folder / RECORD).unlink()
         shutil.rmtree(request.stage.folder)
 
-    def retrains(self, sites: Mapping[str, str]) -> Retrains:
-        return Retrains(self.retrains_folder, sites)
+    def retrains(self, sites: Mapping[str, str], further: Sequence[int] | None = None) -> Retrains:
+        """By default, with all the further training that the run has had."""
+        return Retrains(
+            self.retrains_folder, sites, self.timeline().further() if further is None else further
+        )
 
     def _request_folder(self, number: int) -> Path:
         return self.path / "requests" / f"{number:04}"

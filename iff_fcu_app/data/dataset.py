@@ -50,6 +50,8 @@ class Dataset:
     sources: Sequence[Source]
     labels: Named
     groups: Integers | None = None  # images of one lesion or patient share a number
+    group_names: Sequence[str] = ()  # by number, as `group_key` spells them
+    group_key: Callable[[str], str] = str.casefold
     sites: Named | None = None  # read only for sites.split = column
     splits: Integers | None = None  # positions in SPLITS, where the data gives them
     lines: Integers | None = None  # in the table that lists the images

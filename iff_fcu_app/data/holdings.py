@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.data.cache import INDEX, RECORD, Entry, cache_folder, writing
+from iff_fcu_app.data.parts import content_prints
 
 
 def sign(entry: Entry, digest: str) -> None:
@@ -39,6 +40,12 @@ def count_shared(entry: Entry, digests: Collection[str]) -> int:
     return int(np.isin(_fingerprints(entry.folder), _known(_signs(digests))).sum())
 
 
+def count_gained(before: str, now: str, digests: Collection[str]) -> int:
+    """How many files of these sites another has gained between two states of its data."""
+    gained = np.setdiff1d(_known(_signs([now])), _known(_signs([before])))
+    return int(np.isin(gained, _known(_signs(digests))).sum())
+
+
 def delete(path: Path) -> None:
     if path.is_dir():
         with Entry(path.stem, 0).held():
@@ -62,5 +69,4 @@ def _known(signs: Iterable[Path]) -> NDArray[np.uint64]:
 
 
 def _fingerprints(folder: Path) -> NDArray[np.uint64]:
-    """The first eight bytes of each file's hash."""
-    return np.frombuffer(np.fromfile(folder / INDEX, RECORD)["content"].tobytes(), np.uint64)[::4]
+    return content_prints(np.fromfile(folder / INDEX, RECORD))

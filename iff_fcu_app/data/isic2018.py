@@ -33,6 +33,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     notes = left_out(sorted(files.keys() - set(truth["image"])), f"having no row in {TRUTH}.csv")
 
     groups = sites = None
+    names_of_lesions = []
     metadata = next((root / name for name in LESION_TABLES if (root / name).is_file()), None)
     if with_sites:
         if metadata is None:
@@ -41,7 +42,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         sites = site_column(names, lambda row: f"{truth['image'].iloc[row]} in {metadata}")
     if settings.keep_groups and metadata:
         lesions = _look_up(metadata, "lesion_id", truth["image"], "Add it, or set data.keep-groups=false.")
-        groups = np.asarray(pd.factorize(pd.Series(lesions))[0], dtype=np.int64)
+        codes, distinct = pd.factorize(pd.Series(lesions))
+        groups, names_of_lesions = np.asarray(codes, dtype=np.int64), distinct.str.casefold().tolist()
     elif settings.keep_groups:
         notes.append(f"{root} has no {METADATA}, which tells the images of one lesion.")
     return Dataset(
@@ -49,6 +51,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
         labels=Named(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
         groups=groups,
+        group_names=names_of_lesions,
         sites=sites,
         lines=truth.index.to_numpy(),
         notes=tuple(notes),

@@ -1,6 +1,7 @@
 """Reads the user's table, and deals it out to sites and splits."""
 
 import importlib
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from iff_fcu_app.config import DataSettings, SiteSettings
 from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Progress
 from iff_fcu_app.data.partition import PUBLIC, partition
+from iff_fcu_app.data.parts import Prints, path_prints, pinned_splits, prints_of
 from iff_fcu_app.errors import InputError, abridged
 from iff_fcu_app.roster import Roster
 
@@ -30,7 +32,7 @@ class Layout:
             sites=dataset.sites and dataset.sites.reordered(self.names),
         )
         site_of, self.split_of = partition(self.dataset, data, sites)
-        self.public = np.flatnonzero(site_of == PUBLIC)
+        self._site_of, self.public = site_of, np.flatnonzero(site_of == PUBLIC)
         # Split by split, so that each split is one slice of the site's cache.
         order = np.lexsort((self.split_of, site_of))
         edges = np.searchsorted(site_of[order], np.arange(len(self.names) + 1))
@@ -39,8 +41,39 @@ class Layout:
             for position, name in enumerate(self.names)
             if not (roster and name in roster.gone)
         }
+        self.parts = roster.parts if roster else ()
+        for site in self.rows.keys() & {part.site for part in self.parts}:
+            self._take_parts_from(site, roster.gone if roster else ())
         self.check_sizes(self.rows)
         self._check_classes(roster)
+
+    def rows_of(self, site: str) -> Integers:
+        """With those of its removed parts."""
+        return np.flatnonzero(self._site_of == self.names.index(site))
+
+    def prints(self, rows: Integers, depth: int) -> Prints:
+        return path_prints([self.dataset.sources[row] for row in rows], self.data, depth)
+
+    def _take_parts_from(self, site: str, gone: Collection[str]) -> None:
+        def by_split(rows: Integers) -> Integers:
+            return rows[np.argsort(self.split_of[rows], kind="stable")]
+
+        rows, depth = np.sort(self.rows[site]), 0
+        for part in (part for part in self.parts if part.site == site):
+            if part.depth != depth:
+                prints = self.prints(rows, depth := part.depth)
+            own = np.isin(prints, prints_of(part)[0])
+            if part.name not in gone:
+                if not own.any():
+                    raise InputError(f"The images of {part.name} are no longer in the data.")
+                if part.unsplit:
+                    self.split_of[rows[own]] = 0
+                self.rows[part.name] = by_split(rows[own])
+            rows, prints = rows[~own], prints[~own]
+            # Once the part's rows are deleted, the draw would put trained images into the test split.
+            if (splits := pinned_splits(part, prints)) is not None:
+                self.split_of[rows] = splits
+        self.rows[site] = by_split(rows)
 
     def notes(self) -> list[str]:
         dataset, notes = self.dataset, list(self.dataset.notes)
@@ -66,7 +99,7 @@ class Layout:
         return notes
 
     def check_sizes(self, rows: dict[str, Integers]) -> None:
-        if idle := [name for name, each in rows.items() if 0 not in self.split_of[each]]:
+        if idle := [name for name in self.names if name in rows and 0 not in self.split_of[rows[name]]]:
             raise InputError(
                 f"No training image at {abridged(idle)}. Restore those images or, for a new run, "
                 "remove or join such sites."

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from iff_fcu_app.data.copies import Copies, find_copies
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
 from iff_fcu_app.data.holdings import sign
 from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.parts import content_prints, prints_of
 from iff_fcu_app.data.public import decode_public
 from iff_fcu_app.data.sites import PreparedSites, site_digest
 from iff_fcu_app.errors import InputError, abridged, printable
@@ -54,17 +56,25 @@ def prepare_sites(
     check: Callable[[Layout], None] = lambda layout: None,
 ) -> tuple[PreparedSites, list[str]]:
     """A job's sites, and what the user should be told. `check` comes before any decoding."""
-    try:
+
+    def attempt(roster: Roster | None) -> tuple[PreparedSites, list[str]]:
         layout = Layout(data, sites, roster, progress)
         check(layout)
         preparation = prepare(layout, progress)
         return preparation.sites, layout.notes() + preparation.usable()
+
+    try:
+        return attempt(roster)
     except InputError:
         if not (roster and roster.audited):
             raise
     # A removed site may have deleted its data. If the fault is another's, it is raised again.
-    without = roster.model_copy(update={"gone": (*roster.gone, roster.audited), "audited": None})
-    return prepare_sites(data, sites, without, progress, check)
+    prepared, absent = attempt(roster.without(roster.audited)), set(roster.audited)
+    for name in roster.audited if len(absent) > 1 else ():
+        with suppress(InputError):
+            prepared = attempt(roster.without(absent - {name}))
+            absent.remove(name)
+    return prepared
 
 
 def prepare(layout: Layout, progress: Progress) -> Preparation:
@@ -87,6 +97,7 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
         with entry.held():
             faults = entry.fill(sources[name], keys[name], data.dicom, advance)
             kept[name], cached[name] = np.delete(rows, list(faults)), entry.records()
+            _refuse_returns(layout, name, kept[name], cached[name])
             dataset.labels.codes[kept[name]].tofile(entry.labels)
             records[name] = _record(layout, kept[name], cached[name], rows[list(faults)])
             sign(entry, records[name].digest)
@@ -101,11 +112,22 @@ def prepare(layout: Layout, progress: Progress) -> Preparation:
         classes=layout.classes,
         image_size=data.image_size,
         names=layout.names,
+        parts=layout.parts,
         records={n: r.model_copy(update={"copies": copies.by_site.get(n, {})}) for n, r in records.items()},
         entries={name: entry.name for name, entry in entries.items()},
     )
     repaired = sum(record.repaired for record in records.values())
     return Preparation(layout, sites, kept, copies, unreadable, repaired)
+
+
+def _refuse_returns(layout: Layout, site: str, rows: Integers, cached: NDArray[Any]) -> None:
+    for part in (part for part in layout.parts if part.site == site):
+        if len(back := rows[np.isin(content_prints(cached), prints_of(part)[1])]):
+            listing = abridged([layout.dataset.describe(row) for row in back], separator="\n  ")
+            raise InputError(
+                f"Images that were removed as {part.name} are back, under other paths. "
+                f"Take them out of the data:\n  {listing}"
+            )
 
 
 def _record(layout: Layout, rows: Integers, cached: NDArray[Any], skipped: Integers) -> SiteRecord:
@@ -124,4 +146,8 @@ def _record(layout: Layout, rows: Integers, cached: NDArray[Any], skipped: Integ
 
 def _entry_name(layout: Layout, site: str) -> str:
     data = layout.data.model_dump(exclude={"skip_unreadable"})
-    return hashlib.sha256(ascii([DECODER_VERSION, data, layout.sites, site]).encode()).hexdigest()[:32]
+    # Other runs may share the site's entry, and still use the images that this one has removed.
+    parts = [part.images for part in layout.parts if site in (part.site, part.name)]
+    return hashlib.sha256(ascii([DECODER_VERSION, data, layout.sites, site, *parts]).encode()).hexdigest()[
+        :32
+    ]

@@ -33,10 +33,13 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
                     f"data.per-class = {settings.per_class:,}, but only {count:,} slices are {name}."
                 )
     sources = [files.get(image) or root / IMAGES / f"{image}.dcm" for image in slices["image"]]
+    groups, patients = _patients(root, sources, progress) if settings.keep_groups else (None, [])
     return Dataset(
         sources=sources,
         labels=Named(CLASSES, slices["label"].to_numpy(np.int64)),
-        groups=_patients(root, sources, progress) if settings.keep_groups else None,
+        groups=groups,
+        group_names=patients,
+        group_key=lambda patient: _hashed(patient.encode()),
         lines=slices.index.to_numpy(),
         notes=tuple(notes),
     )
@@ -71,7 +74,7 @@ def _balanced(slices: pd.DataFrame, most: int) -> pd.DataFrame:
     return shuffled.groupby("label").head(most).sort_values("image")
 
 
-def _patients(root: Path, files: list[Path], progress: Progress) -> Integers:
+def _patients(root: Path, files: list[Path], progress: Progress) -> tuple[Integers, list[str]]:
     """Only the headers name the patients, and all of them take minutes to read, so hashes are kept."""
     journal = patients_file(root)
     keys = [_hashed(stamp(file)) for file in files]
@@ -88,7 +91,8 @@ def _patients(root: Path, files: list[Path], progress: Progress) -> Integers:
             progress("Reading DICOM headers", min(start + CHUNK, len(waiting)), len(waiting))
     # A slice that names no patient stands alone. If it is unreadable, decoding reports it.
     patients = np.array([known.get(key, key) for key in keys], dtype=object)
-    return np.asarray(pd.factorize(patients)[0], dtype=np.int64)
+    codes, distinct = pd.factorize(patients)
+    return np.asarray(codes, dtype=np.int64), distinct.tolist()
 
 
 def _hashed(content: bytes) -> str:

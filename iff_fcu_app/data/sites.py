@@ -11,8 +11,9 @@ from pydantic import BaseModel
 
 from iff_fcu_app.data.cache import Entry
 from iff_fcu_app.data.dataset import Integers
+from iff_fcu_app.data.parts import as_first_trained, secret_of
 from iff_fcu_app.errors import JobError
-from iff_fcu_app.roster import SiteRecord
+from iff_fcu_app.roster import Part, SiteRecord
 
 # Names a file that holds PreparedSites.
 PREPARED_VARIABLE = "IFF_FCU_PREPARED"
@@ -34,6 +35,9 @@ class Site:
     splits: dict[str, Split]
     record: SiteRecord
     secret: bytes  # from its files, and not to be had from anything that leaves the site
+    # If a part has left: the site's training labels before any did, and where among them these are.
+    among: tuple[Integers, Integers] | None = None
+    host: "Site | None" = None  # if this is such a part, the site that stays
 
     @property
     def train(self) -> Split:
@@ -46,6 +50,7 @@ class PreparedSites(BaseModel, frozen=True):
     classes: tuple[str, ...]
     image_size: int
     names: tuple[str, ...]
+    parts: tuple[Part, ...]
     records: dict[str, SiteRecord]  # of those that are not gone
     entries: dict[str, str]
 
@@ -63,13 +68,16 @@ class PreparedSites(BaseModel, frozen=True):
             split: Split(images[start:end], labels[start:end])
             for split, (start, end) in zip(record.counts, bounds, strict=True)
         }
-        return Site(
-            name,
-            self.classes,
-            splits,
-            record,
-            hashlib.sha256(b"secret" + cached["content"].tobytes()).digest(),
-        )
+        host = next((self.open(part.site) for part in self.parts if part.name == name), None)
+        if not (parts := [part for part in self.parts if part.site == (host.name if host else name)]):
+            return Site(name, self.classes, splits, record, secret_of(cached))
+        if host and parts[-1].unsplit:
+            return Site(name, self.classes, splits, record, host.secret, host=host)
+        first, owners = as_first_trained((host.train if host else splits["train"]).labels, parts)
+        # Only the latest part is ever opened.
+        among = first, np.flatnonzero(owners == (len(parts) if host else 0))
+        secret = host.secret if host else secret_of(cached, bytes.fromhex(parts[-1].key))
+        return Site(name, self.classes, splits, record, secret, among, host)
 
 
 def site_digest(records: NDArray[Any], labels: Integers, split_sizes: list[int]) -> str:

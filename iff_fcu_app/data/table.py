@@ -37,10 +37,12 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     grouped = "group" in table and (table["group"] != "").any()
     if grouped and settings.keep_groups and (alone := (table["group"] == "").sum()):
         notes.append(f"Rows with no group, each taken as a group of its own: {alone:,}.")
+    groups, group_names = _groups(table) if grouped else (None, [])
     return Dataset(
         sources=sources,
         labels=class_column(table["label"].tolist(), where),
-        groups=_groups(table) if grouped else None,
+        groups=groups,
+        group_names=group_names,
         sites=site_column(table["site"].tolist(), where) if with_sites else None,
         splits=table["split"].to_numpy(np.int64) if "split" in table else None,
         lines=lines,
@@ -88,10 +90,11 @@ def _absolute(path: str, folder: str) -> str:
     return os.path.normpath(os.path.join(folder, typed_path(path) if path[0] == "~" else path))  # noqa: PTH118
 
 
-def _groups(table: pd.DataFrame) -> Integers:
+def _groups(table: pd.DataFrame) -> tuple[Integers, list[str]]:
     codes = pd.factorize(table["group"].where(table["group"] != ""))[0]
     codes = np.where(codes < 0, len(table) + np.arange(len(table)), codes)
-    return np.asarray(pd.factorize(codes)[0], dtype=np.int64)
+    groups = np.asarray(pd.factorize(codes)[0], dtype=np.int64)
+    return groups, table["group"].iloc[np.unique(groups, return_index=True)[1]].tolist()
 
 
 def _unlisted(sources: list[Path], home: Path) -> list[Path]:

@@ -9,14 +9,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from iff_fcu_app.core.evidence import Audit, Verdict
+from iff_fcu_app.core.evidence import WORST_FIRST, Audit, Verdict
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.stage import Result
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.report.summary import Scores
 from iff_fcu_app.trials import Trial, TrialRecord
-
-WORST_FIRST: tuple[Verdict, ...] = ("residue", "damaged", "inconclusive", "forgotten")
 
 
 class Compared(Scores, frozen=True):
@@ -110,7 +108,7 @@ class _Audited:
     def __init__(self, run: RunFolder, trial: Trial, audit: Audit, collapse: str | None) -> None:
         self.trial, self.seed = trial, trial.settings.seed
         self.marker = next((c for c in audit.checks if (c.name, c.state) == ("marker", "served")), None)
-        references = run.retrains(trial.remaining).finished()[: audit.retrains]
+        references = run.retrains(trial.remaining, audit.further).finished()[: audit.retrains]
         results = [stage.result() for stage in (trial.before, trial.stage, *references)]
         errors = [self._scores(result).get("error_forget") for result in results[2:]]
         self._baseline = fmean(e for e in errors if e is not None) if set(errors) - {None} else None
@@ -130,7 +128,7 @@ class _Audited:
     def _scores(self, result: Result) -> dict[str, float]:
         """On the same sites for every model, whichever others have scored it."""
         sites = result.evaluation.keys() & {self.trial.site, *self.trial.remaining}
-        return paper_metrics(result.evaluation, sites, self.trial.site)
+        return paper_metrics(result.evaluation, sites, [self.trial.site])
 
     def _row(self, result: Result, marker: float | None) -> TrialRow:
         scores = self._scores(result)

@@ -1,6 +1,6 @@
 """The report's tables of sites by classes, without any count that could single out a patient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,10 +26,12 @@ class Grid:
 class Grids:
     """Of a large federation, the largest sites and classes are shown."""
 
-    def __init__(self, classes: Sequence[str], sites: Mapping[str, SiteRecord], leaving: str | None) -> None:
+    def __init__(
+        self, classes: Sequence[str], sites: Mapping[str, SiteRecord], leaving: Collection[str]
+    ) -> None:
         self._classes = classes
         self._counts = {name: np.sum(list(site.counts.values()), axis=0) for name, site in sites.items()}
-        largest = sorted(sites, key=lambda name: (name != leaving, -sites[name].size))[:MOST_SITES]
+        largest = sorted(sites, key=lambda name: (name not in leaving, -sites[name].size))[:MOST_SITES]
         self._sites = [name for name in sites if name in largest]
         totals = np.sum(list(self._counts.values()), axis=0)
         self._labels = sorted(np.argsort(-totals, kind="stable")[:MOST_CLASSES].tolist())

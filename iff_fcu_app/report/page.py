@@ -27,7 +27,8 @@ def write_report(run: RunFolder, path: Path) -> None:
     import jinja2
 
     manifest, summary, request = run.manifest(), summarise(run), run.latest()
-    audit, grids = summary.audit, Grids(manifest.classes, manifest.sites, summary.forgotten)
+    leaving = request.leaving if request else ()
+    audit, grids = summary.audit, Grids(manifest.classes, run.timeline().trained_on(), leaving)
     min_count = audit.min_count if audit else manifest.settings.audit.min_count
     before = "Origin" if len(run.served()) < 2 else "Before"
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -40,7 +41,7 @@ def write_report(run: RunFolder, path: Path) -> None:
         before=before,
         min_count=min_count,
         # The closing table is pooled, but a small federation's pools are small too.
-        scores=_large_enough(summary, [summary.forgotten], min_count),
+        scores=_large_enough(summary, leaving, min_count),
         comparisons=list(_comparisons(run, summary, min_count)),
         counts=grids.counts(min_count),
         changes=grids.changes(audit.effects) if audit else [],
@@ -52,9 +53,9 @@ def write_report(run: RunFolder, path: Path) -> None:
     write_bytes(path, page.encode())
 
 
-def _large_enough(summary: Summary, leaving: Sequence[str | None], min_count: int) -> bool:
+def _large_enough(summary: Summary, leaving: Sequence[str], min_count: int) -> bool:
     sizes = [site.train for site in summary.sites if site.name in leaving]
-    for name in leaving:
+    for name in leaving or [""]:
         present = [site for site in summary.sites if not site.removed and site.name != name]
         sizes += [sum(site.test for site in present), sum(site.train for site in present)]
     return min(sizes) >= min_count
@@ -86,8 +87,12 @@ def _plots(
     from iff_fcu_app.report import plots  # matplotlib is slow to import
 
     drawn, audit = {}, summary.audit
-    retrains = [_history(stage, request.site) for stage in references(run, request)] if request else []
-    training, recovery = _history(run.origin), _history(request.stage, request.site) if request else []
+    retrains = (
+        [_history(stage, request.leaving) for stage in references(run, run.timeline(), request)]
+        if request
+        else []
+    )
+    training, recovery = _history(run.origin), _history(request.stage, request.leaving) if request else []
     with plots.style():
         if training or recovery:
             validation = sum(site.validation for site in summary.sites if not site.removed)
@@ -112,11 +117,11 @@ def _plots(
     return drawn
 
 
-def _history(stage: Stage, leaving: str | None = None) -> list[dict[str, float]]:
+def _history(stage: Stage, leaving: Sequence[str] = ()) -> list[dict[str, float]]:
     """With the finished model's validation score, as one more round would have logged it."""
     if (history := stage.log()) and stage.finished:
         evaluation = stage.result().evaluation
-        last = scores(over_sites(evaluation, evaluation.keys() - {leaving}, "validation"))
+        last = scores(over_sites(evaluation, evaluation.keys() - set(leaving), "validation"))
         history.append({"round": len(history) + 1} | {f"validation_{k}_before": v for k, v in last.items()})
     return history
 

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from iff_fcu_app.audit.wording import TITLES, verdict_word
+from iff_fcu_app.audit import wording
 from iff_fcu_app.core.evidence import Check, Effect
 
 BEFORE, CANDIDATE, RETRAIN, BAND, MARGIN = "#d55e00", "#0072b2", "#444444", "#e4e4e4", "#b9dfcb"
@@ -58,11 +58,11 @@ def data_url(figure: Figure) -> str:
 
 def checks(shown: Sequence[Check], before: str) -> str:
     """A panel for each check, with a row for each state of the models."""
-    names = list(dict.fromkeys(check.name for check in shown))
+    names = list(dict.fromkeys(map(wording.title, shown)))
     states, rows = list(dict.fromkeys(check.state for check in shown)), math.ceil(len(names) / 3)
     figure = new_figure(0.45 + rows * (0.65 + 0.4 * len(states)))
     for position, name in enumerate(names):
-        axes, own = figure.add_subplot(rows, 3, position + 1), [c for c in shown if c.name == name]
+        axes, own = figure.add_subplot(rows, 3, position + 1), [c for c in shown if wording.title(c) == name]
         values = [
             v for c in own for v in (c.before, c.candidate, *c.retrains, *(c.band or ())) if 0 < v < 100
         ]
@@ -73,7 +73,7 @@ def checks(shown: Sequence[Check], before: str) -> str:
         labels = [ROWS[state] if position % 3 == 0 else "" for state in states]
         axes.set_yticks(range(len(states)), labels)
         axes.set(xlim=(min(values) - pad, max(values) + pad), ylim=(len(states) - 0.5, -0.5))
-        axes.set_title(f"{TITLES[name]}\n{verdict_word(own[0])}, as served")
+        axes.set_title(f"{name}\n{wording.verdict_word(own[0])}, as served")
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.tick_params(left=False)
         axes.spines["left"].set_visible(False)

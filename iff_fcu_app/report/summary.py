@@ -1,6 +1,6 @@
 """What a run folder holds, as one value. Its JSON is what `--json` prints."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
@@ -14,8 +14,10 @@ from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.request import RECORD, Request
 from iff_fcu_app.core.stage import Result, Stage
 from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.timeline import Timeline
 
 Role = Literal["origin", "reference", "candidate"]
+STALE = "The model has been trained further since this audit. `iff-fcu audit` checks it again."
 RequestState = Literal["open", "withheld", "served", "replaced"]
 
 
@@ -53,8 +55,15 @@ class StageStatus(BaseModel, frozen=True):
     rounds: int
 
 
+class FurtherStatus(StageStatus, frozen=True):
+    to_round: int
+    after: str | None  # the removal that it followed
+
+
 class RequestStatus(StageStatus, frozen=True):
-    site: str
+    site: str  # in words
+    sites: list[str]  # each one that leaves, or the part's name
+    part: str | None  # what a part was made of
     method: str
     reference: str
     state: RequestState
@@ -80,41 +89,52 @@ class Summary(BaseModel, frozen=True):
     run: Path
     busy: bool  # a job is working in the folder
     training: StageStatus
+    further: list[FurtherStatus]
     sites: list[SiteStatus]
     requests: list[RequestStatus]
     forgotten: str | None  # the site whose removal `rows` describe
     rows: list[Row]
     audit: Audit | None
-    warning: str | None  # if model.safetensors is not the model on record
+    warning: str | None  # if the verdict is not about model.safetensors
     history_bytes: int  # of what training has kept of the sites' updates
     leftovers: list[Leftover] = []  # api adds them: the server knows nothing of the sites' caches
     report: Path | None
 
+    @property
+    def shown(self) -> RequestStatus | None:
+        """The request that `rows` describe."""
+        return next((r for r in self.requests if (r.site, r.state) == (self.forgotten, "served")), None)
 
-def summarise(run: RunFolder, site: str | None = None) -> Summary:
-    """The rows describe the removal of `site`, or else the latest one."""
-    manifest, requests = run.manifest(), run.requests()
-    served = {request.site: request for request in run.served()}
-    standing = {request.stage.folder for request in served.values()}
-    shown = served.get(site or "") or next(reversed(served.values()), None)
+
+def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
+    """The rows describe the removal of `leaving`, or else the latest one."""
+    now, requests = run.timeline(), run.requests()
+    manifest, removed = now.manifest, now.removed()
+    standing = {request.stage.folder for request in now.served}
+    shown = next((r for r in now.served if r.leaving == tuple(leaving)), run.latest())
+    rests = {divided.part.site: divided.rest for r in now.served if (divided := r.record.part)}
+    stale = shown and shown.record.audit and not _is_audited_as_it_is(now, shown)
     return Summary(
         run=run.path,
         busy=run.busy(),
         training=_stage_status(run.origin, manifest.settings.origin_rounds),
+        further=list(_further_statuses(now)),
         sites=[
             SiteStatus(
                 name=name,
-                removed=name in served,
+                removed=name in removed,
                 skipped=len(record.skipped),
                 **{k: sum(v) for k, v in record.counts.items()},
             )
-            for name, record in manifest.sites.items()
+            for name, record in (now.trained_on() | rests).items()
         ],
-        requests=[_request_status(run, request, request.stage.folder in standing) for request in requests],
+        requests=[
+            _request_status(run, now, request, request.stage.folder in standing) for request in requests
+        ],
         forgotten=shown.site if shown else None,
-        rows=_rows(run, shown) if run.origin.finished or requests else [],
+        rows=_rows(run, now, shown) if run.origin.finished or requests else [],
         audit=shown.record.audit if shown else None,
-        warning=run.mismatch(),
+        warning=run.mismatch() or (STALE if stale else None),
         history_bytes=size_of(run.history.folder),
         report=run.report if run.report.exists() else None,
     )
@@ -125,15 +145,31 @@ def _stage_status(stage: Stage, rounds: int) -> StageStatus:
     return StageStatus(finished=stage.finished, rounds_done=progress.rounds if progress else 0, rounds=rounds)
 
 
-def _request_status(run: RunFolder, request: Request, stands: bool) -> RequestStatus:
+def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
+    done = now.manifest.settings.origin_rounds
+    for after, start in zip([None, *(request.site for request in now.served)], now.stages(), strict=True):
+        for stage in start.further():
+            # One that a request has cut short can never be resumed.
+            if stage.finished or start is now.stages()[-1]:
+                end = int(stage.folder.name)
+                status = _stage_status(stage, end - done).model_dump()
+                yield FurtherStatus(**status, to_round=end, after=after)
+                done = end if stage.finished else done
+
+
+def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
     record, settings = request.record, request.record.settings
-    rounds = settings.train.rounds if request.method == "retrain" else settings.recover.rounds
+    rounds = settings.recover.rounds
+    if request.method == "retrain":
+        rounds = settings.train.rounds + sum(now.before(request.leaving).further())
     unserved: RequestState = "open" if request.open else "withheld"
     return RequestStatus(
         finished=record.served is not None,
         rounds_done=_stage_status(request.stage, rounds).rounds_done,
         rounds=rounds,
         site=request.site,
+        sites=list(request.leaving),
+        part=record.part.described if record.part else None,
         method=request.method,
         reference=record.reference,
         state="served" if stands else "replaced" if record.served else unserved,
@@ -142,38 +178,53 @@ def _request_status(run: RunFolder, request: Request, stands: bool) -> RequestSt
         verdict=record.audit.verdict if record.audit else None,
         purged=record.purged is not None,
         record=request.stage.folder / RECORD,
-        retrains=len(references(run, request)),
+        retrains=len(references(run, now, request)),
         copies=list(record.copies),
         changed=list(record.changed),
     )
 
 
-def references(run: RunFolder, request: Request) -> list[Stage]:
+def references(run: RunFolder, now: Timeline, request: Request) -> list[Stage]:
     audit = request.record.audit
-    return run.retrains(request.record.remaining).finished()[: audit.retrains if audit else None]
+    retrains = run.retrains(request.record.remaining, _further_after(now, request))
+    return retrains.finished()[: audit.retrains if audit else None]
 
 
-def _rows(run: RunFolder, request: Request | None) -> list[Row]:
-    origin = run.origin.result()
+def _further_after(now: Timeline, request: Request) -> tuple[int, ...]:
+    return now.before(request.leaving).then(request).further()
+
+
+def _is_audited_as_it_is(now: Timeline, request: Request) -> bool:
+    return request.record.audit is not None and request.record.audit.further == _further_after(now, request)
+
+
+def _rows(run: RunFolder, now: Timeline, request: Request | None) -> list[Row]:
+    """Each model's seconds are those of its own stage, although its scores are after further training."""
+    trained = {"seconds": run.origin.result().seconds}
     if request is None:
-        return [_row("origin", "origin", [origin], origin.evaluation, "")]
-    candidate, retrains = request.stage.result(), [stage.result() for stage in references(run, request)]
+        origin = run.origin.tip().result().model_copy(update=trained)
+        return [_row("origin", "origin", [origin], origin.evaluation, ())]
+    origin = now.before(request.leaving).scores_before(request).model_copy(update=trained)
+    candidate = request.stage.tip().result().model_copy(update={"seconds": request.stage.result().seconds})
+    retrains = [stage.result() for stage in references(run, now, request)]
     # Every row is measured on the same sites: those that scored every one of the models.
-    sites = [site for site in candidate.evaluation if all(site in each.evaluation for each in retrains)]
+    sites = [s for s in candidate.evaluation if all(s in each.evaluation for each in (origin, *retrains))]
     rows = [
-        _row("origin", "origin", [origin], sites, request.site),
-        _row(request.method, "candidate", [candidate], sites, request.site),
+        _row("origin", "origin", [origin], sites, request.leaving),
+        _row(request.method, "candidate", [candidate], sites, request.leaving),
     ]
-    if audit := request.record.audit:
+    if (audit := request.record.audit) and _is_audited_as_it_is(now, request):
         rows[1] = rows[1].model_copy(update={"verdict": audit.verdict})
     if retrains:
-        rows.insert(1, _row("retrain", "reference", retrains, sites, request.site))
+        rows.insert(1, _row("retrain", "reference", retrains, sites, request.leaving))
         if (baseline := rows[1].error_forget) is not None:
             rows = [row.model_copy(update={"deviation": (row.error_forget or 0) - baseline}) for row in rows]
     return rows
 
 
-def _row(model: str, role: Role, results: Sequence[Result], sites: Collection[str], forgotten: str) -> Row:
+def _row(
+    model: str, role: Role, results: Sequence[Result], sites: Collection[str], forgotten: Collection[str]
+) -> Row:
     """The mean over `results`."""
     each = [paper_metrics(result.evaluation, sites, forgotten) for result in results]
     means = {name: fmean(m[name] for m in each) for name in each[0] if all(name in m for m in each)}

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, TITLES, verdict_word
+from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, title, verdict_word
 from iff_fcu_app.core.evidence import Check
 from iff_fcu_app.errors import abridged, printable
 from iff_fcu_app.report.summary import Row, StageStatus, Summary
@@ -38,7 +38,7 @@ def audit_page(summary: Summary) -> RenderableType:
         table.add_section()
         table.add_row(Text(state.capitalize(), style="bold"))
         for check in group:
-            table.add_row(TITLES[check.name] + "*" * check.primary, *check_cells(check), verdict_word(check))
+            table.add_row(Text(title(check) + "*" * check.primary), *check_cells(check), verdict_word(check))
     return Group(_scores(summary), table, Text("* Decides the verdict.", style="dim"), _verdict(summary))
 
 
@@ -57,12 +57,19 @@ def _scores(summary: Summary) -> RenderableType:
     for row in summary.rows:
         table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *score_cells(row))
     lines = ["In %, on the test images; Error^r on the retained training images."]
-    for request in summary.requests:
-        if (request.site, request.state) == (summary.forgotten, "served"):
+    if request := summary.shown:
+        if summary.rows[-1].error_forget is not None:
             lines.append(f"Error^f is on {request.site}'s training images. Dev. is Error^f minus Retrain's.")
-            if request.retrains:
-                runs = "one run" if request.retrains == 1 else f"the mean of {request.retrains} runs"
-                lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
+        if request.retrains:
+            runs = "one run" if request.retrains == 1 else f"the mean of {request.retrains} runs"
+            lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
+        earlier = summary.requests[: summary.requests.index(request)]
+        if any(each.state == "served" for each in earlier):
+            lines.append("Origin is the model before this request. Earlier removals hold in every row.")
+    if ends := [
+        each.to_round for each in summary.further if each.finished and each.after == summary.forgotten
+    ]:
+        lines.append(f"The last row's model has been trained further, to round {ends[-1]}.")
     return Group(table, Text("\n".join(lines), style="dim"))
 
 
@@ -118,6 +125,8 @@ def status_page(summary: Summary) -> RenderableType:
         lines.append(
             f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"
         )
+        if request.part:
+            lines.append(f"  That is {request.part}. The site stays.")
         if request.reference:
             lines.append(f"  Reference: {printable(request.reference)}")
         if request.collapse:
@@ -126,6 +135,9 @@ def status_page(summary: Summary) -> RenderableType:
             lines.append(f"  Copies of its images remained at {abridged(request.copies)}.")
         if request.changed:
             lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
+    for more in summary.further:
+        after = f", after the removal of {more.after}" if more.after else ""
+        lines.append(f"Further training to round {more.to_round}{after}: {_state(more, summary.busy)}")
     if skipped := sum(site.skipped for site in summary.sites):
         lines.append(f"Unreadable images that were skipped: {skipped:,}. manifest.json names them.")
     if summary.busy:

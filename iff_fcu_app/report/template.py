@@ -28,7 +28,7 @@ TEMPLATE = """\
 {% if loop.changed(check.state) %}
 <tr class="state"><th colspan="7">{{ wording.STATES[check.state] }}</th></tr>
 {% endif %}
-<tr><th>{{ wording.TITLES[check.name] }}</th>
+<tr><th>{{ wording.title(check) }}</th>
 {% for cell in tables.check_cells(check) %}<td>{{ cell }}</td>{% endfor %}
 <td class="word {{ check.verdict }}">{{ wording.verdict_word(check) }}</td></tr>
 {% endfor %}
@@ -187,6 +187,7 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 <h2>The record</h2>
 <table class="text" id="record"><tbody>
 <tr><th>Site</th><td>{{ record.site }}</td></tr>
+{% if record.part %}<tr><th>Part</th><td>{{ record.part.described }}. The site stays.</td></tr>{% endif %}
 <tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
 <tr><th>Method</th><td>{{ record.method }}</td></tr>
 <tr><th>Received</th><td>{{ moment(record.received) }}</td></tr>
@@ -195,6 +196,9 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 <tr><th>Purged</th><td>{{ moment(record.purged) if record.purged else "Not yet" }}</td></tr>
 <tr><th>SHA-256 before</th><td><code>{{ record.model_before }}</code></td></tr>
 <tr><th>SHA-256 after</th><td><code>{{ record.model_after }}</code></td></tr>
+{% for more in summary.further if more.finished and more.after == record.site %}
+<tr><th>Trained further</th><td>To round {{ more.to_round }}</td></tr>
+{% endfor %}
 {% if record.changed %}<tr><th>Changed data</th><td>{{ record.changed | join(", ") }}</td></tr>{% endif %}
 {% for earlier in record.earlier_audits %}
 <tr><th>Earlier audit</th><td>{{ moment(earlier.time) }}: {{ earlier.verdict }}.

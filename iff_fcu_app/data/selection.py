@@ -1,0 +1,120 @@
+"""Finds the images that a request names within a site, at that site."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.data import parts
+from iff_fcu_app.data.cache import Entry
+from iff_fcu_app.data.dataset import Dataset, Integers, Progress
+from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.data.preparation import prepare
+from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.roster import MAX_PART_IMAGES, Part, Roster, Selection
+
+
+def select(
+    data: DataSettings, sites: SiteSettings, roster: Roster, selection: Selection, progress: Progress
+) -> Part | None:
+    """None if all of those images have left already."""
+    preparation, site = prepare(layout := Layout(data, sites, roster, progress), progress), selection.site
+    rows, entry = preparation.rows[site], Entry(preparation.sites.entries[site], data.image_size)
+    with entry.held():
+        records = entry.records()
+    contents = parts.content_prints(records)
+    # The same file under another name would go on teaching the same.
+    chosen = np.isin(contents, contents[np.isin(rows, named := _named_rows(layout, selection))])
+    if not chosen.any():
+        return None
+    training = layout.split_of[rows] == 0
+    if chosen[training].all():
+        raise InputError(
+            f"That would leave {site} with no training image. To remove the whole site, give --site alone."
+        )
+    if (total := chosen.sum() + sum(part.size for part in roster.parts)) > MAX_PART_IMAGES:
+        raise InputError(
+            f"That makes {total:,} images removed from sites that stay, over the limit of "
+            f"{MAX_PART_IMAGES:,}. Remove the whole site, or train a new run without them."
+        )
+    unreadable = np.setdiff1d(np.intersect1d(named, layout.rows[site]), rows)
+    leaving, places = np.concatenate([rows[chosen], unreadable]), np.flatnonzero(chosen & training)
+    rest = np.setdiff1d(layout.rows[site], leaving)
+    depth = parts.telling_depth([layout.dataset.sources[row] for row in layout.rows_of(site)])
+    return Part(
+        name=selection.name,
+        site=site,
+        images=parts.pack_prints(
+            layout.prints(leaving, depth), np.pad(contents[chosen], (0, len(unreadable)))
+        ),
+        depth=depth,
+        unsplit=selection.changed,
+        gaps=tuple(zip(places.tolist(), layout.dataset.labels.codes[rows[places]].tolist(), strict=True)),
+        key=parts.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
+        **parts.pin(layout.prints(rest, depth), layout.split_of[rest]),
+    )
+
+
+def _named_rows(layout: Layout, selection: Selection) -> Integers:
+    """Among all of the site's rows, so that to name what has left already is no fault."""
+    dataset, site = layout.dataset, selection.site
+    own = layout.rows_of(site)
+    labels = dataset.labels.codes[own]
+    kinds = {
+        "image of the class": {name: own[labels == layout.classes.index(name)] for name in selection.classes},
+        "patient": _of_patients(dataset, own, selection.patients),
+        "image": _of_images(dataset, own, selection.images),
+    }
+    for kind, found in kinds.items():
+        if missing := [f"'{name}'" for name, rows in found.items() if not len(rows)]:
+            raise InputError(
+                f"{site} has no {kind} {abridged(missing)}. Check the spelling and the site, or leave out "
+                "what has been removed and deleted already."
+            )
+    return np.concatenate([np.asarray(rows, np.int64) for found in kinds.values() for rows in found.values()])
+
+
+def _of_patients(dataset: Dataset, own: Integers, patients: Sequence[str]) -> Mapping[str, list[int]]:
+    if not patients:
+        return {}
+    if dataset.groups is None:
+        raise InputError("The run knows no patients or lesions. List the images instead, with --images FILE.")
+    rows = defaultdict(list)
+    for row in own.tolist():
+        rows[_plain(dataset.group_names[dataset.groups[row]])].append(row)
+    return {patient: rows[_plain(dataset.group_key(patient))] for patient in patients}
+
+
+def _of_images(dataset: Dataset, own: Integers, images: Sequence[str]) -> Mapping[str, list[int]]:
+    """An image is named by any end of its path that tells it from the others, with or without the suffix."""
+    ends = {image: _ends(image) for image in images}
+    depths = {end.count("/") + 1 for each in ends.values() for end in each}
+    exact, bare = defaultdict(list), defaultdict(list)
+    for row in own.tolist() if images else ():
+        steps = _plain(str(dataset.sources[row])).split("/")
+        for end in {"/".join(steps[-depth:]) for depth in depths}:
+            exact[end].append(row)
+            bare[os.path.splitext(end)[0]].append(row)  # noqa: PTH122
+    found = {}
+    for image, each in ends.items():
+        rows = next((index[end] for index in (exact, bare) for end in each if end in index), [])
+        if len(files := sorted({str(dataset.sources[row]) for row in rows})) > 1:
+            raise InputError(f"'{image}' could be any of {abridged(files, 3)}. List it with its folders.")
+        found[image] = rows
+    return found
+
+
+def _ends(image: str) -> list[str]:
+    path = os.path.normpath(os.path.expanduser(image.replace("\\", "/")))  # noqa: PTH111
+    if path.startswith("/"):  # data.path has its links resolved
+        folder, name = os.path.split(path)
+        return [_plain(path), _plain(f"{os.path.realpath(folder)}/{name}")]
+    return [_plain(re.sub(r"^(\.\./)+", "", path))]
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
