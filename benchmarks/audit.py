@@ -30,9 +30,8 @@ from tests.local_grid import LocalGrid
 class Untouched(Method):
     """Origin, passed off as unlearned."""
 
-    def __init__(self, *arguments) -> None:
-        super().__init__(*arguments)
-        self.rounds = 0
+    def length(self, *_: object) -> int:
+        return 0
 
     def forget(self, weights: Weights) -> Weights:
         return weights

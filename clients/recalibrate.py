@@ -14,5 +14,5 @@ class RecalibrateClient(SiteClient):
         model = self.load(parameters)
         batches = self.batches((), self.seeded(config))
         with self.device.autocast():
-            update_bn(islice(batches, self.settings.train.local_steps), model)
+            update_bn(islice(batches, int(config["steps"])), model)
         return self.dump(model), len(self.site.train), {}

@@ -1,12 +1,23 @@
 """The settings: their types, ranges and defaults. docs/settings.md describes each."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+)
 
 # Named, not imported: settings are checked without loading Flower, and on sites as well as the server.
 METHODS = {
+    "auto": "strategies.auto:Auto",
+    "ledger": "strategies.ledger:Ledger",
     "iff-fcu": "strategies.iff_fcu:IffFcu",
     "fcu": "strategies.fcu:Fcu",
     "federaser": "strategies.federaser:FedEraser",
@@ -29,11 +40,13 @@ UNREAD = {
         f"unlearn.{key}"
         for key in ("alpha", "p-mixup", "retain-source", "pool-size", "pairing", "mix-schedule")
     ),
+    "auto": ("unlearn.retain-source", "unlearn.public-path"),
     "scratch": ("recover.learning-rate",),
     "retrain": ("recover.learning-rate", "recover.rounds"),
 }
 # They choose a part of a site. No record holds them, since they name patients.
 SELECTORS = ("patients", "images", "classes")
+AUTO: Final = "auto"
 SMALL_RESNET = "small-resnet"
 MAX_CLASSES = MAX_SITES = 1000
 MAX_RETRAINS = 30
@@ -48,6 +61,16 @@ Column = Annotated[str, Field(min_length=1)]
 Mean = Annotated[float, Field(ge=-1000, le=1000)]
 Deviation = Annotated[float, Field(gt=0, le=1000)]
 Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
+
+
+def _number_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(AUTO if isinstance(value, str) and value.strip().lower() == AUTO else value)
+    except ValidationError as error:  # which complains of both
+        raise ValueError(f"{error.errors()[0]['msg'].partition(',')[0]}, or auto") from None
+
+
+OR_AUTO = WrapValidator(_number_or_auto)
 
 
 def short_name(name: str) -> str:
@@ -177,9 +200,10 @@ class UnlearnSettings(Section):
     classes: tuple[str, ...] | None = Field(default=None, max_length=MAX_CLASSES)
     method: str = "iff-fcu"
     steps: Steps = 100
-    learning_rate: Rate = 3e-4
+    learning_rate: Annotated[Rate | Literal["auto"], OR_AUTO] = AUTO
+    drift: float = Field(default=0.04, gt=0, le=10)
     tau: float = Field(default=0.5, ge=0.001, le=100)
-    alpha: float = Field(default=0.2, ge=0.001, le=1000)
+    alpha: Annotated[Annotated[float, Field(ge=0.001, le=1000)] | Literal["auto"], OR_AUTO] = 0.2
     p_mixup: Share = 0.5
     retain_source: Literal["brokered", "public", "local"] = "brokered"
     pool_size: int = Field(default=256, ge=1, le=100_000)
@@ -210,7 +234,7 @@ class UnlearnSettings(Section):
 
 
 class RecoverSettings(Section):
-    rounds: int = Field(default=5, ge=0, le=10_000)
+    rounds: Annotated[Annotated[int, Field(ge=0, le=10_000)] | Literal["auto"], OR_AUTO] = AUTO
     learning_rate: Rate | None = None
 
 
@@ -274,6 +298,11 @@ class Settings(Section):
         return 0 if self.model.checkpoint else self.train.rounds
 
     @property
+    def recovery_rounds(self) -> int:
+        """The most that there can be."""
+        return max(3, self.train.rounds // 4) if self.recover.rounds == AUTO else self.recover.rounds
+
+    @property
     def leaving(self) -> tuple[str, ...]:
         site = self.unlearn.site
         return (site,) * bool(site) if isinstance(site, str) else site
@@ -313,9 +342,12 @@ class Settings(Section):
         """What decides a request's model."""
         method = self.unlearn.method
         # Most of `unlearn` is IFF-FCU's, but a method from elsewhere may read it too.
-        read = ["unlearn."] if method in ("iff-fcu", "fcu") or method not in METHODS else ["unlearn.site"]
+        reads_all = method in ("iff-fcu", "fcu", AUTO) or method not in METHODS
+        read = ["unlearn." if reads_all else "unlearn.site", *["options.ledger."] * (method == AUTO)]
         read += ["recover.", f"options.{options_key(method)}.", *["unlearn.public-path"] * (method == "fukd")]
+        read += ["unlearn.drift"] * (method == "ledger")
         free = [f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS)]
         free += UNREAD.get(method, ())
+        free += ["unlearn.drift"] * (method in ("iff-fcu", "fcu") and self.unlearn.learning_rate != AUTO)
         chosen = {k: v for k, v in self.flat().items() if k.startswith(tuple(read)) and k not in free}
         return chosen | {"unlearn.method": short_name(method)}

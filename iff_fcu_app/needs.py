@@ -4,6 +4,8 @@ from iff_fcu_app.config import Settings, short_name
 from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.store import RunFolder
 
+REBUILDING = ("federaser", "mode", "not", "scratch", "retrain")
+
 
 def needs_of(settings: Settings) -> set[str]:
     return {*catalogue.find("method", settings.unlearn.method).needs} | (
@@ -29,6 +31,12 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
         return f"{name} needs the history of the training, but {lack}"
     if "history" in needs and past and past.further():
         return f"{name} needs the training's history, which lacks the further rounds. Choose another method."
+    rebuilt = [request for request in past.served if request.method in REBUILDING] if past else []
+    if "trained-weights" in needs and rebuilt:
+        return (
+            f"{name} needs the weights that the history describes, but {rebuilt[0].method} has replaced "
+            "them. Choose another method."
+        )
     gone = {*settings.leaving, *(past.removed() if past else ())}
     if "history" in needs and (of_part or (past and any(p.site not in gone for p in past.roster().parts))):
         return (

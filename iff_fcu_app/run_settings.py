@@ -25,7 +25,7 @@ def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
         again = _carried_over(run, attempts[-1].record.settings.with_leaving(settings.leaving), overrides)
         kept = (
             {"unlearn", "recover", "options"}
-            if short_name(again.unlearn.method) != attempts[-1].method
+            if short_name(again.unlearn.method) != short_name(attempts[-1].record.settings.unlearn.method)
             else set()
         )
         return again.model_copy(update={section: getattr(settings, section) for section in kept})

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from iff_fcu_app.audit.utility import collapse
+from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings, short_name
 from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.request import PartRecord, RequestRecord, in_words, now
@@ -35,10 +36,14 @@ def serve(
         events.note(f"Warning: going on with changed data at {abridged(changed)}. The request records that.")
     before, attempts = past.tip(), [r.record for r in run.requests() if r.leaving == leaving]
     remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
+    applied, reason = chosen(settings, run, federation.sites)
+    if reason:
+        events.note(f"The method is {applied.unlearn.method}. {reason}")
     request = run.open_request(
         RequestRecord(
             site=in_words(leaving),
-            method=short_name(options.method),
+            method=short_name(applied.unlearn.method),
+            choice=reason,
             code=catalogue.code_digest("method", options.method),
             reference=options.reference or (attempts[-1].reference if attempts else ""),
             received=attempts[0].received if attempts else now(),
@@ -63,7 +68,7 @@ def serve(
         request.amended(**outcome)
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
-            "request with another method, more recover.rounds or a gentler setting, such as a lower "
+            "request with another method, more recover.rounds or a gentler setting, such as a low "
             "unlearn.learning-rate for iff-fcu. To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from iff_fcu_app.config import METHODS, Settings, options_key, short_name
+from iff_fcu_app.config import AUTO, METHODS, Settings, options_key, short_name
 from iff_fcu_app.config_io import overridden
 from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.evidence import Audit
@@ -122,7 +122,8 @@ def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) ->
 
 def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant]:
     chosen = settings.compare
-    methods = list(dict.fromkeys(chosen.methods or ([settings.unlearn.method] if sweep else METHODS)))
+    default = [settings.unlearn.method] if sweep else [name for name in METHODS if name != AUTO]
+    methods = list(dict.fromkeys(chosen.methods or default))
     if sweep and not chosen.vary and "iff-fcu" not in methods:
         raise InputError(
             "The paper's ablations are of iff-fcu. For another method, name a setting with --vary."

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.stage import Stage
@@ -17,6 +18,19 @@ def apply_method(
     if not stage.finished:
         digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
         public = partial(public_images, settings, digests)
-        supplies = Supplies(run.initial_weights(), run.history, public, digests, run.timeline().further())
+        past = run.timeline(settings.leaving)
+        sizes = {name: s.train_size for name, s in past.trained_on().items() if name not in past.removed()}
+        supplies = Supplies(
+            run.initial_weights(),
+            run.history,
+            public,
+            digests,
+            run.timeline().further(),
+            before.result().evaluation,
+            sizes,
+        )
+        settings, _ = chosen(settings, run, federation.sites)
         method = catalogue.find("method", settings.unlearn.method)(federation, settings, supplies)
+        if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
+            federation.dispensable.difference_update(settings.leaving)
         stage.finish(*method.run(before.model(), stage))

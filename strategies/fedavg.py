@@ -85,28 +85,32 @@ class FedAvg(Strategy):
             time.monotonic() - progress.seconds,
             self.federation.bytes_sent - (progress.bytes_sent or 0),
         )
-        arrays, grid = to_record(weights), self.federation.grid
-        if self.rounds:
-            events.progress(self.title, progress.rounds, self.rounds)
-        for number in range(progress.rounds + 1, self.rounds + 1):
+
+        def after(rounds: int) -> Progress:
+            seconds, traffic = time.monotonic() - began, self.federation.bytes_sent - sent
+            return Progress(rounds=rounds, seconds=seconds, bytes_sent=traffic, details=progress.details)
+
+        arrays, grid, announced = to_record(weights), self.federation.grid, 0
+        while (number := progress.rounds + 1) <= (rounds := self.length(weights, progress)):
+            if rounds != announced:
+                events.progress(self.title, progress.rounds, announced := rounds)
             replies = self.federation.send(self.configure_train(number, arrays, ConfigRecord(), grid))
             arrays, metrics = self.aggregate_train(number, replies)
             if history:
                 models = self.models_of(self.federation.collect(replies, self.sites), weights)
-                history.keep(number, self.rounds, weights, models, self.shares(self.sites), self.trainable)
+                history.keep(number, rounds, weights, models, self.shares(self.sites), self.trainable)
             weights = to_weights(arrays)
-            progress = Progress(
-                rounds=number,
-                seconds=time.monotonic() - began,
-                bytes_sent=self.federation.bytes_sent - sent,
-                details=progress.details,
-            )
-            stage.save(weights, progress, dict(metrics))
-            events.progress(self.title, number, self.rounds, f"loss {metrics['loss']:.3f}")
+            stage.save(weights, progress := after(number), dict(metrics))
+            events.progress(self.title, number, rounds, f"loss {metrics['loss']:.3f}")
+        progress = after(progress.rounds)  # `length` may have asked the sites
         if history:
             history.tidy()
 
         return weights, self.scored(weights, progress)
+
+    def length(self, weights: Weights, progress: Progress) -> int:
+        """The rounds in all. Asked before each, and after the last."""
+        return self.rounds
 
     def scored(self, weights: Weights, progress: Progress) -> Result:
         calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)

@@ -1,34 +1,87 @@
-"""IFF-FCU (arXiv 2605.26715). docs/methods.md gives the formulas and the departures."""
+"""IFF-FCU (arXiv 2605.26715). docs/methods.md has the paper's form, docs/automatic.md the guarded."""
 
 import json
 from itertools import accumulate, pairwise
 
 import numpy as np
+from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
+from iff_fcu_app.config import AUTO, Settings
 from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import to_record
+from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights
-from strategies.method import Method
+from strategies.federation import Federation
+from strategies.guarded import GENTLE_RECOVERY, Guarded, moved
+from strategies.method import Supplies
+from strategies.recovery import FORWARD
+
+ALPHAS = (0.2, 0.7, 2)  # the paper's default, its peak, and its largest
+# The guarded step finds a direction, and the search then scales it.
+GUARDED_RATE, GUARDED_SHARE, FEWEST_STEPS = 0.01, 0.01, 10  # the share is of Retrain's steps
+STRENGTHS = (1 / 4, 1, 4, 16)
 
 
-class IffFcu(Method):
+class IffFcu(Guarded):
     needs = ("leaving-site",)
+
+    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
+        super().__init__(federation, settings, supplies)
+        if settings.unlearn.learning_rate == AUTO:
+            self.first_leg_rate = GENTLE_RECOVERY
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)
-        arrays = {"model": to_record(weights), "downgraded": to_record(self.initial)}
-        client, config = "clients.unlearn:UnlearnClient", self.seed("unlearn", self.leaving)
+        options, train = self.settings.unlearn, self.settings.train
+        arrays = {"downgraded": to_record(self.initial)}
+        config = self.seed("unlearn", self.leaving) | {
+            "learning-rate": options.learning_rate,
+            "steps": options.steps,
+        }
+        if options.learning_rate == AUTO:
+            # The site's own statistics are about to go, and the step must not lean on them.
+            weights = self.recalibrate(weights)
+            arrays["filters"] = to_record(self.filters(weights))
+            steps = round(GUARDED_SHARE * train.rounds * train.local_steps * len(self.sites))
+            config |= {"learning-rate": GUARDED_RATE, "steps": min(options.steps, max(FEWEST_STEPS, steps))}
         if self.mixes():
-            config["partners"] = self.settings.unlearn.retain_source
+            config["partners"] = options.retain_source
         if config.get("partners") == "brokered":
             arrays["pool"] = to_record({"images": self.broker_pool()})
         elif config.get("partners") == "public":
             config["digests"] = json.dumps(sorted(self._supplies.digests))
-        replies = self.federation.exchange([self.message(self.leaving, "train", client, config, **arrays)])
-        self.details |= {name: float(value) for name, value in replies[self.leaving].metrics.items()}
+
+        alphas = (options.alpha,) if options.alpha != AUTO else ALPHAS if self.mixes() else ALPHAS[:1]
+        tried = [self._step(weights, config | {"alpha": alpha}, arrays) for alpha in alphas]
+        model, details = tried[0]
+        if tried[1:]:
+            model, details = max(tried, key=lambda each: self._selectivity(weights, each[0]))
+            events.note(f"unlearn.alpha = {details['alpha']:g} is the most selective.")
+        self.details |= details
         self.report(1, 1)
-        return self.models_of(replies, weights)[self.leaving]
+        return model
+
+    def _step(
+        self, weights: Weights, config: Scalars, arrays: dict[str, ArrayRecord]
+    ) -> tuple[Weights, dict[str, float]]:
+        client = f"clients.unlearn:{'Guarded' * ('filters' in arrays)}UnlearnClient"
+        call = self.message(self.leaving, "train", client, config, model=to_record(weights), **arrays)
+        replies = self.federation.exchange([call])
+        self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
+        model = self.models_of(replies, weights)[self.leaving]
+        details = {name: float(value) for name, value in replies[self.leaving].metrics.items()}
+        details |= {key: float(config[key]) for key in ("steps", *["alpha"] * self.mixes())}
+        if "filters" in arrays:
+            change = {name: model[name] - weights[name] for name in arrays["filters"]}
+            details["strength"] = self.search(weights, change, STRENGTHS)
+            model = moved(weights, change, details["strength"])
+        return model, details
+
+    def _selectivity(self, weights: Weights, model: Weights) -> float:
+        """How far the leaving site's answers move, for each unit that the others' do."""
+        change = {name: np.asarray(model[name] - weights[name]) for name in self.trainable}
+        (own,), (others,) = (self.drifts(weights, change, [1], each) for each in ([self.leaving], self.sites))
+        return own / others if others > 0 else 0
 
     def mixes(self) -> bool:
         return self.settings.unlearn.p_mixup > 0

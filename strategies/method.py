@@ -1,9 +1,10 @@
 """What unlearning methods share: forget, re-estimate BatchNorm, then recover without the site."""
 
+import json
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import ClassVar
@@ -13,17 +14,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.config import AUTO, Settings
 from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.catalogue import Need, Role
 from iff_fcu_app.core.history import History
 from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.request import in_words
 from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.stage import Progress
 from iff_fcu_app.core.weights import Weights, in_dtypes_of
 from iff_fcu_app.errors import JobError
+from strategies import recovery
 from strategies.fedavg import Client, FedAvg
-from strategies.federation import Federation
+from strategies.federation import SITE_CLIENT, Federation
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Supplies:
     public_images: Callable[[], NDArray[np.uint8]] | None = None
     digests: Collection[str] = ()  # of every site's data, none of which is public
     further: Sequence[int] = ()  # the rounds of each further training so far
+    before: Evaluation = field(default_factory=dict)  # of the current model
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the training images of each site in the model
 
 
 class Method(FedAvg):
@@ -42,13 +48,14 @@ class Method(FedAvg):
     needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a catalogue.Need
     in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
     client: Client = ""  # for `fit`; by default the training's
+    first_leg_rate: float = 1  # times the training's, in an automatic recovery
 
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings)
         self.initial, self._supplies = supplies.initial, supplies
         self.leaving = next(iter(settings.leaving), "")
         self.sites = [site for site in self.sites if site not in settings.leaving]
-        self.rounds = settings.recover.rounds
+        self.rounds = settings.recovery_rounds
         self.learning_rate = settings.recover.learning_rate or settings.train.learning_rate
         self.phase, self.title = f"without {in_words(settings.leaving)}", "Recovery"
         self._turns = count(1)
@@ -66,10 +73,49 @@ class Method(FedAvg):
     def recalibrate(self, weights: Weights) -> Weights:
         """Replace BatchNorm's statistics outright. Recovery alone would only let the old ones fade."""
         client, record = "clients.recalibrate:RecalibrateClient", to_record(weights)
+        batches = self.settings.train.local_steps
+        if self.settings.recover.rounds == AUTO:  # at least one round follows
+            batches = min(batches, recovery.RECALIBRATION_BATCHES)
+            self.spend(recovery.FORWARD * batches * len(self.sites))
         calls = (
-            self.message(s, "train", client, self.seed("recalibrate", s), model=record) for s in self.sites
+            self.message(s, "train", client, self.seed("recalibrate", s) | {"steps": batches}, model=record)
+            for s in self.sites
         )
         return self.average(self.gather(calls, weights))
+
+    def spend(self, steps: float) -> None:
+        """Counts compute, in training steps, against the budget of an automatic recovery."""
+        self.details["spent"] = self.details.get("spent", 0) + steps
+
+    def length(self, weights: Weights, progress: Progress) -> int:
+        if self.settings.recover.rounds != AUTO:
+            return self.rounds
+        train, training = self.settings.train, self.training
+        images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
+        leg = recovery.first_leg(train, len(self.sites), images, progress.details.get("spent", 0))
+        # From the checkpoint alone, so that a resumed recovery decides alike.
+        if progress.rounds < leg.rounds or (progress.rounds == leg.rounds and self._has_recovered(weights)):
+            training.rounds = leg.rounds
+            training.settings = self.settings.changed("train", local_steps=leg.steps)
+            rate = self.first_leg_rate * train.learning_rate
+            training.learning_rate = self.settings.recover.learning_rate or rate
+        else:
+            training.rounds, training.restarts = self.rounds, [leg.rounds]
+            training.settings, training.learning_rate = self.settings, self.learning_rate
+        return training.rounds
+
+    def _has_recovered(self, weights: Weights) -> bool:
+        was = scores(over_sites(self._supplies.before, self.sites, "validation")).get("macro_f1", 0)
+        if (now := self.validation_f1(weights)) < was - recovery.TOLERANCE:
+            events.note(f"Validation macro-F1 is {now:.1f}, and was {was:.1f}, so recovery goes on.")
+        return now >= was - recovery.TOLERANCE
+
+    def validation_f1(self, weights: Weights) -> float:
+        """At the remaining sites. The audit judges on their test images."""
+        record, config = to_record(weights), Scalars(split="validation")
+        calls = (self.message(site, "evaluate", SITE_CLIENT, config, model=record) for site in self.sites)
+        replies = self.federation.exchange(calls).values()
+        return scores(pooled(json.loads(str(r.metrics["validation"])) for r in replies)).get("macro_f1", 0)
 
     @cached_property
     def training(self) -> FedAvg:

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from iff_fcu_app.config import Settings
+from iff_fcu_app.core.stage import Progress
 from iff_fcu_app.core.weights import Weights
 from strategies.federation import Federation
 from strategies.method import Method, Supplies
@@ -20,6 +21,9 @@ class Retrain(Method):
 
     def forget(self, weights: Weights) -> Weights:
         return self.initial
+
+    def length(self, weights: Weights, progress: Progress) -> int:
+        return self.rounds
 
     def recalibrate(self, weights: Weights) -> Weights:
         return weights  # the initial statistics owe nothing to any site

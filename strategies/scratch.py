@@ -9,4 +9,4 @@ from strategies.retrain import Retrain
 class Scratch(Retrain):
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings, supplies)
-        self.rounds, self.restarts = settings.recover.rounds, ()
+        self.rounds, self.restarts = settings.recovery_rounds, ()

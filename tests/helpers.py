@@ -34,6 +34,7 @@ TINY = (
     "marker.sites=[]",
     "unlearn.site=site-1",
     "unlearn.steps=3",
+    "unlearn.learning-rate=3e-4",
     "unlearn.fgmp-every=2",
     "unlearn.pool-size=20",
     "recover.rounds=1",

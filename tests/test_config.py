@@ -52,6 +52,8 @@ def test_the_manual_lists_every_setting_and_no_other():
         ("train.rounds=3", 3),
         (" train.rounds = 3 ", 3),
         ("unlearn.learning-rate=3e-4", 0.0003),
+        ("unlearn.learning-rate=Auto", "auto"),
+        ("recover.rounds=4", 4),
         ("unlearn.site='site-2'", "site-2"),
         ("model.pretrained=True", True),
         ('train.augment=["flip","blur"]', ["flip", "blur"]),
@@ -75,6 +77,10 @@ def test_overrides_as_people_type_them(override, value):
         ("train.rounds=2.5", ["'2.5'", "integer"]),
         ("unlearn.p-mixup=1.5", ["'1.5'", "at most 1"]),
         ("unlearn.alpha=0,2", ["'0,2'"]),
+        ("unlearn.alpha=automatic", ["valid number, or auto"]),
+        ("unlearn.learning-rate=0", ["greater than 0, or auto"]),
+        ("unlearn.learning-rate=nan", ["finite number, or auto"]),
+        ("recover.rounds=2.5", ["valid integer, or auto"]),
         ("unlearn.tau=nan", ["'nan'"]),
         ("sites.split=random", ["'random'", "dirichlet", "iid"]),
         ("train.augment=[crop]", ["'crop'", "flip"]),
@@ -98,13 +104,14 @@ def test_a_windows_file_extends_a_preset_with_a_path_relative_to_itself(tmp_path
     [
         (b"", "holds no settings"),
         (b"[train]\nrounds = true", "not an on/off setting"),
+        (b"[recover]\nrounds = true", "not an on/off setting"),
         (b"[unlearn]\nalpha = 0,2", "line 2"),
         (b"seed = 1\nseed = 2\n", "line 2"),
         (b'extends = "digit"', "Did you mean 'digits'"),
         ("seed = 1".encode("utf-16"), "Save it as UTF-8"),
         (b"#" * (2**20 + 1), "over 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     (tmp_path / "bad.toml").write_bytes(content)

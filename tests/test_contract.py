@@ -18,7 +18,7 @@ from tests.helpers import EQUIPPED, ROOT, TINY, do, flags, model_bytes, noise, o
 NPO = f"{ROOT}/examples/npo:Npo"
 
 
-@pytest.mark.parametrize("method", [*METHODS, NPO])
+@pytest.mark.parametrize("method", [*(name for name in METHODS if name != "auto"), NPO])
 def test_contract(training, tmp_path, method):
     needs, origin = catalogue.find("method", method).needs, training[0]
     settings = (*EQUIPPED, f"unlearn.method={method}", "recover.rounds=2", "options.npo.steps=2")

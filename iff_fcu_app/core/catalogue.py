@@ -19,7 +19,9 @@ from iff_fcu_app.core.files import file_digest
 from iff_fcu_app.core.user_code import ROOT, folder_of, imported, look_in
 from iff_fcu_app.errors import InputError, nearest, unknown
 
-Need = Literal["history", "first-request", "leaving-site", "public-data", "recovery", "ffmu-training"]
+Need = Literal[
+    "history", "first-request", "trained-weights", "leaving-site", "public-data", "recovery", "ffmu-training"
+]
 Role = Literal["method", "strategy"]
 BUILT_IN = {"method": METHODS, "strategy": STRATEGIES}
 BASES = {"method": "Method", "strategy": "FedAvg"}

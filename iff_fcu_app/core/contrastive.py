@@ -1,5 +1,7 @@
 """IFF-FCU's mixup and its model-contrastive loss."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
@@ -36,3 +38,9 @@ def cosines(z: Tensor, z_trained: Tensor, z_downgraded: Tensor) -> tuple[Tensor,
 def fusion_loss(to_trained: Tensor, to_downgraded: Tensor, tau: float) -> Tensor:
     """-log softmax of the two similarities over tau, with the downgraded model as the positive."""
     return functional.softplus((to_trained - to_downgraded) / tau).mean()
+
+
+def denial_loss(logits: Tensor, answers: Tensor) -> Tensor:
+    """-log(1 - p), where p is the probability of the trained model's answer."""
+    others = logits.scatter(1, answers[:, None], -math.inf)
+    return (logits.logsumexp(1) - others.logsumexp(1)).mean()

@@ -159,7 +159,18 @@ def get_weights(model: nn.Module) -> Weights:
 
 def features(model: Any, images: Tensor) -> Tensor:
     """The pooled features that feed the classifier."""
-    if not (hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")):  # as timm's models have
-        return own_model.features(model, images)
+    if not _is_timms(model):
+        return own_model.features_and_logits(model, images)[0]
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled
+
+
+def features_and_logits(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    if not _is_timms(model):
+        return own_model.features_and_logits(model, images)
+    maps = model.forward_features(images)
+    return model.forward_head(maps, pre_logits=True), model.forward_head(maps)
+
+
+def _is_timms(model: object) -> bool:
+    return hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")

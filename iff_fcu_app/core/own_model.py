@@ -35,8 +35,8 @@ def create(name: str, arguments: dict[str, Any]) -> nn.Module:
     return model
 
 
-def features(model: nn.Module, images: Tensor) -> Tensor:
-    """What the last linear or convolutional layer to run receives, averaged over any positions."""
+def features_and_logits(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Features are the input of the last linear or convolutional layer to run, averaged over positions."""
     last: list[Tensor] = []
 
     def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -45,10 +45,10 @@ def features(model: nn.Module, images: Tensor) -> Tensor:
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
     hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
     try:
-        model(images)
+        logits = model(images)
     finally:
         for hook in hooks:
             hook.remove()
     if not last:
         raise InputError("The model runs no Linear or Conv2d layer. Give it one as its classifier.")
-    return last[0].reshape(len(images), -1, last[0].shape[-1]).mean(1)
+    return last[0].reshape(len(images), -1, last[0].shape[-1]).mean(1), logits

@@ -35,6 +35,7 @@ class PartRecord(BaseModel, frozen=True):
 class RequestRecord(BaseModel, frozen=True):
     site: str  # in words; settings.unlearn.site has each name
     method: str
+    choice: str | None = None  # why `auto` chose that method
     code: str | None = None  # the SHA-256 of the method's file, if that is the user's
     reference: str  # the operator's
     received: datetime  # the site's first attempt

@@ -147,7 +147,8 @@ class RunFolder:
         requests = self.requests()
         if requests and not (last := requests[-1]).record.served:
             mine, its = (
-                (r.settings.of_request(), r.code, r.remaining, r.changed) for r in (record, last.record)
+                (r.settings.of_request(), r.method, r.code, r.remaining, r.changed)
+                for r in (record, last.record)
             )
             if mine == its:
                 return last.amended(reference=record.reference, settings=record.settings)

@@ -28,7 +28,9 @@ class Display:
         elif event.kind == "progress":
             if event.text not in self._tasks:
                 self._tasks[event.text] = self._bars.add_task(event.text, total=event.total, detail="")
-            self._bars.update(self._tasks[event.text], completed=event.done, detail=event.detail)
+            self._bars.update(
+                self._tasks[event.text], total=event.total, completed=event.done, detail=event.detail
+            )
 
     def _print(self, event: Event) -> None:
         self._bars.console.print(str(event), markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -65,6 +65,7 @@ class RequestStatus(StageStatus, frozen=True):
     sites: list[str]  # each one that leaves, or the part's name
     part: str | None  # what a part was made of
     method: str
+    choice: str | None  # why `auto` chose it
     reference: str
     state: RequestState
     received: datetime
@@ -159,7 +160,7 @@ def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
 
 def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
     record, settings = request.record, request.record.settings
-    rounds = settings.recover.rounds
+    rounds = request.stage.result().rounds if request.stage.finished else settings.recovery_rounds
     if request.method == "retrain":
         rounds = settings.train.rounds + sum(now.before(request.leaving).further())
     unserved: RequestState = "open" if request.open else "withheld"
@@ -171,6 +172,7 @@ def _request_status(run: RunFolder, now: Timeline, request: Request, stands: boo
         sites=list(request.leaving),
         part=record.part.described if record.part else None,
         method=request.method,
+        choice=record.choice,
         reference=record.reference,
         state="served" if stands else "replaced" if record.served else unserved,
         received=record.received,

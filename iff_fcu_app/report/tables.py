@@ -125,6 +125,8 @@ def status_page(summary: Summary) -> RenderableType:
         lines.append(
             f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"
         )
+        if request.choice:
+            lines.append(f"  Chosen by auto. {request.choice}")
         if request.part:
             lines.append(f"  That is {request.part}. The site stays.")
         if request.reference:

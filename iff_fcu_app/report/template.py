@@ -189,7 +189,8 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 <tr><th>Site</th><td>{{ record.site }}</td></tr>
 {% if record.part %}<tr><th>Part</th><td>{{ record.part.described }}. The site stays.</td></tr>{% endif %}
 <tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
-<tr><th>Method</th><td>{{ record.method }}</td></tr>
+<tr><th>Method</th><td>{{ record.method }}
+{%- if record.choice %}, chosen by auto. {{ record.choice }}{% endif %}</td></tr>
 <tr><th>Received</th><td>{{ moment(record.received) }}</td></tr>
 <tr><th>Served</th><td>{{ moment(record.served) }}
 {%- if record.collapse %}, as the operator insisted. {{ record.collapse }}{% endif %}</td></tr>

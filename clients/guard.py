@@ -1,0 +1,79 @@
+"""What sites measure for an automatic strength. Neither client trains."""
+
+import json
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+from flwr.common import NDArrays
+from torch import Tensor, nn
+from torch.nn import functional
+
+from clients.site import SiteClient
+from iff_fcu_app.core.messages import MODEL, Scalars
+
+MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
+MOST_ROWS = 2**14  # of one batch, for one layer
+
+
+class MomentsClient(SiteClient):
+    @torch.no_grad()
+    def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
+        """In each kernel's place, the second moments of its inputs. All other arrays are empty."""
+        model, sums, counts = self.load(parameters).eval(), dict[str, Tensor](), dict[str, int]()
+        random = self.seeded(config)
+
+        def add(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            rows = _as_rows(layer, inputs[0].float())
+            if name == next(iter(sums), name) and rows.shape[1] >= self.spec.image_size**2:
+                return  # each row would be a whole image
+            if len(rows) > MOST_ROWS:
+                rows = rows[torch.from_numpy(random.choice(len(rows), MOST_ROWS, replace=False))]
+            with torch.autocast(self.device.target.type, enabled=False):
+                sums[name], counts[name] = sums.get(name, 0) + rows.T @ rows, counts.get(name, 0) + len(rows)
+
+        batches = list(islice(self.batches((), random), int(config["steps"])))
+        for name, layer in model.named_modules():
+            if not (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)):
+                continue
+            if layer.weight.requires_grad and layer.weight.shape[1] <= MOST_INPUTS:
+                layer.register_forward_pre_hook(partial(add, f"{name}.weight"))
+        for images, _ in batches:
+            self.device.logits(model, images)
+
+        moments = {name: (total / counts[name]).cpu().numpy() for name, total in sums.items()}
+        arrays = [moments.get(name, np.empty(0, np.float32)) for name in sorted(self.arrays[MODEL])]
+        return arrays, len(self.site.train), {}
+
+
+def _as_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
+    if not isinstance(layer, nn.Conv2d):
+        return inputs.reshape(-1, inputs.shape[-1])
+    if layer.in_channels <= 3:  # three colours tell too little, so the first layer takes whole patches
+        padding = 0 if isinstance(layer.padding, str) else layer.padding
+        inputs = functional.unfold(inputs, layer.kernel_size, layer.dilation, padding, layer.stride)
+    return inputs.movedim(1, -1).reshape(-1, inputs.shape[1])
+
+
+class DriftClient(SiteClient):
+    @torch.no_grad()
+    def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
+        """The mean KL divergence of its answers, when `change` is added at each strength."""
+        model, weights = self.load(parameters), self.arrays[MODEL]
+        for layer in model.modules():
+            # The batch's own statistics stand in for the fresh ones that the model will get.
+            layer.training = isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        batches = [x for x, _ in islice(self.batches((), self.seeded(config)), int(config["steps"]))]
+
+        def answers(strength: float) -> Tensor:
+            moved = {name: weights[name] + strength * step for name, step in self.arrays["change"].items()}
+            model.load_state_dict({n: torch.as_tensor(array) for n, array in moved.items()}, strict=False)
+            return torch.cat([self.device.logits(model, images) for images in batches]).log_softmax(1)
+
+        before = answers(0)
+        drifts = [
+            functional.kl_div(answers(strength), before, reduction="batchmean", log_target=True).item()
+            for strength in json.loads(str(config["strengths"]))
+        ]
+        return 0.0, len(before), {"drifts": json.dumps(drifts)}

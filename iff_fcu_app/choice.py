@@ -1,0 +1,24 @@
+"""What `--method auto` stands for: the best measured way that the run and the leaving sites allow."""
+
+from collections.abc import Collection
+
+from iff_fcu_app.config import AUTO, Settings
+from iff_fcu_app.core.request import in_words
+from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.needs import unmet_need
+
+
+def chosen(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
+    """The settings of the method that is to run and, if it was chosen here, the reason."""
+    if settings.unlearn.method != AUTO:
+        return settings, None
+    ledger = settings.changed("unlearn", method="ledger")
+    of_part = not run.manifest().sites.keys() >= set(settings.leaving)
+    if not (lack := unmet_need(ledger, run, of_part)):
+        return ledger, "The run has the history for it, and it needs nothing from the leaving site."
+    lack = lack.rpartition(" Choose another")[0] or lack
+    if absent := [site for site in settings.leaving if site not in online]:
+        reason = f"{lack} iff-fcu needs {in_words(absent)} online."
+        return settings.changed("unlearn", method="retrain"), reason
+    local = settings.changed("unlearn", method="iff-fcu", retain_source="local")
+    return local, f"{lack} It mixes in local images, so none leaves a site."

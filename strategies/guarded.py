@@ -1,0 +1,63 @@
+"""What the methods with an automatic strength share: the remaining sites' filters, and their drift."""
+
+import json
+from abc import ABC
+from collections.abc import Sequence
+
+import numpy as np
+
+from iff_fcu_app.core import events
+from iff_fcu_app.core.guard import filter_of, strength_at
+from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.weights import Weights, weighted_average
+from iff_fcu_app.errors import DivergedError, JobError
+from strategies.method import Method
+from strategies.recovery import FORWARD
+
+BATCHES = 2  # at each site, for each measurement
+GENTLE_RECOVERY = 0.3  # times the training's rate, which would shake a model that is nearly whole
+
+
+class Guarded(Method, ABC):
+    def filters(self, weights: Weights) -> Weights:
+        """For each kernel that may change."""
+        client, config, record = "clients.guard:MomentsClient", Scalars(steps=BATCHES), to_record(weights)
+        replies = self.federation.exchange(
+            self.message(site, "train", client, self.seed("moments", site) | config, model=record)
+            for site in self.sites
+        )
+        self.spend(FORWARD * BATCHES * len(self.sites))
+        pooled = weighted_average([reply.weights for reply in replies.values()], [1] * len(replies))
+        if not all(np.isfinite(moments).all() for moments in pooled.values()):
+            raise DivergedError("The model has NaN or infinite activations at the remaining sites.")
+        if not (filters := {name: filter_of(moments) for name, moments in pooled.items() if moments.size}):
+            raise JobError(
+                "The model has no Conv2d or Linear layer that an automatic strength could guard. "
+                "Choose iff-fcu with a number for unlearn.learning-rate, or another method."
+            )
+        return filters
+
+    def drifts(
+        self, weights: Weights, change: Weights, strengths: Sequence[float], sites: Sequence[str]
+    ) -> list[float]:
+        """How far the answers move at `sites`, for each strength of `change`."""
+        arrays = {"model": to_record(weights), "change": to_record(change)}
+        client, config = "clients.guard:DriftClient", Scalars(steps=BATCHES, strengths=json.dumps(strengths))
+        replies = self.federation.exchange(
+            self.message(site, "evaluate", client, self.seed("drift", site) | config, **arrays)
+            for site in sites
+        )
+        self.spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
+        each = [json.loads(str(reply.metrics["drifts"])) for reply in replies.values()]
+        return [float(drift) for drift in np.mean(each, axis=0)]
+
+    def search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
+        """The strongest `change` that the remaining sites tolerate."""
+        drifts = self.drifts(weights, change, strengths, self.sites)
+        strength = strength_at(self.settings.unlearn.drift, strengths, drifts)
+        events.note(f"The remaining sites tolerate a strength of {strength:.3g}.")
+        return strength
+
+
+def moved(weights: Weights, change: Weights, strength: float) -> Weights:
+    return weights | {name: weights[name] + strength * step for name, step in change.items()}

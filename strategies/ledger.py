@@ -1,0 +1,43 @@
+"""Ledger: take the site's summed updates out of the weights, with no word from the site."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from iff_fcu_app.config import AUTO, OR_AUTO, Section
+from iff_fcu_app.core.guard import filtered
+from iff_fcu_app.core.weights import Vector, Weights
+from strategies.guarded import GENTLE_RECOVERY, Guarded, moved
+
+STRENGTHS = {"filtered": (2, 8, 32, 128), "plain": (1 / 16, 1 / 4, 1, 4)}
+
+
+class Ledger(Guarded):
+    needs = ("history", "trained-weights")
+    first_leg_rate = GENTLE_RECOVERY
+
+    class Options(Section):
+        form: Literal["filtered", "plain"] = "filtered"
+        strength: Annotated[Annotated[float, Field(ge=0, le=10_000)] | Literal["auto"], OR_AUTO] = AUTO
+
+    def forget(self, weights: Weights) -> Weights:
+        self.report(0, 1)
+        own = self.history.summed_update(self.leaving)
+        if self.options.form == "filtered":
+            change = {name: -filtered(own[name], each) for name, each in self.filters(weights).items()}
+        else:
+            change = self.with_vector(own, self._fair_share() - self.vector(own))
+        if (strength := self.options.strength) == AUTO:
+            strength = self.search(weights, change, STRENGTHS[self.options.form])
+        self.details["strength"] = strength
+        self.report(1, 1)
+        return moved(weights, change, strength)
+
+    def _fair_share(self) -> Vector:
+        """Of all that the sites have taught. Adding it back stands for the training that the others lose."""
+        equal = self.settings.train.weighting == "equal"
+        sizes = {site: 1 if equal else size for site, size in self._supplies.sizes.items()}
+        total = np.sum([self.vector(self.history.summed_update(site)) for site in sizes], axis=0)
+        share: Vector = total * sizes[self.leaving] / sum(sizes.values())
+        return share
