@@ -22,11 +22,12 @@ class MomentsClient(SiteClient):
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         """In each kernel's place, the second moments of its inputs. All other arrays are empty."""
         model, sums, counts = self.load(parameters).eval(), dict[str, Tensor](), dict[str, int]()
-        random = self.seeded(config)
+        random, called = self.seeded(config), list[str]()
 
         def add(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             rows = _as_rows(layer, inputs[0].float())
-            if name == next(iter(sums), name) and rows.shape[1] >= self.spec.image_size**2:
+            called.append(name)
+            if name == called[0] and rows.shape[1] >= self.spec.image_size**2:
                 return  # each row would be a whole image
             if len(rows) > MOST_ROWS:
                 rows = rows[torch.from_numpy(random.choice(len(rows), MOST_ROWS, replace=False))]

@@ -15,7 +15,6 @@ from strategies.method import Method
 from strategies.recovery import FORWARD
 
 BATCHES = 2  # at each site, for each measurement
-GENTLE_RECOVERY = 0.3  # times the training's rate, which would shake a model that is nearly whole
 
 
 class Guarded(Method, ABC):

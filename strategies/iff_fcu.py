@@ -12,7 +12,7 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights
 from strategies.federation import Federation
-from strategies.guarded import GENTLE_RECOVERY, Guarded, moved
+from strategies.guarded import Guarded, moved
 from strategies.method import Supplies
 from strategies.recovery import FORWARD
 
@@ -27,8 +27,7 @@ class IffFcu(Guarded):
 
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings, supplies)
-        if settings.unlearn.learning_rate == AUTO:
-            self.first_leg_rate = GENTLE_RECOVERY
+        self.nearly_whole = settings.unlearn.learning_rate == AUTO
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)

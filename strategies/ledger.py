@@ -8,14 +8,14 @@ from pydantic import Field
 from iff_fcu_app.config import AUTO, OR_AUTO, Section
 from iff_fcu_app.core.guard import filtered
 from iff_fcu_app.core.weights import Vector, Weights
-from strategies.guarded import GENTLE_RECOVERY, Guarded, moved
+from strategies.guarded import Guarded, moved
 
 STRENGTHS = {"filtered": (2, 8, 32, 128), "plain": (1 / 16, 1 / 4, 1, 4)}
 
 
 class Ledger(Guarded):
     needs = ("history", "trained-weights")
-    first_leg_rate = GENTLE_RECOVERY
+    nearly_whole = True
 
     class Options(Section):
         form: Literal["filtered", "plain"] = "filtered"

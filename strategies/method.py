@@ -48,7 +48,7 @@ class Method(FedAvg):
     needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a catalogue.Need
     in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
     client: Client = ""  # for `fit`; by default the training's
-    first_leg_rate: float = 1  # times the training's, in an automatic recovery
+    nearly_whole = False  # after `forget`, so that an automatic recovery is gentle
 
     def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
         super().__init__(federation, settings)
@@ -97,7 +97,7 @@ class Method(FedAvg):
         if progress.rounds < leg.rounds or (progress.rounds == leg.rounds and self._has_recovered(weights)):
             training.rounds = leg.rounds
             training.settings = self.settings.changed("train", local_steps=leg.steps)
-            rate = self.first_leg_rate * train.learning_rate
+            rate = train.learning_rate * (leg.gentle_rate if self.nearly_whole else 1)
             training.learning_rate = self.settings.recover.learning_rate or rate
         else:
             training.rounds, training.restarts = self.rounds, [leg.rounds]

@@ -16,6 +16,11 @@ class Leg:
     rounds: int
     steps: int  # in each
 
+    @property
+    def gentle_rate(self) -> float:
+        """Times the training's. A short leg has no later rounds in which to settle."""
+        return min(0.3, 0.1 * self.rounds)
+
 
 def first_leg(train: TrainSettings, sites: int, validation_images: int, spent: float) -> Leg:
     """What the budget leaves after `spent` training steps' worth of compute."""

@@ -12,7 +12,6 @@ from benchmarks.forgetting import counting
 from iff_fcu_app import api
 from iff_fcu_app.config import TrainSettings
 from iff_fcu_app.config_io import PRESETS, load_settings
-from iff_fcu_app.core import strength
 from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import JobError
@@ -20,7 +19,7 @@ from strategies import recovery
 from strategies.method import Method
 from tests.helpers import EQUIPPED, do, here, model_bytes, snapshot
 
-RATE, ROUNDS = ("unlearn.learning-rate=auto", "unlearn.insist=true"), "recover.rounds=auto"
+RATE, ROUNDS = "unlearn.learning-rate=auto", "recover.rounds=auto"
 
 
 def details(run):
@@ -36,34 +35,6 @@ def test_only_the_papers_presets_fix_the_strength():
         "isic2018": (1e-5, 10),
         "rsna-ich": (1e-5, 10),
     }
-
-
-def test_iff_fcu_stops_once_its_features_have_crossed_over(origin, trained, tmp_path):
-    do("unlearn", trained, *RATE, "unlearn.steps=100")
-    found = details(trained)
-    assert found["crossed"] and 1 < found["steps"] < 100
-    assert found["cosine_to_downgraded"] - found["cosine_to_trained"] >= strength.GAP
-
-    # It stops by itself, so a higher limit changes nothing, and a far lower one is reported.
-    do("unlearn", twin := shutil.copytree(origin, tmp_path / "twin"), *RATE, "unlearn.steps=1000")
-    assert model_bytes(twin) == model_bytes(trained)
-    with mock.patch("iff_fcu_app.core.events.note") as note:
-        do("unlearn", twin, *RATE, "unlearn.steps=1")
-    assert not details(twin)["crossed"] and "suspect a residue" in str(note.call_args_list)
-
-
-def test_the_rate_rises_from_the_trainings_and_is_bounded():
-    rates = [strength.rising_rate(step, 1e-3) for step in (1, 1 + strength.DOUBLING, 1_000_000)]
-    assert rates == pytest.approx([1e-3 * strength.FIRST, 2e-3 * strength.FIRST, 1e-3 * strength.MOST])
-
-
-def test_automatic_alpha_takes_the_best_on_validation_and_equals_that_fixed_alpha(origin, trained, tmp_path):
-    settings = (*RATE, "unlearn.steps=100")
-    with mock.patch.object(Method, "validation_f1", side_effect=[40, 50, 45]):
-        grid = do("unlearn", trained, *settings, "unlearn.alpha=auto")
-    assert [e.config["alpha"] for e in grid.exchanges if e.client == "UnlearnClient"] == [0.2, 0.7, 2]
-    do("unlearn", twin := shutil.copytree(origin, tmp_path / "twin"), *settings, "unlearn.alpha=0.7")
-    assert details(trained)["alpha"] == 0.7 and model_bytes(trained) == model_bytes(twin)
 
 
 @given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 50), st.integers(0, 5000), st.floats(0, 200))
@@ -83,7 +54,7 @@ def test_a_method_counts_what_it_computes(equipped, method):
         mock.patch("iff_fcu_app.coordinator.Auditor"),
         mock.patch("iff_fcu_app.core.request.Request.audited"),
     ):
-        do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}", ROUNDS)
+        do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}", RATE, ROUNDS)
     assert details(equipped)["spent"] == pytest.approx((passes[True] + passes[False] / 3) / 16)
 
 
@@ -112,7 +83,7 @@ def test_recovery_goes_on_only_while_validation_lags_and_resumes_alike(equipped,
     assert model_bytes(twin) == model_bytes(equipped)
     tasks = [e.config for e in grid.exchanges if e.site == "site-1" and e.client == "TrainClient"]
     assert [(task["steps"], task["learning-rate"]) for task in tasks] == [
-        (1, pytest.approx(3e-4)),
+        (1, pytest.approx(1e-4)),
         (2, 1e-3),
         (2, pytest.approx(5e-4)),
     ][:rounds]

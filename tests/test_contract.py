@@ -18,11 +18,14 @@ from tests.helpers import EQUIPPED, ROOT, TINY, do, flags, model_bytes, noise, o
 NPO = f"{ROOT}/examples/npo:Npo"
 
 
-@pytest.mark.parametrize("method", [*(name for name in METHODS if name != "auto"), NPO])
-def test_contract(training, tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "rate"),
+    [*((name, 3e-4) for name in METHODS if name != "auto"), (NPO, 3e-4), ("iff-fcu", "auto")],
+)
+def test_contract(training, tmp_path, method, rate):
     needs, origin = catalogue.find("method", method).needs, training[0]
-    settings = (*EQUIPPED, f"unlearn.method={method}", "recover.rounds=2", "options.npo.steps=2")
-    settings = settings if method == NPO else settings[:-1]
+    settings = (*EQUIPPED, f"unlearn.method={method}", f"unlearn.learning-rate={rate}", "recover.rounds=2")
+    settings += ("options.npo.steps=2",) * (method == NPO)
     if "ffmu-training" in needs:
         settings += ("train.strategy=ffmu",)
         do("train", origin := tmp_path / "origin", *settings)
@@ -52,6 +55,7 @@ def test_contract(training, tmp_path, method):
     assert plain.load(run).eval()(torch.randn(4, 3, 16, 16, generator=torch.manual_seed(0))).isfinite().all()
 
     training_at = [e for e in exchanges if e.kind == "train"]
+    training_at = training_at[2:] if rate == "auto" else training_at  # which begins with fresh statistics
     removed = next(
         n for n, e in enumerate(training_at) if e.client == "RecalibrateClient" or "validate" in e.config
     )

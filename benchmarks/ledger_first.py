@@ -1,0 +1,13 @@
+"""The ledger, and then IFF-FCU's local step. It is measured in docs/results.md, and is no built-in method."""
+
+from iff_fcu_app.core.weights import Weights
+from strategies.iff_fcu import IffFcu
+from strategies.ledger import Ledger
+
+
+class LedgerFirst(IffFcu, Ledger):
+    needs = (*IffFcu.needs, *Ledger.needs)
+    Options = Ledger.Options
+
+    def forget(self, weights: Weights) -> Weights:
+        return IffFcu.forget(self, Ledger.forget(self, weights))
