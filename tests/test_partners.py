@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load
 
 from clients import unlearn
 from iff_fcu_app.core.contrastive import mixup
@@ -37,16 +38,25 @@ def on_the_wire(grid):
     for exchange in grid.exchanges:
         for message in (exchange.call, exchange.reply):
             for record in message.content.array_records.values():
-                yield from ((name, array.data) for name, array in record.items())
+                for packed in record.values():
+                    yield from ((name, array.tobytes()) for name, array in load(packed.data).items())
             for record in message.content.config_records.values():
                 yield from ((k, v if isinstance(v, bytes) else str(v).encode()) for k, v in record.items())
 
 
 @pytest.mark.parametrize(
-    ("source", "part"), [("brokered", 0), ("public", 0), ("local", 0), ("public", 1), ("local", 1)]
+    ("source", "part", "rate"),
+    [
+        ("brokered", 0, 1e-4),
+        ("public", 0, 1e-4),
+        ("local", 0, "auto"),
+        ("public", 1, "auto"),
+        ("local", 1, 1e-4),
+    ],
 )
-def test_only_brokering_puts_an_image_in_any_message(equipped, mixes, source, part):
-    settings = (*EQUIPPED, f"unlearn.retain-source={source}", *["unlearn.classes=[3,4]"] * part)
+def test_only_brokering_puts_an_image_in_any_message(equipped, mixes, source, part, rate):
+    settings = (*EQUIPPED, f"unlearn.retain-source={source}", f"unlearn.learning-rate={rate}")
+    settings += ("unlearn.classes=[3,4]",) * part
     sites, public = open_sites(tiny(*EQUIPPED)), public_images(tiny(*EQUIPPED), ())
     grid = do("unlearn", equipped, *settings)
 
@@ -56,9 +66,12 @@ def test_only_brokering_puts_an_image_in_any_message(equipped, mixes, source, pa
     others = b"".join(content for name, content in wire if name not in weights)
     assert any(row in others for row in middles) == (source == "brokered")
     if source != "brokered":
-        # Nor in another encoding: all but the weights is text, and there is a weight's worth of each weight.
+        # Nor in another encoding: all is text but the weights, and their inputs' moments or filters.
         assert others.isascii() and max(len(c) for name, c in wire if name not in weights) < 10_000
-        assert all(len(c) <= weights[name].nbytes + 128 for name, c in wire if name in weights)
+        for name, content in wire:
+            if (array := weights.get(name)) is not None and len(content) != array.nbytes:
+                inputs = 3 * 7 * 7 if name == "conv1.weight" else array.shape[1] if array.ndim > 1 else 0
+                assert rate == "auto" and len(content) == 4 * inputs**2
 
     own = sites[1].train
     expected = {

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel
+from safetensors.numpy import load, save
 
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.model_spec import ModelSpec
@@ -15,7 +17,7 @@ from iff_fcu_app.roster import Roster
 Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
-MODEL, OF_PART = "model", "part"
+MODEL, OF_PART, PACKED = "model", "part", "packed"
 REFUSED, DIVERGED = 100, 101  # error codes beyond Flower's own: the site's input is bad, or the model is
 
 
@@ -39,11 +41,13 @@ class Reply:
 
 
 def to_record(weights: Weights) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in weights.items()})
+    """As one array, since Flower's cost goes by their number."""
+    data = save({name: np.asarray(array, order="C") for name, array in weights.items()})
+    return ArrayRecord({PACKED: Array(dtype="uint8", shape=(len(data),), stype="safetensors", data=data)})
 
 
 def to_weights(record: ArrayRecord) -> Weights:
-    return {name: array.numpy() for name, array in record.items()}
+    return dict(sorted(load(record[PACKED].data).items()))
 
 
 def pack_call(
