@@ -1,7 +1,7 @@
 """What sites measure for an automatic strength. Neither client trains."""
 
 import json
-from functools import partial
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import MODEL, Scalars
+from iff_fcu_app.core.models import kernels
 
 MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
 MOST_ROWS = 2**14  # of one batch, for one layer
@@ -21,29 +22,32 @@ class MomentsClient(SiteClient):
     @torch.no_grad()
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         """In each kernel's place, the second moments of its inputs. All other arrays are empty."""
-        model, sums, counts = self.load(parameters).eval(), dict[str, Tensor](), dict[str, int]()
-        random, called = self.seeded(config), list[str]()
+        model, random, called = self.load(parameters).eval(), self.seeded(config), list[nn.Module]()
+        sums, counts, named = dict[tuple[str, ...], Tensor](), Counter[tuple[str, ...]](), kernels(model)
 
-        def add(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        def add(layer: nn.Conv2d | nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+            called.append(layer)
+            if not layer.weight.requires_grad or layer.weight.shape[1] > MOST_INPUTS:
+                return
+            if isinstance(layer, nn.Conv2d) and layer.groups > 1:
+                return
             rows = _as_rows(layer, inputs[0].float())
-            called.append(name)
-            if name == called[0] and rows.shape[1] >= self.spec.image_size**2:
+            if layer is called[0] and rows.shape[1] >= self.spec.image_size**2:
                 return  # each row would be a whole image
             if len(rows) > MOST_ROWS:
                 rows = rows[torch.from_numpy(random.choice(len(rows), MOST_ROWS, replace=False))]
             with torch.autocast(self.device.target.type, enabled=False):
-                sums[name], counts[name] = sums.get(name, 0) + rows.T @ rows, counts.get(name, 0) + len(rows)
+                if names := named[layer]:
+                    sums[names] = sums.get(names, 0) + rows.T @ rows
+                    counts[names] += len(rows)
 
         batches = list(islice(self.batches((), random), int(config["steps"])))
-        for name, layer in model.named_modules():
-            if not (isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)):
-                continue
-            if layer.weight.requires_grad and layer.weight.shape[1] <= MOST_INPUTS:
-                layer.register_forward_pre_hook(partial(add, f"{name}.weight"))
+        for layer in named:
+            layer.register_forward_pre_hook(add)
         for images, _ in batches:
             self.device.logits(model, images)
 
-        moments = {name: (total / counts[name]).cpu().numpy() for name, total in sums.items()}
+        moments = {name: (sums[names] / counts[names]).cpu().numpy() for names in sums for name in names}
         arrays = [moments.get(name, np.empty(0, np.float32)) for name in sorted(self.arrays[MODEL])]
         return arrays, len(self.site.train), {}
 

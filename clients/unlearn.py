@@ -83,7 +83,8 @@ class GuardedUnlearnClient(UnlearnClient):
                 torch.from_numpy(matrix).to(self.device.target),
                 *(each.get_parameter(name) for each in (model, free, trained)),
             )
-            for name, matrix in self.arrays["filters"].items()
+            for name, _ in model.named_parameters()  # which names a shared one only once
+            if (matrix := self.arrays["filters"].get(name)) is not None
         ]
         optimiser = torch.optim.Adam([kernel[2] for kernel in kernels], float(config["learning-rate"]))
         metrics = Scalars()

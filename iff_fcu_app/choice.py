@@ -20,5 +20,5 @@ def chosen(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple
     if absent := [site for site in settings.leaving if site not in online]:
         reason = f"{lack} iff-fcu needs {in_words(absent)} online."
         return settings.changed("unlearn", method="retrain"), reason
-    local = settings.changed("unlearn", method="iff-fcu", retain_source="local")
-    return local, f"{lack} It mixes in local images, so none leaves a site."
+    local = settings.changed("unlearn", method="iff-fcu", retain_source="local", learning_rate=AUTO)
+    return local, f"{lack} iff-fcu finds its own strength, and mixes in local images, so none leaves a site."

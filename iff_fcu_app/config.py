@@ -40,7 +40,7 @@ UNREAD = {
         f"unlearn.{key}"
         for key in ("alpha", "p-mixup", "retain-source", "pool-size", "pairing", "mix-schedule")
     ),
-    "auto": ("unlearn.retain-source", "unlearn.public-path"),
+    "auto": ("unlearn.retain-source", "unlearn.public-path", "unlearn.learning-rate"),
     "scratch": ("recover.learning-rate",),
     "retrain": ("recover.learning-rate", "recover.rounds"),
 }

@@ -79,8 +79,17 @@ def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Setting
     stored = run.manifest().settings if run and run.begun else None
     if job != "audit":
         catalogue.check_tables(settings, stored.options if stored else None)
-    if stored and "public_share" not in stored.sites.model_fields_set:
-        return settings.changed("sites", public_share=0.0)  # the run is older than its preset's public split
+    return _with_older_defaults(settings, stored) if stored else settings
+
+
+def _with_older_defaults(settings: Settings, stored: Settings) -> Settings:
+    """A run that is older than a default keeps its own, so that its command can be repeated."""
+    if "public_share" not in stored.sites.model_fields_set:
+        settings = settings.changed("sites", public_share=0.0)
+    if "drift" not in stored.unlearn.model_fields_set:
+        for section, key in (("unlearn", "learning_rate"), ("recover", "rounds")):
+            if key not in getattr(settings, section).model_fields_set:
+                settings = settings.changed(section, **{key: getattr(getattr(stored, section), key)})
     return settings
 
 

@@ -37,8 +37,6 @@ def serve(
     before, attempts = past.tip(), [r.record for r in run.requests() if r.leaving == leaving]
     remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
     applied, reason = chosen(settings, run, federation.sites)
-    if reason:
-        events.note(f"The method is {applied.unlearn.method}. {reason}")
     request = run.open_request(
         RequestRecord(
             site=in_words(leaving),
@@ -60,16 +58,18 @@ def serve(
     if part and not part.removed.train_size:
         events.note("The model was not trained on any of these images, so its weights stay as they are.")
         request.stage.finish(before.model(), request.rescored.result())
-    apply_method(federation, settings, run, before, request.stage)
+    scores = past.scores_before(request)
+    apply_method(federation, settings, run, before, request.stage, scores)
 
-    fall = collapse(past.scores_before(request).evaluation, request.stage.result().evaluation, remaining)
+    fall = collapse(scores.evaluation, request.stage.result().evaluation, remaining)
     outcome = {"model_after": request.stage.digest(), "collapse": fall}
     if fall and not options.insist:
         request.amended(**outcome)
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
-            "request with another method, more recover.rounds or a gentler setting, such as a low "
-            "unlearn.learning-rate for iff-fcu. To take this model all the same, add --insist."
+            "request with another method, more recover.rounds or a gentler setting, such as a lower "
+            "unlearn.drift, or a lower unlearn.learning-rate if that is fixed. "
+            "To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.
     run.publish(request.stage.model())

@@ -4,8 +4,8 @@ from functools import partial
 
 from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings
-from iff_fcu_app.core import catalogue
-from iff_fcu_app.core.stage import Stage
+from iff_fcu_app.core import catalogue, events
+from iff_fcu_app.core.stage import Result, Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.public import public_images
 from strategies.federation import Federation
@@ -13,8 +13,14 @@ from strategies.method import Supplies
 
 
 def apply_method(
-    federation: Federation, settings: Settings, run: RunFolder, before: Stage, stage: Stage
+    federation: Federation,
+    settings: Settings,
+    run: RunFolder,
+    before: Stage,
+    stage: Stage,
+    rescored: Result | None = None,
 ) -> None:
+    """`rescored` has the scores of `before`, where the sites have been divided since."""
     if not stage.finished:
         digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
         public = partial(public_images, settings, digests)
@@ -26,10 +32,12 @@ def apply_method(
             public,
             digests,
             run.timeline().further(),
-            before.result().evaluation,
+            (rescored or before.result()).evaluation,
             sizes,
         )
-        settings, _ = chosen(settings, run, federation.sites)
+        settings, reason = chosen(settings, run, federation.sites)
+        if reason:
+            events.note(f"The method is {settings.unlearn.method}. {reason}")
         method = catalogue.find("method", settings.unlearn.method)(federation, settings, supplies)
         if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
             federation.dispensable.difference_update(settings.leaving)

@@ -37,7 +37,10 @@ class Ledger(Guarded):
     def _fair_share(self) -> Vector:
         """Of all that the sites have taught. Adding it back stands for the training that the others lose."""
         equal = self.settings.train.weighting == "equal"
-        sizes = {site: 1 if equal else size for site, size in self._supplies.sizes.items()}
+        gone = self.settings.leaving[: self.settings.leaving.index(self.leaving)]  # earlier in this request
+        sizes = {
+            site: 1 if equal else size for site, size in self._supplies.sizes.items() if site not in gone
+        }
         total = np.sum([self.vector(self.history.summed_update(site)) for site in sizes], axis=0)
         share: Vector = total * sizes[self.leaving] / sum(sizes.values())
         return share

@@ -17,5 +17,5 @@ class NoT(Method):
     def forget(self, weights: Weights) -> Weights:
         from iff_fcu_app.core.models import kernel_names
 
-        kernels = [name for name in kernel_names(self.spec) if name in self.trainable]
-        return weights | {name: -weights[name] for name in kernels[: self.options.layers]}
+        first = kernel_names(self.spec)[: self.options.layers]
+        return weights | {name: -weights[name] for names in first for name in names}

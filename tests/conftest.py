@@ -1,6 +1,10 @@
+import json
 import os
+import pickle
 import shutil
 import sys
+from functools import cache
+from unittest import mock
 
 import pytest
 import timm
@@ -8,12 +12,38 @@ import torch
 from hypothesis import settings
 
 from iff_fcu_app import cli, launcher
+from iff_fcu_app.core import models
 from iff_fcu_app.data.cache import CACHE_VARIABLE
 from tests.helpers import EQUIPPED, do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as the Ray workers of the tests, whose bytes are compared with ours
+
+
+# Most tests send a few images through many models, so their time goes by the model's size and its making.
+FULL_WIDTH, NARROW = dict(models.SMALL_RESNET_SHAPE), {"channels": [16, 16, 24, 32]}
+models.SMALL_RESNET_SHAPE.update(NARROW)
+
+
+@pytest.fixture(scope="module")
+def full_width():
+    """For the tests of what the default model learns, and those that compare with another process."""
+    with mock.patch.dict(models.SMALL_RESNET_SHAPE, FULL_WIDTH):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_models():
+    create = models._create
+    pickled = cache(lambda arguments: pickle.dumps(timm.create_model("resnet18", **json.loads(arguments))))
+
+    def quick(spec):
+        small = "channels" in spec.arguments
+        return pickle.loads(pickled(json.dumps(spec.arguments))) if small else create(spec)
+
+    with mock.patch.object(models, "_create", quick):
+        yield
 
 
 def pytest_collection_modifyitems(items):
@@ -30,7 +60,8 @@ def private_cache(tmp_path_factory):
 def origin(tmp_path_factory, private_cache):
     """A tiny trained run, to read."""
     folder = tmp_path_factory.mktemp("origin")
-    do("train", folder)
+    with mock.patch.dict(models.SMALL_RESNET_SHAPE, NARROW):
+        do("train", folder)
     return folder
 
 
@@ -44,7 +75,8 @@ def trained(origin, tmp_path):
 def training(tmp_path_factory, private_cache):
     """A tiny run that every method but FFMU can start from, and the exchanges that trained it."""
     folder = tmp_path_factory.mktemp("equipped")
-    return folder, do("train", folder, *EQUIPPED).exchanges
+    with mock.patch.dict(models.SMALL_RESNET_SHAPE, NARROW):
+        return folder, do("train", folder, *EQUIPPED).exchanges
 
 
 @pytest.fixture

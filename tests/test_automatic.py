@@ -4,6 +4,7 @@ import json
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,7 +18,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import JobError
 from strategies import recovery
 from strategies.method import Method
-from tests.helpers import EQUIPPED, do, here, model_bytes, snapshot
+from tests.helpers import EQUIPPED, TINY, do, here, model_bytes, snapshot
 
 RATE, ROUNDS = "unlearn.learning-rate=auto", "recover.rounds=auto"
 
@@ -105,7 +106,7 @@ def silent(exchange):
     ("history", "tamper", "same", "why"),
     [
         (True, silent, ["unlearn.method=ledger"], "has the history"),
-        (False, None, ["unlearn.method=iff-fcu", "unlearn.retain-source=local"], "the run keeps none."),
+        (False, None, ["unlearn.method=iff-fcu", "unlearn.retain-source=local", RATE], "the run keeps none."),
         (False, silent, ["unlearn.method=retrain"], "iff-fcu needs site-1 online"),
     ],
 )
@@ -135,3 +136,23 @@ def test_a_site_that_falls_silent_in_its_own_step_stops_auto(trained):
     shutil.rmtree(trained / "origin" / "history")
     with pytest.raises(JobError, match="No reply from site-1"):
         do("unlearn", trained, "unlearn.method=auto", tamper=lambda e: None if e.kind == "train" else e.reply)
+
+
+def test_a_parts_own_validation_images_have_no_say_in_recovery(trained):
+    with mock.patch.object(Method, "length", autospec=True, return_value=0) as length:
+        do("unlearn", trained, "unlearn.method=finetune", "unlearn.classes=[0,1,2,3,4]")
+    per_class = np.sum(length.call_args.args[0]._supplies.before["site-1"]["validation"], axis=1)
+    assert not per_class[:5].any() and per_class.any()
+
+
+def test_a_run_from_before_the_automatic_defaults_keeps_its_own(trained):
+    do("run", trained)
+    manifest = json.loads((trained / "manifest.json").read_text())
+    del manifest["settings"]["unlearn"]["drift"], manifest["settings"]["sites"]["public-share"]
+    (trained / "manifest.json").write_text(json.dumps(manifest))
+    unset = [each for each in TINY if not each.startswith(("unlearn.learning", "recover.", "sites.public"))]
+    for _ in range(2):
+        before = snapshot(trained)
+        api.run("digits", out=trained, overrides=unset)
+        assert snapshot(trained) == before
+        api.purge(trained)

@@ -39,7 +39,7 @@ def trained_by(grid):
 
 def test_all_methods_are_tried_against_one_retrain_and_the_run_is_left_alone(compared, training):
     run, comparison = compared
-    assert [row.model for row in comparison.rows] == ["origin", "retrain", *METHODS]
+    assert [row.model for row in comparison.rows] == ["origin", "retrain", *list(METHODS)[1:]]  # but auto
     origin, reference, *candidates = comparison.rows
     assert (origin.role, reference.role, {row.role for row in candidates}) == (
         "origin",
@@ -204,7 +204,7 @@ def test_a_sweep_gives_the_papers_ablations_and_shares_what_it_can(compared, tmp
     ]
     # The defaults are in both lists, and `compare` has tried them already.
     assert sum(e.client == "UnlearnClient" for e in grid.exchanges) == 6
-    assert sweep.rows[2].seconds == sweep.rows[7].seconds == compared[1].rows[2].seconds
+    assert sweep.rows[2].seconds == sweep.rows[7].seconds == compared[1].rows[3].seconds
     assert len({model_bytes(trial) for trial in run.glob("origin/trials/iff-fcu-*")}) == 7
     assert (run / "tables/compare.csv").exists() and sweep.files[0].name == "sweep-alpha-p-mixup.csv"
 

@@ -39,7 +39,7 @@ from tests.helpers import (
     tiny,
 )
 
-pytestmark = pytest.mark.flower
+pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("full_width")]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 ONE_THREAD_EACH = f"compute.workers={os.cpu_count()}"
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

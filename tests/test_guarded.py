@@ -269,3 +269,13 @@ def test_it_is_refused_once_the_weights_have_been_replaced(equipped):
     do("unlearn", equipped, *EQUIPPED, "unlearn.site=site-1", "unlearn.method=scratch")
     with pytest.raises(InputError, match="scratch has replaced them"):
         do("unlearn", equipped, *LEDGER)
+
+
+def test_the_plain_form_adds_nothing_back_of_a_site_that_left_earlier_in_the_request(equipped):
+    run, plain_form = RunFolder(equipped), ("options.ledger.form=plain", "options.ledger.strength=1")
+    start, (n1, n2, n3) = run.current_model(), (len(site.train) for site in open_sites(tiny(*EQUIPPED)))
+    s1, s2, s3 = (run.history.summed_update(f"site-{number}") for number in (1, 2, 3))
+    found = forgotten(do("unlearn", equipped, *LEDGER, *plain_form, "unlearn.site=[site-1,site-2]"))
+    first = {n: n1 / (n1 + n2 + n3) * (s1[n] + s2[n] + s3[n]) - s1[n] for n in s1}
+    second = {n: n2 / (n2 + n3) * (s2[n] + s3[n]) - s2[n] for n in s1}
+    assert_same_parameters(found, {n: start[n] + first[n] + second[n] for n in s1}, 1e-5)

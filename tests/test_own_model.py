@@ -184,3 +184,32 @@ def test_a_model_may_have_an_infinite_constant_and_a_forward_head(module, tmp_pa
     )
     do("run", tmp_path / "run", name)
     assert RunFolder(tmp_path / "run").current_model()["mask"].tolist() == [0, -np.inf]
+
+
+ALIASED = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 8, 2, 2).requires_grad_(False)
+        self.wide, self.head = nn.Linear(512, 8), nn.Linear(8, classes)
+        self.whole = nn.Sequential(self.stem, nn.Flatten(), self.wide, nn.Tanh(), self.head)
+
+    def forward(self, images):
+        return self.whole(images)
+
+def build(num_classes):
+    return Net(num_classes)
+"""
+
+
+@pytest.mark.parametrize("method", ["ledger", "iff-fcu", "not"])
+def test_a_layer_with_two_names_behind_a_frozen_one_is_unlearned(module, tmp_path, method):
+    settings = (module(ALIASED), f"unlearn.method={method}", "unlearn.learning-rate=auto")
+    grid = do("run", tmp_path / "run", *settings, "unlearn.insist=true")
+    before = RunFolder(tmp_path / "run").origin.model()
+    after = [e for e in grid.exchanges if e.client == "TrainClient"][-1].arrays["model"]
+    assert np.abs(after["wide.weight"] - before["wide.weight"]).max() > 1e-4
+    np.testing.assert_equal(after["wide.weight"], after["whole.2.weight"])
+    np.testing.assert_equal(after["stem.weight"], before["stem.weight"])

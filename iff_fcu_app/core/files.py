@@ -27,8 +27,9 @@ def write_bytes(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def write_record(path: Path, record: BaseModel) -> None:
-    write_bytes(path, record.model_dump_json(by_alias=True, indent=2).encode() + b"\n")
+def write_record(path: Path, record: BaseModel, *, exclude_unset: bool = False) -> None:
+    text = record.model_dump_json(by_alias=True, indent=2, exclude_unset=exclude_unset)
+    write_bytes(path, text.encode() + b"\n")
 
 
 def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:

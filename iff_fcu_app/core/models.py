@@ -1,6 +1,7 @@
 """Builds timm's models or the user's, and moves weights in and out of them."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -141,15 +142,24 @@ def trainable_names(spec: ModelSpec) -> list[str]:
     return sorted(n for n, p in _create(spec).named_parameters(remove_duplicate=False) if p.requires_grad)
 
 
+def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
+    """The convolutional and linear layers, with every name of their weights. A model may have several."""
+    names = defaultdict[int, tuple[str, ...]](tuple)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)] += (name,)
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    return {layer: names[id(layer.weight)] for layer in layers}
+
+
 @torch.no_grad()
-def kernel_names(spec: ModelSpec) -> list[str]:
-    """The weights of the convolutional and linear layers, in the order in which they first run."""
-    model, names = _create(spec).eval(), dict[str, None]()
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.register_forward_pre_hook(lambda *_, name=name: names.setdefault(f"{name}.weight"))
+def kernel_names(spec: ModelSpec) -> list[tuple[str, ...]]:
+    """Those names, of the trainable weights, in the order in which they first run."""
+    model, order = _create(spec).eval(), dict[tuple[str, ...], None]()
+    for layer, names in kernels(model).items():
+        if names and layer.weight.requires_grad:
+            layer.register_forward_pre_hook(lambda *_, names=names: order.setdefault(names))
     model(torch.zeros(2, 3, spec.image_size, spec.image_size))
-    return list(names)
+    return list(order)
 
 
 def get_weights(model: nn.Module) -> Weights:

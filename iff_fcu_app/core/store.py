@@ -84,7 +84,8 @@ class RunFolder:
     def unname_skipped(self, sites: Collection[str]) -> None:
         manifest = self.manifest()
         blank = {site: record.unnamed() for site, record in manifest.sites.items() if site in sites}
-        write_record(self._manifest, manifest.model_copy(update={"sites": manifest.sites | blank}))
+        manifest = manifest.model_copy(update={"sites": manifest.sites | blank})
+        write_record(self._manifest, manifest, exclude_unset=True)  # the keys that it lacks tell its age
 
     def spec(self) -> ModelSpec:
         return read_record(self.path / "model.json", ModelSpec)
