@@ -165,6 +165,7 @@ def main() -> None:
     parser.add_argument("--trigger", choices=["patch", "checker", "blend"], default="patch")
     parser.add_argument("--split", choices=["test", "validation"], default="test", help="Tune on validation.")
     parser.add_argument("--candidates", nargs="*", default=CANDIDATES, help="Each is a few settings.")
+    parser.add_argument("--no-later", action="store_true", help="Skip the further training.")
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     arguments = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.WARNING)
@@ -184,7 +185,7 @@ def main() -> None:
             ]
             show(name, runs)
     for candidate in arguments.candidates:
-        show(candidate, [bench.measure(candidate, retrains) for bench in benches])
+        show(candidate, [bench.measure(candidate, retrains, not arguments.no_later) for bench in benches])
 
 
 if __name__ == "__main__":
