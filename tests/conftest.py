@@ -1,9 +1,6 @@
-import json
 import os
-import pickle
 import shutil
 import sys
-from functools import cache
 from unittest import mock
 
 import pytest
@@ -21,7 +18,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # as the Ray workers of the tests, whose bytes are compared with ours
 
 
-# Most tests send a few images through many models, so their time goes by the model's size and its making.
+# Most tests send a few images through many models, so their time goes by the model's size.
 FULL_WIDTH, NARROW = dict(models.SMALL_RESNET_SHAPE), {"channels": [16, 16, 24, 32]}
 models.SMALL_RESNET_SHAPE.update(NARROW)
 
@@ -30,19 +27,6 @@ models.SMALL_RESNET_SHAPE.update(NARROW)
 def full_width():
     """For the tests of what the default model learns, and those that compare with another process."""
     with mock.patch.dict(models.SMALL_RESNET_SHAPE, FULL_WIDTH):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quick_models():
-    create = models._create
-    pickled = cache(lambda arguments: pickle.dumps(timm.create_model("resnet18", **json.loads(arguments))))
-
-    def quick(spec):
-        small = "channels" in spec.arguments
-        return pickle.loads(pickled(json.dumps(spec.arguments))) if small else create(spec)
-
-    with mock.patch.object(models, "_create", quick):
         yield
 
 

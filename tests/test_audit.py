@@ -35,7 +35,7 @@ LEARNING = (
 
 
 @pytest.fixture(scope="module")
-def learnt(tmp_path_factory):
+def learnt(tmp_path_factory, full_width):
     do("run", folder := tmp_path_factory.mktemp("learnt"), *LEARNING, "unlearn.method=finetune")
     return folder
 

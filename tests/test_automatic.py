@@ -114,7 +114,9 @@ def test_auto_takes_the_best_way_that_is_open_and_says_why(trained, tmp_path, hi
     if not history:
         shutil.rmtree(trained / "origin" / "history")
     do("unlearn", twin := shutil.copytree(trained, tmp_path / "twin"), *same, "unlearn.insist=true")
-    summary, grid = here(api.unlearn, trained, site="site-1", method="auto", insist=True, tamper=tamper)
+    summary, grid = here(
+        api.unlearn, trained, site="site-1", method="auto", insist=True, tamper=tamper, report=True
+    )
     (request,) = summary.requests
     assert model_bytes(trained) == model_bytes(twin) and request.method == same[0].partition("=")[2]
     assert why in request.choice and why in summary.report.read_text()
@@ -135,13 +137,18 @@ def test_auto_removes_a_part_by_iff_fcu(trained):
 def test_a_site_that_falls_silent_in_its_own_step_stops_auto(trained):
     shutil.rmtree(trained / "origin" / "history")
     with pytest.raises(JobError, match="No reply from site-1"):
-        do("unlearn", trained, "unlearn.method=auto", tamper=lambda e: None if e.kind == "train" else e.reply)
+        do(
+            "unlearn",
+            trained,
+            "unlearn.method=auto",
+            tamper=lambda e: silent(e) if e.kind == "train" else e.reply,
+        )
 
 
 def test_a_parts_own_validation_images_have_no_say_in_recovery(trained):
     with mock.patch.object(Method, "length", autospec=True, return_value=0) as length:
         do("unlearn", trained, "unlearn.method=finetune", "unlearn.classes=[0,1,2,3,4]")
-    per_class = np.sum(length.call_args.args[0]._supplies.before["site-1"]["validation"], axis=1)
+    per_class = np.sum(length.call_args_list[0].args[0]._supplies.before["site-1"]["validation"], axis=1)
     assert not per_class[:5].any() and per_class.any()
 
 

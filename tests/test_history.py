@@ -28,9 +28,8 @@ def test_the_sums_add_up_to_the_training_and_the_size_is_stated(training, comman
     for name in sums[0]:
         np.testing.assert_allclose(initial[name] + sum(each[name] for each in sums), final[name], atol=1e-6)
     size = sum(map(len, snapshot(run.history.folder).values()))
-    assert (
-        api.status(run.path).history_bytes == size == pytest.approx(9 * len(model_bytes(run.path)), rel=0.02)
-    )
+    expected = 9 * len(model_bytes(run.path))  # which has buffers too
+    assert api.status(run.path).history_bytes == size == pytest.approx(expected, rel=0.05)
     assert f"History of the sites' updates: {size / 1e6:.1f} MB" in command("status", run.path)[1]
 
 
@@ -54,8 +53,8 @@ def test_without_it_the_model_is_the_same_and_a_full_disk_names_that_remedy(orig
         model_bytes(tmp_path / "run") == model_bytes(origin)
         and api.status(tmp_path / "run").history_bytes == 0
     )
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**7))
-    with pytest.raises(InputError, match=r"10\.0 MB are free.*train\.history=false"):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    with pytest.raises(InputError, match=r"1\.0 MB are free.*train\.history=false"):
         do("train", tmp_path / "full")
 
 

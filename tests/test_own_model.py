@@ -152,7 +152,7 @@ def test_an_imported_model_gets_new_weights_as_its_downgraded_one_and_needs_its_
     [
         lambda state: state,
         lambda state: {name: tensor.half() for name, tensor in state.items()},
-        lambda state: state | {"fc.weight": torch.zeros(10, 128)},
+        lambda state: state | {"fc.weight": torch.zeros_like(state["fc.weight"])},
         lambda state: {name: 2 * t if "running_var" in name else t for name, t in state.items()},
     ],
     ids=["the same", "rounded", "another head", "other statistics"],
@@ -168,7 +168,7 @@ def test_a_downgraded_model_equal_to_the_trained_one_is_refused(command, origin,
 def test_a_downgraded_model_may_have_a_classifier_for_other_classes(origin, tmp_path):
     state = load_file(origin / "initial.safetensors")
     save_file(
-        state | {"fc.weight": torch.ones(1000, 128), "fc.bias": torch.ones(1000)}, file := tmp_path / "a.bin"
+        state | {"fc.weight": torch.ones(1000, 32), "fc.bias": torch.ones(1000)}, file := tmp_path / "a.bin"
     )
     do("train", tmp_path / "run", f"model.checkpoint={origin}/model.safetensors", f"model.downgraded={file}")
     np.testing.assert_equal(
