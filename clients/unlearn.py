@@ -80,11 +80,11 @@ class GuardedUnlearnClient(UnlearnClient):
         downgraded = self.load(self.arrays["downgraded"]).eval()
         kernels = [
             (
-                torch.from_numpy(matrix).to(self.device.target),
+                torch.from_numpy(array).to(self.device.target),
                 *(each.get_parameter(name) for each in (model, free, trained)),
             )
             for name, _ in model.named_parameters()  # which names a shared one only once
-            if (matrix := self.arrays["filters"].get(name)) is not None
+            if (array := self.arrays["filters"].get(name)) is not None
         ]
         optimiser = torch.optim.Adam([kernel[2] for kernel in kernels], float(config["learning-rate"]))
         metrics = Scalars()

@@ -83,13 +83,13 @@ def _selection(settings: Settings, run: RunFolder) -> Selection:
         images=_listed(Path(options.images)) if options.images else (),
         classes=tuple(sorted(classes)),
     )
-    name, taken = None, set(manifest.sites)
+    name, taken = "", set(manifest.sites)
     for record in (request.record for request in run.requests()):
         taken.add(record.site)
         if record.part and record.part.selection == fingerprint(selection):
             name = record.site
         elif record.served and site in record.changed:  # the same words may name more images by now
-            name = None
+            name = ""
     names = (f"{site} (part {number})" for number in count(1))
     return selection.model_copy(update={"name": name or next(each for each in names if each not in taken)})
 

@@ -114,7 +114,8 @@ class FedAvg(Strategy):
 
     def scored(self, weights: Weights, progress: Progress) -> Result:
         calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)
-        return Result(**progress.model_dump() | {"evaluation": self._evaluation(self.federation.send(calls))})
+        evaluation = self._evaluation(self.federation.send(calls))
+        return Result.model_validate(progress.model_dump() | {"evaluation": evaluation})
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -14,7 +14,7 @@ def filter_of(moments: NDArray[np.floating]) -> NDArray[np.float32]:
     identity, moments = np.eye(len(moments)), moments.astype(np.float64)
     if not (damping := DAMPING * moments.trace() / len(moments)):
         return identity.astype(np.float32)
-    return (damping * np.linalg.inv(moments + damping * identity)).astype(np.float32)
+    return np.asarray(damping * np.linalg.inv(moments + damping * identity), np.float32)
 
 
 def filtered(change: Any, matrix: Any) -> Any:
