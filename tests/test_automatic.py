@@ -114,9 +114,7 @@ def test_auto_takes_the_best_way_that_is_open_and_says_why(trained, tmp_path, hi
     if not history:
         shutil.rmtree(trained / "origin" / "history")
     do("unlearn", twin := shutil.copytree(trained, tmp_path / "twin"), *same, "unlearn.insist=true")
-    summary, grid = here(
-        api.unlearn, trained, site="site-1", method="auto", insist=True, tamper=tamper, report=True
-    )
+    summary, grid = here(api.unlearn, trained, site="site-1", method="auto", insist=True, tamper=tamper)
     (request,) = summary.requests
     assert model_bytes(trained) == model_bytes(twin) and request.method == same[0].partition("=")[2]
     assert why in request.choice and why in summary.report.read_text()
