@@ -197,6 +197,7 @@ def test_a_request_for_a_part_on_one_core_uses_only_loopback(trained, origin, tm
     assert model_bytes(trained) == model_bytes(twin)
 
 
+@pytest.mark.slow
 def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resumes(tmp_path):
     overrides = ("train.rounds=20", ONE_THREAD_EACH)
     arguments = ("train", "--out", "run", *flags(*TINY, *overrides))
@@ -221,6 +222,7 @@ def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resum
     assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_nothing_is_left_when_the_guardian_is_killed_too(tmp_path):
     command = Command(tmp_path, "train", "--out", "run", *flags(*TINY, "train.rounds=10000"))
     command.watch(until=lambda: (tmp_path / "run" / "origin" / "rounds.jsonl").exists())
@@ -236,12 +238,14 @@ def test_nothing_is_left_when_the_guardian_is_killed_too(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_failed_job_exits_1(tmp_path):
     command = Command(tmp_path, "run", *flags(*TINY, "compute.timeout=0.01"))
     assert command.finish(1) == ""
     assert re.search(r"Error: No reply from .*\nThe log is .*run\.log", command.err.read_text())
 
 
+@pytest.mark.slow
 def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
     (script,) = re.findall(r"```sh\n([^`]*flwr run \.[^`]*)```", (ROOT / "README.md").read_text())
     overrides = " ".join(
@@ -292,6 +296,7 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
     assert result.rounds == 1 and result.details["pool_size"] == 8
 
 
+@pytest.mark.slow
 def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
     (clinic.parent / "my_model.py").write_text(code := manual_code("models")[0])
     exec(code, scope := {})
@@ -313,6 +318,7 @@ def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
 
 
 @pytest.mark.usefixtures("imagenet")
+@pytest.mark.slow
 def test_pretrained_weights_reach_the_offline_server(tmp_path):
     overrides = ("model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1", ONE_THREAD_EACH)
     Command(tmp_path, "train", "--out", "run", *flags(*TINY, *overrides)).finish()
