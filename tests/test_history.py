@@ -9,16 +9,20 @@ import pytest
 
 from iff_fcu_app import api
 from iff_fcu_app.config_io import PRESETS, load_settings
+from iff_fcu_app.core import models
 from iff_fcu_app.core.stage import Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, JobError
+from tests.conftest import FULL_WIDTH
 from tests.helpers import EQUIPPED, do, lay_out, model_bytes, of_clinic, snapshot, tiny
 
 SITES = ("site-1", "site-2", "site-3")
 
 
-def test_the_sums_add_up_to_the_training_and_the_size_is_stated(training, command):
-    run = RunFolder(training[0])
+def test_the_sums_add_up_to_the_training_and_the_size_is_stated(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)  # beside which the buffers are slight
+    do("train", tmp_path / "run", *EQUIPPED)
+    run = RunFolder(tmp_path / "run")
     initial, final, sums = (
         run.initial_weights(),
         run.origin.model(),
@@ -28,8 +32,9 @@ def test_the_sums_add_up_to_the_training_and_the_size_is_stated(training, comman
     for name in sums[0]:
         np.testing.assert_allclose(initial[name] + sum(each[name] for each in sums), final[name], atol=1e-6)
     size = sum(map(len, snapshot(run.history.folder).values()))
-    expected = 9 * len(model_bytes(run.path))  # which has buffers too
-    assert api.status(run.path).history_bytes == size == pytest.approx(expected, rel=0.05)
+    assert (
+        api.status(run.path).history_bytes == size == pytest.approx(9 * len(model_bytes(run.path)), rel=0.02)
+    )
     assert f"History of the sites' updates: {size / 1e6:.1f} MB" in command("status", run.path)[1]
 
 
@@ -53,8 +58,9 @@ def test_without_it_the_model_is_the_same_and_a_full_disk_names_that_remedy(orig
         model_bytes(tmp_path / "run") == model_bytes(origin)
         and api.status(tmp_path / "run").history_bytes == 0
     )
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
-    with pytest.raises(InputError, match=r"1\.0 MB are free.*train\.history=false"):
+    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**7))
+    with pytest.raises(InputError, match=r"10\.0 MB are free.*train\.history=false"):
         do("train", tmp_path / "full")
 
 
