@@ -4,6 +4,9 @@ FROM python:3.11-slim
 # Empty gives pip's usual PyTorch, which runs on CUDA or the CPU. PyTorch's CPU index gives a smaller image.
 ARG TORCH_INDEX=""
 
+# For `iff-fcu server`.
+RUN apt-get update && apt-get install -y --no-install-recommends nginx-light && rm -rf /var/lib/apt/lists/*
+
 RUN python -m venv /opt/iff-fcu
 ENV PATH=/opt/iff-fcu/bin:$PATH
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision

@@ -76,6 +76,8 @@ class SiteClient(NumPyClient):
         }
         if self._open_site is None:  # it has been removed, and its images may have been deleted since
             return answer
+        if self.site.lends is not None:
+            answer |= {"lends": self.site.lends, "files": self.site.files}
         return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),

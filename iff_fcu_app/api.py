@@ -1,12 +1,15 @@
 """The commands as Python functions. With the commands and settings, this is the public interface.
 
 `conf` is a preset's name or a TOML file. `overrides` is a list such as ["train.rounds=3"]. Bad input raises
-InputError, and a job that fails raises JobError. Progress goes to stderr.
+InputError, and a job that fails raises JobError. Progress goes to stderr. `connection` names the
+Flower connection of a deployment, which its run then remembers.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import starmap
 from pathlib import Path
+from typing import NoReturn
 
 import tomli_w
 
@@ -15,7 +18,7 @@ from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings, located, typed_path
 from iff_fcu_app.core.evidence import Audit, Check
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import IffFcuError, InputError, JobError
+from iff_fcu_app.errors import IffFcuError, InputError, JobError, printable
 from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
 from iff_fcu_app.leaving import answering
@@ -41,10 +44,13 @@ __all__ = [
     "audit",
     "compare",
     "inspect",
+    "kit",
     "predict",
     "purge",
     "report",
     "run",
+    "server",
+    "site",
     "status",
     "sweep",
     "train",
@@ -57,12 +63,15 @@ def run(
     conf: str | Path = jobs.DEFAULT_PRESET,
     *,
     out: str | Path | None = None,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Train, unlearn one site, recover, audit and report. Resumes `out` if it was interrupted."""
     folder = None if out is None else jobs.run_folder(out)
-    return _summary(launch("run", load_settings(conf, overrides), folder, conf, progress))
+    return _summary(
+        launch("run", load_settings(conf, _sent_to(connection, overrides)), folder, conf, progress)
+    )
 
 
 def inspect(
@@ -77,11 +86,13 @@ def train(
     conf: str | Path = jobs.DEFAULT_PRESET,
     *,
     out: str | Path,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
-    return _summary(launch("train", load_settings(conf, overrides), jobs.run_folder(out), conf, progress))
+    settings = load_settings(conf, _sent_to(connection, overrides))
+    return _summary(launch("train", settings, jobs.run_folder(out), conf, progress))
 
 
 def unlearn(
@@ -94,6 +105,7 @@ def unlearn(
     method: str | None = None,
     reference: str | None = None,
     insist: bool = False,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
@@ -111,6 +123,7 @@ def unlearn(
         "unlearn.method": method and located(method, Path.cwd()),
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
+        "compute.connection": connection,
     }
     if images is not None:  # not among the others, since it comes back as an absolute path
         overrides = [*overrides, _override("unlearn.images", images)]
@@ -120,11 +133,16 @@ def unlearn(
 
 
 def train_more(
-    run: str | Path, *, to_round: int, overrides: Sequence[str] = (), progress: bool = True
+    run: str | Path,
+    *,
+    to_round: int,
+    connection: str | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
 ) -> Summary:
     """Train the current model on, without what has been removed, until it has had `to_round` rounds."""
     folder = jobs.run_folder(run)
-    named = {"train-more.to-round": to_round}
+    named = {"train-more.to-round": to_round, "compute.connection": connection}
     settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
     return _summary(launch("train-more", settings, folder, run, progress))
 
@@ -134,12 +152,13 @@ def audit(
     *,
     retrains: int | None = None,
     rounds: int | None = None,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
     """Gather evidence on the latest request, against `retrains` models and after `rounds` further rounds."""
     folder = jobs.run_folder(run)
-    named = {"audit.retrains": retrains, "audit.rounds": rounds}
+    named = {"audit.retrains": retrains, "audit.rounds": rounds, "compute.connection": connection}
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
     return _summary(launch("audit", settings, folder, run, progress))
 
@@ -151,10 +170,12 @@ def compare(
     methods: str | Sequence[str] = (),
     seeds: Sequence[int] = (),
     retrains: int | None = None,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Comparison:
     """Try methods side by side, by default all. Each of `sites` leaves in turn. The current model stays."""
+    overrides = _sent_to(connection, overrides)
     return _compared("compare", run, sites, methods, seeds, (), retrains, overrides, progress)
 
 
@@ -166,10 +187,12 @@ def sweep(
     methods: str | Sequence[str] = (),
     seeds: Sequence[int] = (),
     retrains: int | None = None,
+    connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Comparison:
     """The same over settings, such as vary=["unlearn.alpha=0.2,2"]. By default, the paper's two ablations."""
+    overrides = _sent_to(connection, overrides)
     return _compared("sweep", run, sites, methods, seeds, vary, retrains, overrides, progress)
 
 
@@ -217,6 +240,37 @@ def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     return _summary(folder)
 
 
+def kit(
+    out: str | Path,
+    *,
+    host: str,
+    sites: Sequence[str],
+    keys: Mapping[str, str | Path] | None = None,
+    port: int = 8443,
+    control_port: int = 8000,
+    connection: str = "consortium",
+) -> dict[str, Path]:
+    """Write a deployment's starter kit, and return each site's folder. `keys` names their own public keys."""
+    from iff_fcu_app.deployment.kit import write_kit
+
+    folder = typed_path(out).absolute()
+    return write_kit(folder, host, _listed(sites), keys or {}, port, control_port, connection)
+
+
+def server(folder: str | Path) -> NoReturn:
+    """Run the server of a kit's server folder, until it is interrupted."""
+    from iff_fcu_app.deployment.server import run_server
+
+    run_server(typed_path(folder).absolute(), _tell)
+
+
+def site(folder: str | Path) -> NoReturn:
+    """Run the site of one of a kit's site folders, until it is interrupted."""
+    from iff_fcu_app.deployment.site import run_site
+
+    run_site(typed_path(folder).absolute(), _tell)
+
+
 def _compared(
     job: jobs.JobName,
     run: str | Path,
@@ -239,6 +293,14 @@ def _compared(
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
     launch(job, settings, folder, run, progress)
     return publish_comparison(folder, jobs.resolved(job, settings, folder), sweep=job == "sweep")
+
+
+def _sent_to(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:
+    return overrides if connection is None else [*overrides, _override("compute.connection", connection)]
+
+
+def _tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _listed(given: str | Sequence[str]) -> list[str]:

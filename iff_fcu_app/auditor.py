@@ -36,7 +36,7 @@ class Auditor:
         past, known = self.run.timeline(self.leaving), self.run.timeline().trained_on()
         for site in self.leaving:
             if site in self.federation.sites and self.federation.sites[site].digest != known[site].digest:
-                self.federation.dismiss(site, "its data is not what the model was trained on")
+                self.federation.dismiss(site, f"The data of {site} is not what the model was trained on.")
         candidate = request.stage.tip()
         if self.federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
             candidate.note(

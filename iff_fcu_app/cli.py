@@ -46,6 +46,10 @@ Seeds = Annotated[
 Retrains = Annotated[
     int | None, typer.Option(metavar="N", help="Models to retrain without the site, as the noise floor.")
 ]
+Connection = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Send the job to the real sites of this Flower connection."),
+]
 METHOD_HELP = f"One of {', '.join(METHODS)}, or your own as FILE.py:CLASS."
 BAD_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 
@@ -72,12 +76,16 @@ def run(
         str | None, typer.Option(metavar="RUN", help="The run folder. By default a new one under runs/.")
     ] = None,
     insist: Insist = False,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Train, unlearn one site, recover, audit and report."""
     summary = api.run(
-        conf, out=out, overrides=[*(overrides or ()), *(["unlearn.insist=true"] if insist else [])]
+        conf,
+        out=out,
+        connection=connection,
+        overrides=[*(overrides or ()), *(["unlearn.insist=true"] if insist else [])],
     )
     _print(summary, closing_table(summary), as_json)
 
@@ -99,11 +107,12 @@ def inspect(conf: Conf = DEFAULT_PRESET, overrides: Overrides = None, as_json: J
 def train(
     out: Annotated[str, typer.Option(metavar="RUN", help="The run folder.")],
     conf: Conf = DEFAULT_PRESET,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Train on all sites. The same command resumes an interrupted run."""
-    summary = api.train(conf, out=out, overrides=overrides or ())
+    summary = api.train(conf, out=out, connection=connection, overrides=overrides or ())
     _print(summary, closing_table(summary), as_json)
 
 
@@ -132,6 +141,7 @@ def unlearn(
         str | None, typer.Option(metavar="TEXT", help="Your own reference for the request, for its record.")
     ] = None,
     insist: Insist = False,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -145,6 +155,7 @@ def unlearn(
         method=method,
         reference=reference,
         insist=insist,
+        connection=connection,
         overrides=overrides or (),
     )
     _print(summary, closing_table(summary), as_json)
@@ -156,11 +167,12 @@ def train_more(
     to_round: Annotated[
         int, typer.Option(metavar="N", help="The rounds of training in all, with those so far.")
     ],
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Train the current model further, without what has been removed."""
-    summary = api.train_more(run, to_round=to_round, overrides=overrides or ())
+    summary = api.train_more(run, to_round=to_round, connection=connection, overrides=overrides or ())
     _print(summary, closing_table(summary), as_json)
 
 
@@ -171,11 +183,14 @@ def audit(
     rounds: Annotated[
         int | None, typer.Option(metavar="N", help="Check again after this many further rounds.")
     ] = None,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Gather evidence on the latest request, and give a verdict."""
-    summary = api.audit(run, retrains=retrains, rounds=rounds, overrides=overrides or ())
+    summary = api.audit(
+        run, retrains=retrains, rounds=rounds, connection=connection, overrides=overrides or ()
+    )
     _print(summary, audit_page(summary), as_json)
 
 
@@ -189,6 +204,7 @@ def compare(
     ] = None,
     seeds: Seeds = None,
     retrains: Retrains = None,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -199,6 +215,7 @@ def compare(
         methods=methods or (),
         seeds=seeds or (),
         retrains=retrains,
+        connection=connection,
         overrides=overrides or (),
     )
     print(comparison.model_dump_json(indent=2) if as_json else as_terminal(comparison))
@@ -221,6 +238,7 @@ def sweep(
     ] = None,
     seeds: Seeds = None,
     retrains: Retrains = None,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
@@ -232,6 +250,7 @@ def sweep(
         methods=methods or (),
         seeds=seeds or (),
         retrains=retrains,
+        connection=connection,
         overrides=overrides or (),
     )
     print(comparison.model_dump_json(indent=2) if as_json else as_terminal(comparison))
@@ -288,6 +307,49 @@ def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None
     """Show what has happened in a run folder."""
     summary = api.status(run, overrides=overrides or ())
     _print(summary, status_page(summary), as_json, leftovers=True)
+
+
+@app.command()
+def kit(
+    out: Annotated[str, typer.Argument(help="A new folder for the kit.", show_default=False)],
+    host: Annotated[str, typer.Option(help="The name or address by which the sites reach the server.")],
+    sites: Annotated[list[str], typer.Option("--site", metavar="NAME", help="Repeat it for each site.")],
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="NAME=FILE", help="A site's own public key. Repeatable."),
+    ] = None,
+    port: Annotated[int, typer.Option(help="The port that the sites connect to.")] = 8443,
+    control_port: Annotated[int, typer.Option(help="The SuperLink's port, on loopback.")] = 8000,
+    connection: Annotated[
+        str, typer.Option(metavar="NAME", help="The name for --connection.")
+    ] = "consortium",
+) -> None:
+    """Write a starter kit for real machines: a folder for the server, and one for each site."""
+    own = {name: file for name, _, file in (key.partition("=") for key in keys or ()) if file}
+    if len(own) < len(keys or ()):
+        raise api.InputError("Give each site's own key once, as in --key Graz=graz.pub.")
+    folders = api.kit(
+        out, host=host, sites=sites, keys=own, port=port, control_port=control_port, connection=connection
+    )
+    print("Give each site its folder, and no other. There it sets data-path in node.toml, and runs start.sh.")
+    for name, folder in folders.items():
+        print(f"  {name}: {folder}{'' if (folder / 'site.key').exists() else ' (it adds its own site.key)'}")
+    print(f"On {host}, open port {port}, and run {folder.parents[1] / 'server' / 'start.sh'}.")
+    print(f"Then, on that machine: iff-fcu train CONF --out RUN --connection {connection}")
+
+
+@app.command()
+def server(folder: Annotated[str, typer.Argument(help="A kit's server folder.", show_default=False)]) -> None:
+    """Run a deployment's server, until it is stopped."""
+    api.server(folder)
+
+
+@app.command()
+def site(
+    folder: Annotated[str, typer.Argument(help="A kit's folder of this site.", show_default=False)],
+) -> None:
+    """Run one site of a deployment, until it is stopped."""
+    api.site(folder)
 
 
 def _print(summary: api.Summary, page: RenderableType, as_json: bool, leftovers: bool = False) -> None:

@@ -1,55 +1,77 @@
 """Flower's entry point at a site: hands each message to the NumPyClient that it names."""
 
 import logging
-import os
-from functools import lru_cache, partial
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
-from pathlib import Path
-from typing import TYPE_CHECKING
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from iff_fcu_app.config import DataSettings, SiteSettings
-from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import DIVERGED, MODEL, REFUSED, Reply, pack_failure, pack_reply, unpack_call
+from iff_fcu_app import hosting
+from iff_fcu_app.core.messages import (
+    MODEL,
+    SILENT,
+    Briefing,
+    Reply,
+    briefing_of,
+    code_of,
+    pack_failure,
+    pack_reply,
+    unpack_call,
+)
 from iff_fcu_app.core.user_code import folder_of, look_in, where_in_user_code
-from iff_fcu_app.errors import DivergedError, IffFcuError, InputError
-from iff_fcu_app.roster import Roster
-
-if TYPE_CHECKING:
-    from iff_fcu_app.data.sites import PreparedSites
+from iff_fcu_app.errors import IffFcuError, InputError, JobError
 
 app = ClientApp()
 
 
 def answer(message: Message, context: Context) -> Message:
+    if _is_simulated(context):
+        return _reply_to(message, context)
+    # A SuperNode takes no other message until this one is answered. The thread ends with the process.
+    replies = SimpleQueue[Message]()
+    Thread(target=lambda: replies.put(_reply_to(message, context)), daemon=True).start()
     try:
-        return pack_reply(_call_client(message, context), message)
-    except IffFcuError as error:
-        return pack_failure(
-            str(error), message, {InputError: REFUSED, DivergedError: DIVERGED}.get(type(error), 0)
-        )
-    except Exception as error:
-        logging.getLogger("flwr").exception("A client failed")
-        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {error}", message)
+        return replies.get(timeout=briefing_of(message).settings.compute.timeout)
+    except Empty:
+        return pack_failure("It gave up at compute.timeout.", message, SILENT)
 
 
 for register in (app.query, app.train, app.evaluate):
     register()(answer)
 
 
+def _is_simulated(context: Context) -> bool:
+    return context.node_config.keys() == {"partition-id", "num-partitions"}
+
+
+def _reply_to(message: Message, context: Context) -> Message:
+    try:
+        return pack_reply(_call_client(message, context), message)
+    except IffFcuError as error:
+        text, _, listing = str(error).partition(":\n")
+        if listing and not _is_simulated(context):  # a file's name can be a patient's
+            logging.getLogger("flwr").error("%s", error)
+            return pack_failure(f"{text}. The site's own log lists them.", message, code_of(error))
+        return pack_failure(str(error), message, code_of(error))
+    except Exception as error:
+        logging.getLogger("flwr").exception("A client failed")
+        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {error}", message)
+
+
 def _call_client(message: Message, context: Context) -> Reply:
     briefing, config, arrays = unpack_call(message)
-    sites = _simulated_sites(context.run_id, briefing.settings.data, briefing.settings.sites, briefing.roster)
-    name = sites.name_of(context)
-    own = briefing.part or name
-    open_site = partial(sites.open, own) if own in sites.prepared.records else None
-    for users in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
-        look_in(folder_of(users))
-    module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
-    client = attrgetter(kind)(import_module(module))(name, sites.prepared.names, open_site, briefing, arrays)
+    host = (hosting.simulated if _is_simulated(context) else hosting.deployed)(context, briefing)
+    briefing = briefing.model_copy(update={"settings": host.settings})
+    record = host.prepared.records.get(own := briefing.part or host.name)
+    if record and briefing.digest not in (None, record.digest):
+        raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
+    open_site = partial(host.open, own) if record else None
+    client = _client_class(briefing)(host.name, host.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
     names = sorted(arrays[MODEL])
@@ -61,37 +83,12 @@ def _call_client(message: Message, context: Context) -> Reply:
     return Reply(metrics, examples, dict(zip(names, parameters, strict=True)))
 
 
-class _SimulatedSites:
-    def __init__(self, prepared: "PreparedSites") -> None:
-        self.prepared = prepared
-        self.open = lru_cache(maxsize=128)(prepared.open)  # each holds a file open
-
-    def name_of(self, context: Context) -> str:
-        nodes, count = context.node_config.get("num-partitions"), len(self.prepared.names)
-        if nodes != count:
-            raise InputError(
-                f"Flower has {nodes or 'no'} simulated nodes, but there are {count} sites. "
-                f'Pass --federation-config "num-supernodes={count} client-resources-num-cpus=1" to flwr run.'
-            )
-        return self.prepared.names[int(context.node_config["partition-id"])]
-
-
-@lru_cache(maxsize=1)
-def _simulated_sites(
-    run_id: int, data: DataSettings, sites: SiteSettings, roster: Roster | None
-) -> _SimulatedSites:
-    """A Ray worker serves many messages, and finds the sites for the first only."""
-    # Imported late, because Flower also loads this module in the server's process.
-    from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
-
-    if path := os.environ.get(PREPARED_VARIABLE):  # the launcher has done the work
-        prepared = PreparedSites.model_validate_json(Path(path).read_bytes())
-        if prepared.parts == (roster.parts if roster else ()):
-            return _SimulatedSites(prepared)
-
-    from iff_fcu_app.data.preparation import prepare_sites
-
-    prepared, notes = prepare_sites(data, sites, roster, lambda *_: None)
-    for note in () if path else notes:
-        events.note(note)
-    return _SimulatedSites(prepared)
+def _client_class(briefing: Briefing) -> Any:
+    for users in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
+        look_in(folder_of(users))
+    module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
+    try:
+        return attrgetter(kind)(import_module(module))
+    except ModuleNotFoundError as error:
+        place = "the code-path of its node config" if briefing.settings.deployed else "every Ray node"
+        raise InputError(f"It lacks the module '{error.name}'. Install that, or put it in {place}.") from None

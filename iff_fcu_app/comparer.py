@@ -10,7 +10,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import DivergedError, JobError
 from iff_fcu_app.origin import train_origin
 from iff_fcu_app.trials import Trial, TrialRecord
-from iff_fcu_app.unlearning import apply_method
+from iff_fcu_app.unlearning import apply_method, complete_scores
 from strategies.federation import Federation
 
 
@@ -43,6 +43,7 @@ def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
     settings = trial.settings
     if not trial.before.finished:
         train_origin(federation, settings, trial.source, "Training its Origin")
+    complete_scores(federation, settings, trial.before, [trial.site, *trial.remaining])
     apply_method(federation, settings, trial.source, trial.before, trial.stage)
     fall = collapse(trial.before.result().evaluation, trial.stage.result().evaluation, trial.remaining)
     audit = auditor.audit(trial.before, trial.stage, settings.audit.retrains, collapsed=bool(fall))

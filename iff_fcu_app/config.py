@@ -156,11 +156,19 @@ class SiteSettings(Section):
     min_size: int = Field(default=10, ge=1, le=MAX_IMAGES)
     public_share: float = Field(default=0, ge=0, le=0.5)
     seed: Seed = 0
+    # Who takes part in a deployment. The cache's key holds the repr, and must not depend on this.
+    names: tuple[str, ...] = Field(default=(), max_length=MAX_SITES, repr=False)
 
     @property
     def generated_names(self) -> tuple[str, ...]:
         """Empty when the data names its sites."""
         return () if self.split == "column" else tuple(f"site-{n}" for n in range(1, self.count + 1))
+
+
+class OwnSite(SiteSettings):
+    """As a deployed site sees them: all the data that it reads is its own."""
+
+    name: str
 
 
 class ModelSettings(Section):
@@ -261,6 +269,13 @@ class ComputeSettings(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: int = Field(default=0, ge=0, le=1000)
     timeout: float = Field(default=3600, gt=0, le=604_800)
+    retries: int = Field(default=1, ge=0, le=100)
+    reconnect: float = Field(default=300, ge=0, le=604_800)
+    quorum: int = Field(default=0, ge=0, le=MAX_SITES)
+    connection: str = ""
+    ray_address: str = ""
+    site_cpus: int = Field(default=1, ge=1, le=1024)
+    site_gpus: Share = 0
 
 
 class Settings(Section):
@@ -291,6 +306,11 @@ class Settings(Section):
 
     def changed(self, section: str, **values: object) -> "Settings":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    @property
+    def deployed(self) -> bool:
+        """The sites are real SuperNodes."""
+        return bool(self.compute.connection)
 
     @property
     def origin_rounds(self) -> int:
@@ -326,7 +346,7 @@ class Settings(Section):
 
     def of_training(self) -> dict[str, Any]:
         """What a run folder is bound to. Where files lie may change: their digests are checked instead."""
-        free = {"data.path", "model.path"}
+        free = {"data.path", "model.path", "sites.names"}
         if self.sites.split == "column":
             free |= {"sites.count", "sites.alpha", "sites.equal-size", "sites.min-size", "sites.public-share"}
         own = f"options.{options_key(self.train.strategy)}."

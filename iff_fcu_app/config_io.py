@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -24,6 +24,8 @@ PATH_KEYS = {
 }
 CLASS_KEYS = {"unlearn": "method", "train": "strategy", "compare": "methods"}
 DIGITS_PUBLIC_SHARE = 0.1
+
+Table = TypeVar("Table", bound=Section)
 
 
 def typed_path(text: str | Path) -> Path:
@@ -58,6 +60,18 @@ def checked_options(kind: type[Section], name: str, table: dict[str, Any]) -> di
         raise InputError("\n".join(faults)) from None
 
 
+def checked(kind: type[Table], table: dict[str, Any], source: object) -> Table:
+    """A deployment's own settings, which `--set` does not reach."""
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        faults = (
+            f"{fault['loc'][0]} is missing. Add it." if fault["type"] == "missing" else _explain(fault, kind)
+            for fault in error.errors()
+        )
+        raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
+
+
 def located(name: str, folder: Path) -> str:
     """FOLDER/module:Class, if the module is a file of the user's. Other names stay as they are."""
     file, colon, attribute = name.strip().replace("\\", "/").rpartition(":")
@@ -86,10 +100,15 @@ def _read_conf(conf: str) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
+    folder = path.absolute().parent
+    return _with_model_path(_anchored(read_toml(path), folder), folder)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MiB, the limit for a settings file. Name a TOML file.")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -99,8 +118,6 @@ def _read_file(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text needs straight quotes, a path with backslashes needs "
             "single ones, and decimals need a point."
         ) from None
-    folder = path.absolute().parent
-    return _with_model_path(_anchored(table, folder), folder)
 
 
 def _parse_override(override: str) -> dict[str, Any]:

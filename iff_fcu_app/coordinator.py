@@ -1,5 +1,6 @@
 """Carries out a job at the server: which Strategy runs, from which weights, into which folder."""
 
+from dataclasses import replace
 from importlib import import_module
 
 from flwr.serverapp import Grid
@@ -11,10 +12,21 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data_changes import changed_sites
 from iff_fcu_app.errors import abridged
-from iff_fcu_app.jobs import DONE_ALREADY, JobName, edited_training, plan, resolved, with_leaving_site
+from iff_fcu_app.jobs import (
+    DONE_ALREADY,
+    JobName,
+    Plan,
+    edited_training,
+    plan,
+    requests_of,
+    resolved,
+    with_leaving_site,
+)
 from iff_fcu_app.origin import train_more, train_origin
 from iff_fcu_app.report.page import write_report
+from iff_fcu_app.roster import SiteRecord
 from iff_fcu_app.serving import serve
+from strategies.brokering import pool_counts
 from strategies.federation import Federation
 
 
@@ -27,7 +39,7 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         events.progress("Starting the sites", 0, 1)
         if todo.train or todo.retrains or todo.trials:
             import_module("iff_fcu_app.core.models")  # takes seconds, which pass anyway while Ray starts
-        federation = Federation(grid, settings := todo.settings, todo.roster)
+        federation = Federation(grid, settings := todo.settings, todo.roster, _spare(job, todo, run))
         if not todo.roster:
             settings = with_leaving_site(job, settings, federation.names)
         changed = changed_sites(run, todo, federation.sites)
@@ -37,8 +49,11 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         )
         if edit := edited_training(run, settings):
             events.note(f"Warning: {edit}")
+        for each in requests_of(replace(todo, settings=settings)):  # before any training or any record
+            if each.partners == "brokered":
+                pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
         if todo.train:
-            train_origin(federation, settings, run)
+            train_origin(federation, settings, run, quorum=settings.compute.quorum)
         federation.spec, federation.markers = run.spec(), run.manifest().markers
         if todo.trials:
             return run_trials(federation, settings, run, todo.trials)
@@ -57,3 +72,11 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         finally:  # after a failure too, so that no page tells of a model that is no longer current
             if run.latest() or run.report.exists():
                 write_report(run, run.report)
+
+
+def _spare(job: JobName, todo: Plan, run: RunFolder) -> dict[str, SiteRecord]:
+    """The sites as the run knows them, if a quorum may begin without some."""
+    if not (job in ("train", "train-more") and todo.settings.compute.quorum and todo.roster):
+        return {}
+    known, remaining = run.timeline().trained_on(), run.timeline().remaining()
+    return {site: known[site].model_copy(update={"digest": digest}) for site, digest in remaining.items()}

@@ -1,5 +1,6 @@
 """Checks a job against its run folder. The commands do so before Flower starts, and the server again."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,7 +69,7 @@ def new_run_folder(conf: str | Path) -> RunFolder:
 
 def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
     """With the options of the training and of the method checked, and spelt out."""
-    settings = catalogue.with_options(settings, "strategy", settings.train.strategy)
+    settings = catalogue.with_options(_placed(settings), "strategy", settings.train.strategy)
     if selects(settings) and job != "unlearn":
         raise InputError(
             "Only `iff-fcu unlearn` can remove patients, images or classes. "
@@ -80,6 +81,27 @@ def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Setting
     if job != "audit":
         catalogue.check_tables(settings, stored.options if stored else None)
     return _with_older_defaults(settings, stored) if stored else settings
+
+
+def _placed(settings: Settings) -> Settings:
+    compute = settings.compute
+    if compute.ray_address and not re.fullmatch(r"[^/\s]+:\d{1,5}", compute.ray_address):
+        raise InputError(
+            f"compute.ray-address = '{compute.ray_address}' is not valid. Give the head's HOST:PORT, "
+            "as `ray start --head` prints it."
+        )
+    if compute.ray_address and compute.device == "cuda" and not compute.site_gpus:
+        raise InputError("Ray shows a site no GPU unless it has a share. Set compute.site-gpus, as in 0.5.")
+    if not settings.deployed:
+        return settings
+    if compute.ray_address:
+        raise InputError("A job goes to a connection or to a Ray cluster. Drop compute.ray-address.")
+    if settings.data.format == "digits":
+        raise InputError(
+            "Real sites read their own images, and not the demo's digits. Name another preset or a settings "
+            "file, or give their format, as in --set data.format=folder."
+        )
+    return settings.changed("sites", split="column")  # nothing is dealt out
 
 
 def _with_older_defaults(settings: Settings, stored: Settings) -> Settings:
@@ -224,6 +246,11 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
             raise InputError(
                 f"{run.path} belongs to other settings: it has {changed}. "
                 "Use its settings to resume it, or another --out for a new run."
+            )
+        if settings.deployed and {*settings.sites.names} not in (set(), {*run.manifest().sites}):
+            raise InputError(
+                f"{run.path} began with the sites {abridged(list(run.manifest().sites))}. "
+                "Drop sites.names to go on with it, or use another --out for a new run."
             )
         checkpoint = Path(settings.model.checkpoint)
         if (

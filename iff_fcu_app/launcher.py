@@ -1,31 +1,36 @@
-"""Runs one job on a private SuperLink, and reports how it really ended: `flwr run` exits 0 either way."""
+"""Runs one job, in a simulation or on a Flower connection, and reports how it really ended."""
 
+import json
 import shlex
-import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import IO
 
-import psutil
-
-from iff_fcu_app import preflight
+from iff_fcu_app import preflight, tether
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.errors import InputError, JobError
-from iff_fcu_app.guardian import Guardian
-from iff_fcu_app.jobs import DONE_ALREADY, JobName, new_run_folder, plan, requests_of, resolved
+from iff_fcu_app.jobs import DONE_ALREADY, JobName, new_run_folder, plan, resolved
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.resources import Resources, usable_gpus
-from iff_fcu_app.workspace import CONNECTION, Workspace, shared_memory_bytes
+from iff_fcu_app.workspace import Workspace
 
 START_SECONDS = 300
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.1
 STARTING = "Starting Flower"
+
+Show = Callable[[Event], None]
+# Starts the server with a run config. What it yields raises JobError once that server has ended.
+Start = Callable[[Workspace, dict[str, str]], AbstractContextManager[Callable[[], None]]]
 
 
 def launch(
@@ -36,41 +41,45 @@ def launch(
     todo = plan(job, settings, run)
     with display(progress) as screen:
         if run and not todo:
-            if settings.data.path != run.manifest().settings.data.path:
+            if not settings.deployed and settings.data.path != run.manifest().settings.data.path:
                 preflight.check(job, todo, run, screen.show)
             screen.show(Event(kind="note", text=DONE_ALREADY))
             return run
         if run and run.busy():
             raise run.busy_error()
-        usable_gpus(settings.compute)  # a missing GPU is told before the images are decoded
         notes: list[Event] = []
 
         def show_and_keep(event: Event) -> None:
             screen.show(event)
             notes.extend([event] if event.kind == "note" else [])
 
-        if not (sites := preflight.check(job, todo, run, show_and_keep)):
-            assert run
-            screen.show(Event(kind="note", text=DONE_ALREADY))
-            return run
-        resources = Resources.of_machine(settings.compute, len(sites.names))
+        if settings.deployed:
+            from iff_fcu_app.deployment.connection import Connection  # which imports Flower
+
+            connection, sites = Connection(settings.compute.connection), None
+            names = preflight.check_deployment(job, todo, run, connection.sites())
+            settings, where = settings.changed("sites", names=names), f"Connection: {connection}."
+        else:
+            usable_gpus(settings.compute)  # a missing GPU is told before the images are decoded
+            if not (sites := preflight.check(job, todo, run, show_and_keep)):
+                assert run
+                screen.show(Event(kind="note", text=DONE_ALREADY))
+                return run
+            where = str(resources := Resources.of_machine(settings.compute, len(sites.names)))
         run = run or new_run_folder(conf)
 
         with _open_log(run, job) as log:
-            log.writelines(f"{note}\n" for note in notes)
 
             def show(event: Event) -> None:
                 screen.show(event)
-                log.write(f"{datetime.now(UTC):%H:%M:%S} iff-fcu: {str(event) or event.kind}\n")
+                _write(log, f"{datetime.now(UTC):%H:%M:%S} iff-fcu: {str(event) or event.kind}")
 
-            show(Event(kind="note", text=f"Run folder: {run.path}\n{resources}"))
-            if any(each.partners == "brokered" for each in requests_of(todo)) and not shared_memory_bytes():
-                warning = (
-                    "/dev/shm has under 1 GiB free, so Ray may keep brokered images in /tmp while it runs."
-                )
-                show(Event(kind="note", text=warning))
+            for note in notes:
+                _write(log, str(note))
+            show(Event(kind="note", text=f"Run folder: {run.path}\n{where}"))
             try:
-                _run_on_flower(job, settings, sites, run, resources, log, show)
+                start = partial(_simulation, sites, resources, log) if sites else connection.running
+                _run_on_flower(job, settings, start, run, show)
             except JobError as error:
                 raise JobError(f"{error}\nThe log is {log.name}") from None
             except (KeyboardInterrupt, SystemExit):
@@ -80,47 +89,31 @@ def launch(
     return run
 
 
-def _open_log(run: RunFolder, job: JobName) -> IO[str]:
+def _open_log(run: RunFolder, job: JobName) -> IO[bytes]:
     path = run.logs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{job}.log"
     try:
         run.logs.mkdir(parents=True, exist_ok=True)
-        return path.open("a", encoding="utf-8", buffering=1)
+        return path.open("ab", buffering=0)
     except OSError as error:
-        raise InputError(f"Cannot write to {run.path}: {error.strerror}. Use a writable folder.") from None
+        raise InputError(
+            f"Cannot write to {run.path}: {error.strerror}. Use a writable folder that has room."
+        ) from None
 
 
-def _run_on_flower(
-    job: JobName,
-    settings: Settings,
-    sites: PreparedSites,
-    run: RunFolder,
-    resources: Resources,
-    log: IO[str],
-    show: Callable[[Event], None],
-) -> None:
-    with ExitStack() as stack:
-        workspace, port = Workspace(), _free_port()
-        stack.callback(workspace.remove)
-        workspace.fill(job, settings, sites, run.path, port)
-        guardian = Guardian(workspace.path, workspace.app, workspace.environment(resources.threads), log)
-        stack.callback(guardian.close)
+def _write(log: IO[bytes], line: str) -> None:
+    with suppress(OSError):  # on a full disk, the server's own report says more
+        log.write(f"{line}\n".encode())
 
-        show(Event(kind="progress", text=STARTING, total=1))
-        deadline = time.monotonic() + START_SECONDS
-        guardian.start(
-            ["flower-superlink", "--insecure", "--simulation", "--host=127.0.0.1", f"--port={port}"]
-        )
-        while not _listens(port):
-            _wait(guardian, deadline)
-        config = [
-            "--run-config",
-            str(workspace.run_config),
-            "--federation-config",
-            resources.federation_config(),
-        ]
-        guardian.start(["flwr", "run", str(workspace.app), CONNECTION, "--stream", *config])
 
-        for event in _follow(stack.enter_context(workspace.events.open("rb")), guardian, deadline):
+def _run_on_flower(job: JobName, settings: Settings, start: Start, run: RunFolder, show: Show) -> None:
+    show(Event(kind="progress", text=STARTING, total=1))
+    workspace = Workspace()
+    with (
+        workspace.filled(job, settings, run.path) as run_config,
+        workspace.events.open("rb") as reports,
+        start(workspace, run_config) as check_alive,
+    ):
+        for event in _follow(reports, check_alive):
             show(Event(kind="progress", text=STARTING, done=1, total=1) if event.kind == "started" else event)
             if event.kind == "done":
                 return
@@ -128,39 +121,55 @@ def _run_on_flower(
                 raise (InputError if event.kind == "refused" else JobError)(event.text)
 
 
-def _follow(file: IO[bytes], guardian: Guardian, deadline: float) -> Iterator[Event]:
+@contextmanager
+def _simulation(
+    sites: PreparedSites,
+    resources: Resources,
+    log: IO[bytes],
+    workspace: Workspace,
+    run_config: dict[str, str],
+) -> Iterator[Callable[[], None]]:
+    process = subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "iff_fcu_app.simulation",
+            json.dumps(run_config),
+            json.dumps(asdict(resources)),
+        ],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        cwd=workspace.app,
+        env=workspace.environment(sites, resources.threads, on_cluster=bool(resources.address)),
+        start_new_session=True,  # out of reach of Ctrl-C, and by its session we know all that it starts
+    )
+
+    def check_alive() -> None:
+        if process.poll() is not None:
+            raise JobError("Flower's server process died, perhaps for lack of memory.")
+
+    try:
+        yield check_alive
+    finally:
+        tether.kill_session(process.pid)
+        process.wait()
+
+
+def _follow(file: IO[bytes], check_alive: Callable[[], None]) -> Iterator[Event]:
     """The server's events, as long as it lives. Once it has started, it limits its own waits."""
-    pending, server, end = b"", None, None
+    pending, end, deadline = b"", None, time.monotonic() + START_SECONDS
     while True:
         *lines, pending = (pending + file.read()).split(b"\n")
         for event in map(Event.model_validate_json, lines):
-            if event.kind == "started":
-                server, deadline = event.pid, float("inf")
+            deadline = float("inf") if event.kind == "started" else deadline
             yield event
         if end:  # raised only now, since the last event may have come just before it
             raise end
+        time.sleep(POLL_SECONDS)
         try:
-            _wait(guardian, deadline)
-            if server and not psutil.pid_exists(server):
-                raise JobError("Flower's server process died, perhaps for lack of memory.")
+            check_alive()
         except JobError as error:
             end = error
-
-
-def _wait(guardian: Guardian, deadline: float) -> None:
-    time.sleep(POLL_SECONDS)
-    if not guardian.running():
-        raise JobError("Flower stopped before the job was done.")
-    if time.monotonic() > deadline:
-        raise JobError(f"Flower did not start the job within {START_SECONDS} seconds.")
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        if time.monotonic() > deadline:
+            end = JobError(f"Flower did not start the job within {START_SECONDS} seconds.")

@@ -8,9 +8,9 @@ REBUILDING = ("federaser", "mode", "not", "scratch", "retrain")
 
 
 def needs_of(settings: Settings) -> set[str]:
-    return {*catalogue.find("method", settings.unlearn.method).needs} | (
-        {"public-data"} if settings.partners == "public" else set()
-    )
+    needs = {*catalogue.find("method", settings.unlearn.method).needs}
+    # A deployed site names its own folder of public images.
+    return needs | {"public-data"} if settings.partners == "public" and not settings.deployed else needs
 
 
 def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False) -> str | None:

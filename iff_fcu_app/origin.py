@@ -18,12 +18,14 @@ from iff_fcu_app.errors import InputError, abridged
 from strategies.federation import Federation
 
 
-def train_origin(federation: Federation, settings: Settings, run: RunFolder, title: str = "Training") -> None:
+def train_origin(
+    federation: Federation, settings: Settings, run: RunFolder, title: str = "Training", quorum: int = 0
+) -> None:
     # Training that has begun resumes from its own checkpoint.
     start = _begin(federation, settings, run) if run.origin.progress() is None else {}
     federation.spec, federation.markers = run.spec(), run.manifest().markers
     strategy = catalogue.find("strategy", settings.train.strategy)(federation, settings)
-    strategy.title = title
+    strategy.title, strategy.quorum = title, quorum
     weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
     run.publish(weights)
     run.origin.finish(weights, result)
@@ -40,7 +42,7 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
             shutil.rmtree(other.folder)
     strategy = catalogue.find("strategy", settings.train.strategy)(federation, settings)
     strategy.title, strategy.past = "Training further", now.rounds()
-    strategy.rounds = settings.train_more.to_round - strategy.past
+    strategy.rounds, strategy.quorum = settings.train_more.to_round - strategy.past, settings.compute.quorum
     weights, result = strategy.run(now.tip().model(), stage)
     run.publish(weights)
     stage.finish(weights, result)

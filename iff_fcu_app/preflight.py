@@ -1,6 +1,6 @@
 """Finds bad data or a bad model before Flower starts, and fills the simulated sites' caches on the way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from iff_fcu_app.config import SMALL_RESNET, ModelSettings, Settings
 from iff_fcu_app.core.events import Event, as_progress
@@ -13,9 +13,10 @@ from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.selection import select
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.data_changes import changed_sites
-from iff_fcu_app.errors import InputError
+from iff_fcu_app.errors import InputError, abridged, unknown
 from iff_fcu_app.jobs import JobName, Plan, requests_of, with_leaving_site
 from iff_fcu_app.needs import needs_of
+from iff_fcu_app.roster import SiteRecord, in_natural_order
 
 UNKNOWN_PAST = (
     "Warning: the data does not give both the sites and the splits that model.checkpoint was trained with, "
@@ -49,11 +50,40 @@ def check(
         ):
             return None
         prepare_sites(settings.data, settings.sites, todo.roster.with_part(part), progress)
+    _check_public(todo, run, sites.records.values())
+    return sites
+
+
+def check_deployment(
+    job: JobName, todo: Plan, run: RunFolder | None, nodes: Sequence[str]
+) -> tuple[str, ...]:
+    """Returns the run's sites. `nodes` are the registered ones. Only the sites can check their data."""
+    settings, roster = todo.settings, todo.roster
+    names = roster.sites if roster else tuple(in_natural_order({*(settings.sites.names or nodes)}))
+    if len(names) < 2 or "" in names:
+        raise InputError(
+            "A run needs two sites or more, each registered under a name, and the connection has "
+            f"{abridged([name or 'one without a name' for name in names]) or 'none'}. `iff-fcu server` "
+            "registers those in its server.toml, and sites.names chooses among them."
+        )
+    # A quorum decides for itself, once it knows who is online.
+    excused = {*roster.gone, *roster.audited, *(names if settings.compute.quorum else ())} if roster else ()
+    for name in (name for name in names if name not in nodes and name not in excused):
+        raise InputError(f"No node of that name is registered. {unknown('site', name, nodes)}")
+    if not roster:
+        with_leaving_site(job, settings, names)
+    if settings.data.classes or roster or not settings.model.checkpoint:
+        classes = roster.classes if roster else settings.data.classes or ("not yet", "known")
+        _check_model(settings, classes, run, fresh=todo.retrains or bool(todo.trials))
+    _check_public(todo, run, ())
+    return names
+
+
+def _check_public(todo: Plan, run: RunFolder | None, found: Iterable[SiteRecord]) -> None:
+    records = [*found, *(run.manifest().sites.values() if run and run.begun else ())]
     users = (each for each in requests_of(todo) if "public-data" in needs_of(each))
     for each in {each.unlearn.public_path: each for each in users}.values():
-        records = [*sites.records.values(), *(run.manifest().sites.values() if run and run.begun else ())]
         public_images(each, {record.digest for record in records})
-    return sites
 
 
 def _refuse_returns(past: Timeline, sites: PreparedSites, changed: Sequence[str]) -> None:

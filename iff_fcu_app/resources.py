@@ -1,12 +1,12 @@
-"""Sizes Ray to the machine."""
+"""Sizes Ray to the machine, or to a cluster."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import joblib
-
 from iff_fcu_app.config import ComputeSettings
+from iff_fcu_app.errors import InputError
 
 # NVIDIA, AMD and WSL. Without any of them, PyTorch's import would take seconds to say "no GPU".
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -18,32 +18,52 @@ class Resources:
     workers: int  # sites that compute at a time
     threads: int  # of each worker
     gpus: int
+    # What a worker takes of Ray's resources. On one machine, Ray's CPUs count workers.
+    cpus_each: int = 1
+    gpus_each: float = 0
+    address: str = ""  # of a cluster
 
     @classmethod
     def of_machine(cls, compute: ComputeSettings, sites: int) -> "Resources":
-        # joblib, unlike os, honours a container's quota and the CPU affinity.
+        if address := compute.ray_address:
+            workers, cpus = min(compute.workers or sites, sites), compute.site_cpus
+            return cls(sites, workers, cpus, 0, cpus, compute.site_gpus, address)
+        import joblib  # which, unlike os, honours a container's quota and the CPU affinity
+
         return cls.fit(compute, sites, cores=joblib.cpu_count(), gpus=usable_gpus(compute))
 
     @classmethod
     def fit(cls, compute: ComputeSettings, sites: int, *, cores: int, gpus: int) -> "Resources":
-        workers = compute.workers or min(gpus or cores, sites)
-        return cls(sites, min(workers, sites), max(1, cores // workers), gpus)
+        asked = compute.workers or min(gpus or cores, sites)
+        workers = min(asked, sites)
+        share = (10_000 // math.ceil(workers / gpus)) / 10_000 if gpus else 0
+        return cls(sites, workers, max(1, cores // asked), gpus, gpus_each=share)
 
-    def federation_config(self) -> str:
-        """Ray's CPUs count workers here, because it starts a process for each CPU that it is told of."""
-        per_gpu = math.ceil(self.workers / self.gpus) if self.gpus else 0
-        share = (10_000 // per_gpu) / 10_000 if per_gpu else 0.0
-        return (
-            f"num-supernodes={self.sites} client-resources-num-cpus=1 client-resources-num-gpus={share} "
-            f"init-args-num-cpus={self.workers} init-args-num-gpus={self.gpus}"
-        )
+    def workers_on(self, nodes: Iterable[Mapping[str, float]], free: Mapping[str, float]) -> int:
+        """Ray would keep a worker that does not fit waiting for ever."""
+
+        def room(has: Mapping[str, float]) -> int:
+            by_gpu = int(has.get("GPU", 0)) * int(1 / self.gpus_each) if self.gpus_each else self.workers
+            return min(int(has.get("CPU", 0)) // self.cpus_each, by_gpu)
+
+        if not (workers := min(self.workers, sum(map(room, nodes)), room(free))):
+            raise InputError(
+                f"The Ray cluster has no room for a site with compute.site-cpus = {self.cpus_each} and "
+                f"compute.site-gpus = {self.gpus_each:g}. In all, {free.get('CPU', 0):g} CPUs and "
+                f"{free.get('GPU', 0):g} GPUs are free. Lower those shares, or wait for its other jobs."
+            )
+        return workers
 
     def __str__(self) -> str:
+        if self.address:
+            return (
+                f"Ray cluster: {self.address}. Each site's CPUs: {self.cpus_each}. GPUs: {self.gpus_each:g}."
+            )
         return f"Ray workers: {self.workers}. Threads of each: {self.threads}. GPUs: {self.gpus}."
 
 
 def usable_gpus(compute: ComputeSettings) -> int:
-    if compute.device == "cpu":
+    if compute.device == "cpu" or compute.ray_address:
         return 0
     if compute.device == "auto" and not any(Path(file).exists() for file in GPU_DEVICE_FILES):
         return 0

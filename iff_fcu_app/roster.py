@@ -1,10 +1,16 @@
 """What a run knows of its sites. The server, the sites and the run folder share these records."""
 
+import re
 from collections.abc import Iterable
 
 from pydantic import BaseModel
 
 MAX_PART_IMAGES = 200_000  # over all requests; every message carries their fingerprints
+
+
+def in_natural_order(sites: Iterable[str]) -> list[str]:
+    """site-2 comes before site-10. Sums run in this order."""
+    return sorted(sites, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(20), name), name))
 
 
 class SiteRecord(BaseModel, frozen=True):
@@ -76,6 +82,14 @@ class Roster(BaseModel, frozen=True):
 
     def without(self, names: Iterable[str]) -> "Roster":
         return self.model_copy(update={"gone": (*self.gone, *names)})
+
+    def seen_by(self, site: str) -> "Roster":
+        """A deployed site learns nothing of the others' parts."""
+        parts = tuple(part for part in self.parts if part.site == site)
+        gone, audited = (
+            tuple(part.name for part in parts if part.name in names) for names in (self.gone, self.audited)
+        )
+        return Roster(classes=self.classes, sites=(site,), parts=parts, gone=gone, audited=audited)
 
     def with_part(self, part: Part) -> "Roster":
         return self.model_copy(update={"parts": (*self.parts, part)})

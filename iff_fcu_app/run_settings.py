@@ -73,9 +73,10 @@ def latest_request(run: RunFolder) -> Request:
 def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -> Settings:
     table = earlier.table()
     # These describe the machine, and the folder may have moved to another.
-    del table["compute"]["device"], table["compute"]["workers"]
-    # These are said of one request, and never pass to the next.
-    del table["unlearn"]["reference"], table["unlearn"]["insist"]
+    for key in ("device", "workers", "ray-address", "site-cpus", "site-gpus"):
+        del table["compute"][key]
+    # These are said of one job, and never pass to the next.
+    del table["unlearn"]["reference"], table["unlearn"]["insist"], table["compute"]["quorum"]
     settings = overridden(table, overrides)
     if changed := changes(earlier.of_training(), settings.of_training()):
         raise InputError(f"{run.path} was trained with {changed}. That cannot change: drop the override.")

@@ -2,7 +2,11 @@
 
 import os
 import shlex
+import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import cast, get_args
 
 from flwr.app import Context, UserConfig
@@ -11,17 +15,17 @@ from flwr.serverapp import Grid, ServerApp
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.events import EVENTS_VARIABLE, Event, emit, note
+from iff_fcu_app.core.events import EVENTS_FILE, EVENTS_VARIABLE, Event, emit, note
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.user_code import where_in_user_code
 from iff_fcu_app.errors import IffFcuError, InputError, unknown
-from iff_fcu_app.guardian import end_with_guardian
 from iff_fcu_app.jobs import COMPARING, DEFAULT_PRESET, JobName, new_run_folder, plan, resolved, run_folder
 from iff_fcu_app.report.publishing import publish_comparison
 from iff_fcu_app.report.sheets import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text
 from iff_fcu_app.run_settings import audit_settings, comparison_settings, request_settings, stored_settings
+from iff_fcu_app.tether import end_with_launcher
 
 ON_A_RUN = {
     "unlearn": request_settings,
@@ -34,13 +38,35 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    end_with_guardian()
-    emit(Event(kind="started", pid=os.getpid()))
-    try:
-        job, settings, run = _read_run_config(context.run_config)
+    if scratch := context.run_config["launcher"]:
+        try:
+            # On this signal Flower ends the run, and drops its messages.
+            end_with_launcher(Path(str(scratch)), lambda: os.kill(os.getpid(), signal.SIGTERM))
+        except OSError:
+            raise InputError(
+                "The server cannot see the command's files. Run the command on the SuperLink's machine, "
+                "as the same user."
+            ) from None
+    serve(grid, context.run_config)
+
+
+def serve(grid: Grid, config: UserConfig) -> None:
+    with reporting(str(config["launcher"])):
+        emit(Event(kind="started"))
+        job, settings, run = _read_run_config(config)
         carry_out(job, settings, run, grid)
-        if EVENTS_VARIABLE not in os.environ:  # the launcher prints the table itself
+        if not config["launcher"]:  # which prints the table itself
             note(f"Results\n{_results(job, settings, run)}")
+    emit(Event(kind="done"))
+
+
+@contextmanager
+def reporting(scratch: str) -> Iterator[None]:
+    """Tells the launcher, if there is one, of an error."""
+    if scratch:
+        os.environ[EVENTS_VARIABLE] = str(Path(scratch, EVENTS_FILE))
+    try:
+        yield
     except IffFcuError as error:
         emit(Event(kind="refused" if isinstance(error, InputError) else "failed", text=str(error)))
         raise
@@ -49,7 +75,6 @@ def main(grid: Grid, context: Context) -> None:
         text = "\n".join([text, *getattr(error, "__notes__", ())])
         emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
         raise
-    emit(Event(kind="done"))
 
 
 def _results(job: JobName, settings: Settings, run: RunFolder) -> str:

@@ -13,7 +13,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import JobError, abridged
 from iff_fcu_app.leaving import describe, fingerprint
 from iff_fcu_app.roster import Selection, SiteRecord
-from iff_fcu_app.unlearning import apply_method
+from iff_fcu_app.unlearning import apply_method, complete_scores
 from strategies.fedavg import FedAvg
 from strategies.federation import Federation
 
@@ -58,6 +58,8 @@ def serve(
     if part and not part.removed.train_size:
         events.note("The model was not trained on any of these images, so its weights stay as they are.")
         request.stage.finish(before.model(), request.rescored.result())
+    if not part:
+        complete_scores(federation, settings, before, past.remaining())
     scores = past.scores_before(request)
     apply_method(federation, settings, run, before, request.stage, scores)
 

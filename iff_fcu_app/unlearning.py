@@ -1,5 +1,6 @@
 """Runs one method from one model, for a request or for a trial."""
 
+from collections.abc import Collection
 from functools import partial
 
 from iff_fcu_app.choice import chosen
@@ -8,8 +9,18 @@ from iff_fcu_app.core import catalogue, events
 from iff_fcu_app.core.stage import Result, Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.public import public_images
+from strategies.fedavg import FedAvg
 from strategies.federation import Federation
 from strategies.method import Supplies
+
+
+def complete_scores(federation: Federation, settings: Settings, stage: Stage, sites: Collection[str]) -> None:
+    """A quorum may have ended the model's training without some of these sites."""
+    result = stage.result()
+    if missing := (federation.sites.keys() & sites) - result.evaluation.keys():
+        late = FedAvg(federation.under(settings, federation.sites.keys() - missing), settings)
+        evaluation = result.evaluation | late.scored(stage.model(), result).evaluation
+        stage.note(result.model_copy(update={"evaluation": evaluation}))
 
 
 def apply_method(

@@ -59,6 +59,7 @@ class FedAvg(Strategy):
         self.phase = "train"  # keeps this stage's randomness apart from the others'
         self.title = "Training"
         self.details: dict[str, float] = {}
+        self.quorum = 0  # the sites that a round can do with; 0 for all
         self._sent = ArrayRecord()
 
     def prepare(self, weights: Weights) -> Weights:
@@ -86,21 +87,22 @@ class FedAvg(Strategy):
             self.federation.bytes_sent - (progress.bytes_sent or 0),
         )
 
-        def after(rounds: int) -> Progress:
-            seconds, traffic = time.monotonic() - began, self.federation.bytes_sent - sent
-            return Progress(rounds=rounds, seconds=seconds, bytes_sent=traffic, details=progress.details)
+        def after(rounds: int, absent: Sequence[str] = ()) -> Progress:
+            missed = {site: [*progress.absent.get(site, ()), self.past + rounds] for site in absent}
+            return Progress(
+                rounds=rounds,
+                seconds=time.monotonic() - began,
+                bytes_sent=self.federation.bytes_sent - sent,
+                details=progress.details,
+                absent=progress.absent | missed,
+            )
 
-        arrays, grid, announced = to_record(weights), self.federation.grid, 0
+        announced = 0
         while (number := progress.rounds + 1) <= (rounds := self.length(weights, progress)):
             if rounds != announced:
                 events.progress(self.title, progress.rounds, announced := rounds)
-            replies = self.federation.send(self.configure_train(number, arrays, ConfigRecord(), grid))
-            arrays, metrics = self.aggregate_train(number, replies)
-            if history:
-                models = self.models_of(self.federation.collect(replies, self.sites), weights)
-                history.keep(number, rounds, weights, models, self.shares(self.sites), self.trainable)
-            weights = to_weights(arrays)
-            stage.save(weights, progress := after(number), dict(metrics))
+            weights, metrics, absent = self._round(number, rounds, weights, history)
+            stage.save(weights, progress := after(number, absent), dict(metrics))
             events.progress(self.title, number, rounds, f"loss {metrics['loss']:.3f}")
         progress = after(progress.rounds)  # `length` may have asked the sites
         if history:
@@ -108,13 +110,28 @@ class FedAvg(Strategy):
 
         return weights, self.scored(weights, progress)
 
+    def _round(
+        self, number: int, rounds: int, weights: Weights, history: History | None
+    ) -> tuple[Weights, MetricRecord, list[str]]:
+        calls = self.configure_train(number, to_record(weights), ConfigRecord(), self.federation.grid)
+        replies, absent = self.federation.convene(calls, weights, self.quorum)
+        everyone, self.sites = self.sites, [site for site in self.sites if site not in absent]
+        arrays, metrics = self.aggregate_train(number, replies)
+        if history:
+            models = {site: r.weights for site, r in self.federation.collect(replies, self.sites).items()}
+            # An absent site has changed nothing, and the others' shares are those of this round's average.
+            models, shares = models | dict.fromkeys(absent, weights), self.shares(self.sites)
+            history.keep(number, rounds, weights, models, shares | dict.fromkeys(absent, 0), self.trainable)
+        self.sites = everyone
+        return to_weights(arrays), metrics, absent
+
     def length(self, weights: Weights, progress: Progress) -> int:
         """The rounds in all. Asked before each, and after the last."""
         return self.rounds
 
     def scored(self, weights: Weights, progress: Progress) -> Result:
         calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)
-        evaluation = self._evaluation(self.federation.send(calls))
+        evaluation = self._evaluation(*self.federation.convene(calls, None, self.quorum))
         return Result.model_validate(progress.model_dump() | {"evaluation": evaluation})
 
     def configure_train(
@@ -223,8 +240,11 @@ class FedAvg(Strategy):
 
         return trainable_names(self.spec)
 
-    def _evaluation(self, replies: Iterable[Message]) -> dict[str, dict[str, Confusion]]:
+    def _evaluation(
+        self, replies: Iterable[Message], absent: Sequence[str] = ()
+    ) -> dict[str, dict[str, Confusion]]:
+        sites = [site for site in self.federation.sites if site not in absent]
         return {
             site: {split: json.loads(str(matrix)) for split, matrix in reply.metrics.items()}
-            for site, reply in self.federation.collect(replies, self.federation.sites).items()
+            for site, reply in self.federation.collect(replies, sites).items()
         }

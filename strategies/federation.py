@@ -1,8 +1,7 @@
-"""The sites, by name. Flower's node ids stay in this module."""
+"""The sites, by name. Flower's node ids go no further than this, its courier and its roll call."""
 
 import copy
 import json
-import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
@@ -12,56 +11,76 @@ from flwr.serverapp import Grid
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import (
-    DIVERGED,
     OF_PART,
     REFUSED,
     Briefing,
     Kind,
     Reply,
     Scalars,
+    again,
     pack_call,
-    payload_bytes,
     unpack_reply,
 )
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.errors import DivergedError, InputError, JobError, abridged
+from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.roster import Part, Roster, Selection, SiteRecord
+from strategies import agreement, roll_call
+from strategies.courier import Courier, Fault, raise_faults
 
 SITE_CLIENT = "clients.site:SiteClient"
-NODE_WAIT_SECONDS = 30
 
 
 class Federation:
-    def __init__(self, grid: Grid, settings: Settings, roster: Roster | None = None) -> None:
-        """Ask every node who it is. The sites that are gone give their name, and get no further message."""
+    def __init__(
+        self,
+        grid: Grid,
+        settings: Settings,
+        roster: Roster | None = None,
+        spare: Mapping[str, SiteRecord] | None = None,
+    ) -> None:
+        """Ask the nodes who they are. A quorum may begin without some of the `spare` sites."""
         self.grid, self.settings, self._roster = grid, settings, roster
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
+        self.sites: dict[str, SiteRecord] = {}
         self.dispensable = set(roster.audited if roster else ())  # removed, so their silence stops nothing
+        self._courier = Courier(grid, settings.compute)
         self._hosts: dict[str, str] = {}  # the site of a part that answers
-        self.bytes_sent = 0  # both ways
-        answers = sorted(self._call_the_roll().items(), key=lambda item: int(item[1]["position"]))
-        self.names = roster.sites if roster else tuple(str(answer["name"]) for _, answer in answers)
-        present = {str(answer["name"]): (node, answer) for node, answer in answers if "record" in answer}
-        self._nodes = {name: node for name, (node, _) in present.items()}
-        self.sites = {
-            name: SiteRecord.model_validate_json(str(answer["record"]))
-            for name, (_, answer) in present.items()
-        }
-        self.devices = sorted({str(answer["device"]) for _, answer in present.values()})
-        _, first = next(iter(present.values()))
-        self.classes = tuple(json.loads(str(first["classes"])))
+        if settings.deployed:
+            quorum = settings.compute.quorum if spare else 0
+            answers = roll_call.of_deployment(grid, settings, roster, quorum, self._ask)
+        else:
+            answers = roll_call.of_simulation(grid, roster, self._ask)
+        present = {name: answer for name, (_, answer) in answers.items() if "record" in answer}
+        self.names = roster.sites if roster else tuple(answers)
+        records = {name: SiteRecord.model_validate_json(str(a["record"])) for name, a in present.items()}
+        records = dict(spare or {}) | records
+        self.sites = {name: records[name] for name in self.names if name in records}
+        # A site that has not shown up has an id that no node has, until it does.
+        self._nodes = {n: answers[n][0] if n in answers else -i for i, n in enumerate(self.sites, 1)}
+        self._absent = self.sites.keys() - present.keys()  # from the last exchange under a quorum
+        self.devices = sorted({str(answer["device"]) for answer in present.values()})
+        self.lends = {name: int(answer["lends"]) for name, answer in present.items() if "lends" in answer}
+        classes = {name: tuple(json.loads(str(answer["classes"]))) for name, answer in present.items()}
+        if settings.deployed and not roster:
+            agreement.check_classes(classes)
+            agreement.check_data(self.sites, {name: str(answer["files"]) for name, answer in present.items()})
+        self.classes = next(iter(classes.values()))
         for part in roster.parts if roster else ():
             if part.name in self.dispensable:
                 self._meet(part)
+
+    @property
+    def bytes_sent(self) -> int:
+        """Both ways."""
+        return self._courier.bytes_sent
 
     def divide(self, selection: Selection) -> Part | None:
         """From now on, that part answers as a site of its own. None if nothing of it is left."""
         assert self._roster
         site, config = selection.site, {"selection": selection.model_dump_json()}
-        replies = self.send([self.message(site, "query", "clients.divide:DivideClient", {**config})])
-        _raise_refusals(replies)
-        if not (answer := self.collect(replies, [site])[site].metrics):
+        call = self.message(site, "query", "clients.divide:DivideClient", {**config})
+        if not (answer := self.exchange([call])[site].metrics):
             return None
         self._roster = self._roster.with_part(part := Part.model_validate_json(str(answer["part"])))
         self._meet(part)
@@ -92,87 +111,82 @@ class Federation:
         arrays: Mapping[str, ArrayRecord] | None = None,
         options: dict[str, Any] | None = None,
     ) -> Message:
+        host, settings, roster = self._hosts.get(site, site), self.settings, self._roster
+        if settings.deployed:
+            settings, roster = settings.changed("unlearn", reference=""), roster and roster.seen_by(host)
+        record = None if (kind, client) == ("query", SITE_CLIENT) else self.sites.get(site)
         briefing = Briefing(
             client=client,
-            settings=self.settings,
+            settings=settings,
             spec=self.spec,
-            roster=self._roster,
+            roster=roster,
             part=site if site in self._hosts else None,
-            marker_label=self.markers.get(self._hosts.get(site, site)),
+            digest=record.digest if record else None,
+            marker_label=self.markers.get(host),
             options=options or {},
         )
         return pack_call(self._nodes[site], kind, briefing, config, arrays or {})
 
-    def send(self, messages: Iterable[Message]) -> list[Message]:
-        calls = list(messages)
-        self.bytes_sent += sum(map(payload_bytes, calls))
-        replies = list(self.grid.send_and_receive(calls, timeout=self.settings.compute.timeout))
-        self.bytes_sent += sum(map(payload_bytes, replies))
-        return replies
+    def exchange(self, messages: Iterable[Message], like: Weights | None = None) -> dict[str, Reply]:
+        """If the replies are models, they must be `like` this one."""
+        calls = self._by_site(messages)
+        return self.collect(self._courier.deliver(calls, like, self.dispensable), dict(calls))
+
+    def convene(
+        self, messages: Iterable[Message], like: Weights | None, quorum: int
+    ) -> tuple[list[Message], list[str]]:
+        """The replies, and the sites that a quorum goes on without."""
+        calls = self._by_site(messages)
+        if not quorum:
+            return self._courier.deliver(calls, like, self.dispensable), []
+        if self._absent:
+            self._nodes |= roll_call.online(self.grid, self._absent)
+            calls = [(site, again(call, self._nodes[site])) for site, call in calls]
+        # A site that was absent last time is not waited for again, unless there is no quorum without it.
+        hurried = self._absent if len(dict(calls).keys() - self._absent) >= quorum else ()
+        replies = self._courier.deliver(calls, like, hurried)
+        _, faults = self._sorted(replies, dict(calls))
+        if (count := len(dict(calls)) - len(faults)) < quorum:
+            raise_faults(faults, f"That leaves {count} of the sites, and compute.quorum is {quorum}.")
+        for site in (site for site in faults if site not in self._absent):
+            events.note(f"{faults[site].text.removesuffix('.')}. The quorum goes on without it.")
+        for site in sorted(self._absent - faults.keys()):
+            events.note(f"{site} is back.")
+        self._absent = set(faults)
+        return [reply for reply in replies if not reply.has_error()], list(faults)
 
     def collect(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Reply]:
         """One reply from each of `sites`, in that order. A missing or failed one stops the job."""
-        by_address = {(reply.metadata.src_node_id, reply.metadata.group_id): reply for reply in replies}
-        by_site = {site: by_address.get(self._address(site)) for site in sites}
-        for site, r in list(by_site.items()):
-            if site in self.dispensable and (not r or r.has_error()):
-                self.dismiss(site, f"it failed: {r.error.reason}" if r else "it did not reply in time")
-                del by_site[site]
-        faults = [f"{site} failed: {r.error.reason}" for site, r in by_site.items() if r and r.has_error()]
-        if silent := [site for site, reply in by_site.items() if reply is None]:
-            faults.append(
-                f"No reply from {abridged(silent)} within compute.timeout = "
-                f"{self.settings.compute.timeout:g} seconds. Raise that if the work takes longer."
-            )
-        if faults:
-            codes = {r.error.code for r in by_site.values() if r and r.has_error()}
-            raise (DivergedError if codes == {DIVERGED} and not silent else JobError)(
-                abridged(faults, 5, "\n")
-            )
-        return {site: unpack_reply(reply) for site, reply in by_site.items() if reply}
+        answers, faults = self._sorted(replies, sites)
+        for site in [site for site in faults if site in self.dispensable]:
+            self.dismiss(site, faults.pop(site).text)
+        raise_faults(faults)
+        return {site: unpack_reply(reply) for site, reply in answers.items()}
 
     def dismiss(self, site: str, reason: str) -> None:
-        events.note(f"Going on without {site}, since {reason.removesuffix('.')}.")
+        events.note(f"{reason.removesuffix('.')}. Going on without {site}.")
         self.sites.pop(site, None)
 
-    def exchange(self, messages: Iterable[Message]) -> dict[str, Reply]:
-        messages = list(messages)
+    def _sorted(
+        self, replies: Iterable[Message], sites: Iterable[str]
+    ) -> tuple[dict[str, Message], dict[str, Fault]]:
+        by_address = {(reply.metadata.src_node_id, reply.metadata.group_id): reply for reply in replies}
+        by_site = {site: by_address.get(self._address(site)) for site in sites}
+        answers = {site: reply for site, reply in by_site.items() if reply and not reply.has_error()}
+        return answers, {s: self._courier.fault(s, reply) for s, reply in by_site.items() if s not in answers}
+
+    def _by_site(self, messages: Iterable[Message]) -> list[tuple[str, Message]]:
         names = {self._address(site): site for site in self._nodes}
-        called = [names[message.metadata.dst_node_id, message.metadata.group_id] for message in messages]
-        return self.collect(self.send(messages), called)
+        return [(names[call.metadata.dst_node_id, call.metadata.group_id], call) for call in messages]
 
     def _address(self, site: str) -> tuple[int, str]:
         return self._nodes[site], OF_PART if site in self._hosts else ""
 
-    def _call_the_roll(self) -> dict[int, Scalars]:
-        """Each node's answer. Where the data names the sites, only an answer tells how many there are."""
-        answers: dict[int, Scalars] = {}
-        count = 1
-        while len(answers) < count:
-            self._nodes = {
-                f"node {node}": node for node in self._wait_for_nodes(count) if node not in answers
-            }
-            replies = self.send([self.message(node, "query", SITE_CLIENT, {}) for node in self._nodes])
-            answers |= {r.metadata.src_node_id: unpack_reply(r).metrics for r in replies if not r.has_error()}
-            if roster := self._roster:
-                absent = set(roster.sites).difference(answer["name"] for answer in answers.values())
-                if absent <= {*roster.gone, *roster.audited}:
-                    break
-            _raise_refusals(replies)
-            count = max(int(reply.metrics["sites"]) for reply in self.collect(replies, self._nodes).values())
-        return answers
-
-    def _wait_for_nodes(self, count: int) -> list[int]:
-        deadline = time.monotonic() + NODE_WAIT_SECONDS
-        while len(nodes := list(self.grid.get_node_ids())) < count:
-            if time.monotonic() > deadline:
-                raise JobError(
-                    f"Only {len(nodes)} of Flower's nodes came up within {NODE_WAIT_SECONDS} seconds."
-                )
-            time.sleep(0.05)
-        return nodes
-
-
-def _raise_refusals(replies: Iterable[Message]) -> None:
-    if refusals := {r.error.reason for r in replies if r.has_error() and r.error.code == REFUSED}:
-        raise InputError(abridged(sorted(map(str, refusals)), 5, "\n"))
+    def _ask(self, nodes: Mapping[str, int]) -> tuple[dict[str, Scalars], dict[str, Fault]]:
+        self._nodes = dict(nodes)
+        calls = [(name, self.message(name, "query", SITE_CLIENT, {})) for name in nodes]
+        answers, faults = self._sorted(self._courier.deliver(calls, None, self.dispensable), nodes)
+        for name, fault in faults.items():
+            if fault.code == REFUSED and not self.settings.deployed:  # they share the data, and its fault
+                faults[name] = Fault(fault.text.removeprefix(f"{name}: "), REFUSED)
+        return {name: unpack_reply(reply).metrics for name, reply in answers.items()}, faults

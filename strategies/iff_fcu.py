@@ -1,7 +1,6 @@
 """IFF-FCU (arXiv 2605.26715). docs/methods.md has the paper's form, docs/automatic.md the guarded."""
 
 import json
-from itertools import accumulate, pairwise
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -11,6 +10,7 @@ from iff_fcu_app.config import AUTO, Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.messages import Scalars, to_record, to_weights
 from iff_fcu_app.core.weights import Weights
+from strategies.brokering import pool_counts
 from strategies.federation import Federation
 from strategies.guarded import Guarded, moved
 from strategies.method import Supplies
@@ -65,9 +65,9 @@ class IffFcu(Guarded):
     ) -> tuple[Weights, dict[str, float]]:
         client = f"clients.unlearn:{'Guarded' * ('filters' in arrays)}UnlearnClient"
         call = self.message(self.leaving, "train", client, config, model=to_record(weights), **arrays)
-        replies = self.federation.exchange([call])
+        replies = self.federation.exchange([call], weights)
         self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
-        model = self.models_of(replies, weights)[self.leaving]
+        model = replies[self.leaving].weights
         details = {name: float(value) for name, value in replies[self.leaving].metrics.items()}
         details |= {key: float(config[key]) for key in ("steps", *["alpha"] * self.mixes())}
         if "filters" in arrays:
@@ -87,20 +87,20 @@ class IffFcu(Guarded):
 
     def broker_pool(self) -> NDArray[np.uint8]:
         """Retain images from the remaining sites, in proportion to their sizes. Never written down."""
-        sizes = [self.federation.sites[site].train_size for site in self.sites]
-        total, size = sum(sizes), self.settings.unlearn.pool_size
-        if size > total:
+        counts, size = (
+            pool_counts(self.federation, self.settings, self.sites),
+            self.settings.unlearn.pool_size,
+        )
+        if size > (total := sum(counts.values())):
             events.note(
                 f"unlearn.pool-size = {size}, but only {total} images remain. The pool holds them all."
             )
-        edges = [min(size, total) * end // total for end in accumulate(sizes, initial=0)]
         replies = self.federation.exchange(
             self.message(
-                site, "query", "clients.donor:DonorClient", self.seed("pool", site) | {"count": end - start}
+                site, "query", "clients.donor:DonorClient", self.seed("pool", site) | {"count": count}
             )
-            for site, (start, end) in zip(self.sites, pairwise(edges), strict=True)
-            if end > start
+            for site, count in counts.items()
         )
         pixels = b"".join(bytes(reply.metrics["images"]) for reply in replies.values())  # type: ignore[arg-type]
         side = self.settings.data.image_size
-        return np.frombuffer(pixels, dtype=np.uint8).reshape(edges[-1], side, side, 3)
+        return np.frombuffer(pixels, dtype=np.uint8).reshape(total, side, side, 3)

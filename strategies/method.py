@@ -179,7 +179,7 @@ class Method(FedAvg):
         ]
 
     def gather(self, calls: Iterable[Message], like: Weights) -> dict[str, Weights]:
-        return self.models_of(self.federation.exchange(calls), like)
+        return {site: reply.weights for site, reply in self.federation.exchange(calls, like).items()}
 
     def steps_in(self, epochs: float) -> int:
         """Over the leaving site's training images."""

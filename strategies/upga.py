@@ -42,7 +42,7 @@ class Upga(Method):
             model=to_record(self.with_vector(weights, reference)),
             own=to_record(own),
         )
-        replies = self.federation.exchange([call])
+        replies = self.federation.exchange([call], weights)
         self.details |= {"radius": radius, "steps": float(replies[self.leaving].metrics["steps"])}
         self.report(1, 1)
-        return self.models_of(replies, weights)[self.leaving]
+        return replies[self.leaving].weights

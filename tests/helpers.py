@@ -41,6 +41,7 @@ TINY = (
     "audit.retrains=0",
     "compute.device=cpu",
     "compute.precision=fp32",
+    "compute.retries=0",
 )
 # What every method needs, and few rounds for each.
 EQUIPPED = (

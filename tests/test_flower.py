@@ -1,4 +1,4 @@
-"""The commands through a real SuperLink and Ray."""
+"""The commands through Flower's simulation and Ray."""
 
 import contextlib
 import json
@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -15,13 +14,13 @@ import time
 import venv
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from iff_fcu_app import api
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.guardian import Guardian
 from tests import plain
 from tests.helpers import (
     CLINICS,
@@ -38,6 +37,7 @@ from tests.helpers import (
     open_sites,
     tiny,
 )
+from tests.hosts import Host, Network, need_hosts, wait_until
 
 pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("full_width")]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -76,7 +76,7 @@ class Command:
         self.watch()
         assert self.process.returncode == status, self.err.read_text()
         assert "Traceback" not in self.err.read_text()
-        assert len(self.seen) > 5 and not self.survivors()
+        assert len(self.seen) > 3 and not self.survivors()
         return self.out.read_text()
 
     def survivors(self):
@@ -86,13 +86,6 @@ class Command:
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     alive.append(process)
         return alive
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert condition()
 
 
 def install_wheel(folder):
@@ -162,7 +155,7 @@ def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(pr
     assert model_bytes(run) == model_bytes(tmp_path / "in-process")
     (log,) = (file.read_text() for file in run.glob("logs/*"))
     assert "compute on cpu, fp32" in log
-    assert "SuperLink" in log and "SuperLink" not in command.err.read_text()
+    assert "Ray instance" in log and "Ray instance" not in command.err.read_text()
 
 
 def test_a_request_for_a_part_on_one_core_uses_only_loopback(trained, origin, tmp_path):
@@ -223,19 +216,68 @@ def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resum
 
 
 @pytest.mark.slow
-def test_nothing_is_left_when_the_guardian_is_killed_too(tmp_path):
-    command = Command(tmp_path, "train", "--out", "run", *flags(*TINY, "train.rounds=10000"))
-    command.watch(until=lambda: (tmp_path / "run" / "origin" / "rounds.jsonl").exists())
-    (guardian,) = command.process.children()
-    scratch = Path(guardian.cwd()).parent
-    for stop in (psutil.Process.suspend, psutil.Process.kill):
-        stop(command.process)
-        stop(guardian)
-    try:
-        wait_until(lambda: not command.survivors() and not scratch.exists(), 60)
-    finally:
-        for process in command.survivors():
-            process.kill()
+def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path):
+    overrides = (*TINY, "train.rounds=8", "recover.rounds=4", "unlearn.steps=30", ONE_THREAD_EACH)
+    jobs = {
+        "train": lambda run: ("train", "--out", run, *flags(*overrides)),
+        "unlearn": lambda run: ("unlearn", run, "--site", "site-1", *flags(ONE_THREAD_EACH)),
+    }
+    random, start, models = np.random.default_rng(7), tmp_path / "start", {None}
+
+    def begun(job, run):
+        if start.exists():
+            shutil.copytree(start, tmp_path / run)
+        command = Command(tmp_path, *jobs[job](run))
+        command.watch(until=lambda: "sites compute on" in command.err.read_text())
+        return command
+
+    def current(run):
+        return model_bytes(tmp_path / run) if (tmp_path / run / "model.safetensors").exists() else None
+
+    for job in jobs:
+        whole, began = begun(job, job), time.monotonic()
+        whole.finish()
+        seconds, cut_short = time.monotonic() - began, 0
+        models.add(current(job))
+        for number, share in enumerate(random.uniform(0, 0.9, 5)):
+            killed, deadline = begun(job, run := f"{job}-{number}"), time.monotonic() + share * seconds
+            killed.watch(until=lambda: time.monotonic() > deadline)  # noqa: B023
+            # In turn the command alone, and every process at once, as when the power fails.
+            for process in [killed.process, *(killed.survivors() if number % 2 else ())]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            cut_short += killed.process.wait() == -signal.SIGKILL
+            wait_until(lambda: not killed.survivors(), 30)  # noqa: B023
+            assert current(run) in models
+            subprocess.run([SCRIPTS / "iff-fcu", *jobs[job](run)], cwd=tmp_path, check=True)
+            assert current(run) == current(job)
+            assert sums_of(tmp_path / run) == sums_of(tmp_path / job)
+        assert cut_short >= 4
+        start, models = tmp_path / job, {current(job)}
+
+
+def sums_of(run):
+    return [RunFolder(run).history.summed_update(f"site-{n}")["fc.bias"].tolist() for n in (1, 2, 3)]
+
+
+@pytest.mark.slow
+def test_a_ray_cluster_of_two_nodes_runs_sites_on_both(tmp_path):
+    need_hosts()
+    with Network(tmp_path) as network:
+        head, other = nodes = network.add("head"), network.add("other")
+        address = f"{head.address}:6379"
+        for node, role in ((head, ["--head", "--include-dashboard=false"]), (other, ["--address", address])):
+            node.hide("/dev/shm")
+            own = (f"--node-ip-address={node.address}", "--num-cpus=1", "--object-store-memory=80000000")
+            node.run("ray", "start", *role, *own, env={"RAY_TMPDIR": "/dev/shm"})
+        job = ("iff-fcu", "run", "--out", "run", *flags(*TINY, f"compute.ray-address={address}"))
+        assert "no room" in head.run(*job, *flags("compute.site-gpus=0.5"), status=2).err
+        assert "Ray workers: 2, on a cluster of 2 nodes" in head.run(*job).err
+        # A site's images are decoded where it runs. On the head, the command's own check has done that too.
+        assert all(list(node.home.glob(".cache/iff-fcu/*/images.u8")) for node in nodes)
+        wait_until(lambda: not any(node.processes("ray::ClientAppActor") for node in nodes), 30)
+    do("run", tmp_path / "in-process")
+    assert model_bytes(head.home / "run") == model_bytes(tmp_path / "in-process")
 
 
 @pytest.mark.slow
@@ -253,26 +295,13 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
     )
     config = f'out="{tmp_path / "run"}" set="{overrides}"'
     script = f"{script.replace('. .venv/bin/activate', '').strip()} --run-config {shlex.quote(config)}"
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    # Flower leaves its SuperLink running, so a guardian ends it. Ray needs a short path.
-    home = Path(subprocess.check_output(["mktemp", "-d", "/tmp/flwr-XXXXXX"], text=True).strip())
-    env = os.environ | {
-        "PATH": f"{SCRIPTS}:{os.environ['PATH']}",
-        "HOME": str(home),
-        "RAY_TMPDIR": str(home),
-        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
-    }
-    with (tmp_path / "log").open("w") as log:
-        guardian = Guardian(home, ROOT, env, log)
-        try:
-            guardian.start(["bash", "-ec", script])
-            wait_until(lambda: not guardian.running())
-        finally:
-            guardian.close()
+    need_hosts()
+    # Flower leaves its SuperLink running, which ends with the host. Ray needs a short path.
+    with contextlib.closing(Host(tmp_path / "home")) as host:
+        host.hide("/dev/shm")
+        done = host.run("env", "-C", ROOT, "bash", "-ec", script, env={"RAY_TMPDIR": "/dev/shm"})
     assert (tmp_path / "run" / "report.html").exists()
-    assert "Error^f is on site-1" in (tmp_path / "log").read_text()
+    assert "Error^f is on site-1" in done.out + done.err
     (request,) = api.status(tmp_path / "run").requests
     assert (request.method, request.finished) == ("npo:Npo", True)
 

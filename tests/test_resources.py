@@ -1,6 +1,7 @@
 import pytest
 
 from iff_fcu_app.config import ComputeSettings
+from iff_fcu_app.errors import InputError
 from iff_fcu_app.resources import Resources
 
 
@@ -23,10 +24,28 @@ def test_ray_is_sized_to_the_machine(cores, gpus, asked, workers, threads):
     resources = Resources.fit(ComputeSettings(workers=asked), 5, cores=cores, gpus=gpus)
     assert (resources.workers, resources.threads) == (workers, threads)
 
-    # Flower starts as many actors as fit, and hangs if none does.
-    config = {
-        key: float(value) for key, value in (p.split("=") for p in resources.federation_config().split())
-    }
-    assert config["init-args-num-cpus"] / config["client-resources-num-cpus"] == workers
-    share = config["client-resources-num-gpus"]
+    # Ray would keep a worker that does not fit waiting for ever.
+    share = resources.gpus_each
     assert (gpus * int(1 / share) >= workers) if gpus else share == 0
+
+
+@pytest.mark.parametrize(
+    ("shares", "nodes", "free", "workers"),
+    [
+        ({}, [{"CPU": 64}] * 9, {"CPU": 576}, 5),  # never more than the sites
+        ({"workers": 2}, [{"CPU": 64}], {"CPU": 64}, 2),
+        ({"site-cpus": 4}, [{"CPU": 6}, {"CPU": 6}], {"CPU": 12}, 2),  # a worker lies on one node
+        ({"site-cpus": 2}, [{"CPU": 16}], {"CPU": 7}, 3),  # the rest is busy
+        ({"site-gpus": 0.4}, [{"CPU": 8, "GPU": 2}, {"CPU": 8}], {"CPU": 16, "GPU": 2}, 4),  # and on one GPU
+        ({"site-gpus": 0.5}, [{"CPU": 8}], {"CPU": 8}, 0),
+        ({"site-cpus": 8}, [{"CPU": 4}, {"CPU": 4}], {"CPU": 8}, 0),
+    ],
+)
+def test_a_cluster_gets_the_workers_that_fit(shares, nodes, free, workers):
+    resources = Resources.of_machine(ComputeSettings(**{"ray-address": "head:6379", **shares}), 5)
+    assert resources.threads == shares.get("site-cpus", 1)
+    if workers:
+        assert resources.workers_on(nodes, free) == workers
+    else:
+        with pytest.raises(InputError, match="no room for a site"):
+            resources.workers_on(nodes, free)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, field_validator
 
 from iff_fcu_app.errors import printable
 
-EVENTS_VARIABLE = "IFF_FCU_EVENTS"
+EVENTS_VARIABLE, EVENTS_FILE = "IFF_FCU_EVENTS", "events.jsonl"
 
 
 class Event(BaseModel, frozen=True):
@@ -19,7 +19,6 @@ class Event(BaseModel, frozen=True):
     detail: str = ""  # the latest scores, or a traceback
     done: int = 0
     total: int = 0
-    pid: int = 0
 
     @field_validator("text", "detail", mode="before")
     @classmethod

@@ -1,30 +1,48 @@
 """Reads and writes the run folder's files. A reader finds the old file or the new one, whole."""
 
+import errno
 import hashlib
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import safetensors.numpy
-from pydantic import BaseModel
-from safetensors import SafetensorError
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
 
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.errors import InputError
+from iff_fcu_app.errors import InputError, JobError
 
 Record = TypeVar("Record", bound=BaseModel)
+RESTORE = "Restore it from a copy of the run folder."
+SEAL = "crc32"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise JobError(f"Cannot write {path}: {error.strerror}. Make room, and repeat the command.") from None
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_record(path: Path, record: BaseModel, *, exclude_unset: bool = False) -> None:
@@ -32,8 +50,32 @@ def write_record(path: Path, record: BaseModel, *, exclude_unset: bool = False) 
     write_bytes(path, text.encode() + b"\n")
 
 
-def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
-    write_bytes(path, safetensors.numpy.save(weights, metadata))
+def write_weights(path: Path, weights: Weights) -> None:
+    write_bytes(path, safetensors.numpy.save(weights))
+
+
+def write_sealed(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
+    """With a checksum, since safetensors sees only a damaged header. A model's own bytes must not change."""
+    metadata = metadata or {}
+    write_bytes(path, safetensors.numpy.save(weights, metadata | {SEAL: _checksum(weights, metadata)}))
+
+
+def read_sealed(path: Path, remedy: str = RESTORE) -> Weights:
+    with reading(path, remedy):
+        with safe_open(path, "numpy") as file:
+            weights, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        if (seal := metadata.pop(SEAL, None)) and seal != _checksum(
+            weights, metadata
+        ):  # older ones have none
+            raise ValueError
+        return weights
+
+
+def _checksum(weights: Weights, metadata: dict[str, str]) -> str:
+    total = zlib.crc32(ascii([sorted(metadata.items()), sorted(weights)]).encode())
+    for _, array in sorted(weights.items()):
+        total = zlib.crc32(array.tobytes(), total)
+    return f"{total:08x}"
 
 
 def file_digest(path: Path) -> str:
@@ -51,14 +93,18 @@ def size_of(path: Path) -> int:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, remedy: str = RESTORE) -> Iterator[None]:
     try:
         yield
     except PermissionError:
         raise InputError(f"No permission to read {path}. Ask its owner for access.") from None
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
-        fault = "damaged" if path.exists() else "missing"
-        raise InputError(f"{path} is {fault}. Restore it from a copy of the run folder.") from None
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
+            raise InputError(
+                f"{path} has the setting '{error.errors()[0]['loc'][-1]}', from a newer release. "
+                "Upgrade iff-fcu."
+            ) from None
+        raise InputError(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}") from None
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:

@@ -12,13 +12,15 @@ from safetensors.numpy import load, save
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.errors import DivergedError, IffFcuError, InputError
 from iff_fcu_app.roster import Roster
 
 Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
 MODEL, OF_PART, PACKED = "model", "part", "packed"
-REFUSED, DIVERGED = 100, 101  # error codes beyond Flower's own: the site's input is bad, or the model is
+# Error codes beyond Flower's own: the site's input is bad, or the model is, or no reply came in time.
+REFUSED, DIVERGED, SILENT = 100, 101, 102
 
 
 class Briefing(BaseModel, frozen=True):
@@ -29,6 +31,7 @@ class Briefing(BaseModel, frozen=True):
     spec: ModelSpec | None  # unknown until the sites have named their classes
     roster: Roster | None  # None in a run's first job
     part: str | None = None  # the part that the site is to answer for
+    digest: str | None = None  # of the data that the site must still have
     marker_label: int | None = None  # if this site plants a marker
     options: dict[str, Any] = {}  # of the Strategy that calls
 
@@ -61,11 +64,20 @@ def pack_call(
     return Message(content, node, kind, ttl=ttl, group_id=OF_PART if briefing.part else "")
 
 
+def again(call: Message, node: int) -> Message:
+    """The same call with a new lifetime. Flower takes each message once."""
+    was = call.metadata
+    return Message(call.content, node, was.message_type, ttl=was.ttl, group_id=was.group_id)
+
+
+def briefing_of(message: Message) -> Briefing:
+    return Briefing.model_validate_json(str(message.content.config_records["briefing"]["json"]))
+
+
 def unpack_call(message: Message) -> tuple[Briefing, Scalars, dict[str, Weights]]:
-    configs = message.content.config_records
     return (
-        Briefing.model_validate_json(str(configs["briefing"]["json"])),
-        cast(Scalars, dict(configs["config"])),
+        briefing_of(message),
+        cast(Scalars, dict(message.content.config_records["config"])),
         {name: to_weights(record) for name, record in message.content.array_records.items()},
     )
 
@@ -81,6 +93,10 @@ def pack_reply(reply: Reply, call: Message) -> Message:
 
 def pack_failure(reason: str, call: Message, code: int = 0) -> Message:
     return Message(Error(code=code, reason=reason), reply_to=call)
+
+
+def code_of(error: IffFcuError) -> int:
+    return {InputError: REFUSED, DivergedError: DIVERGED}.get(type(error), 0)
 
 
 def payload_bytes(message: Message) -> int:

@@ -11,14 +11,21 @@ from safetensors import safe_open
 from iff_fcu_app.core.files import (
     file_digest,
     read_record,
+    read_sealed,
     read_weights,
     reading,
     write_bytes,
     write_record,
+    write_sealed,
     write_weights,
+    writing,
 )
 from iff_fcu_app.core.metrics import Confusion
 from iff_fcu_app.core.weights import Weights
+
+START_AGAIN = (
+    "Restore it from a copy of the run folder, or delete it, and the same command starts that stage again."
+)
 
 
 class Progress(BaseModel, frozen=True):
@@ -26,6 +33,7 @@ class Progress(BaseModel, frozen=True):
     seconds: float = 0
     bytes_sent: int | None = None  # both ways; older stages did not count them
     details: dict[str, float] = {}  # what the method measured before its rounds
+    absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
 
 
 class Result(Progress, frozen=True):
@@ -91,7 +99,7 @@ class Stage:
         if not self.finished:
             # A running job may finish the stage, and remove the checkpoint, at this very moment.
             with (
-                reading(self._checkpoint),
+                reading(self._checkpoint, START_AGAIN),
                 suppress(FileNotFoundError),
                 safe_open(self._checkpoint, "numpy") as file,
             ):
@@ -100,21 +108,21 @@ class Stage:
 
     def resume(self) -> tuple[Weights, Progress] | None:
         """The last checkpoint. Rounds that were logged after it are dropped."""
-        if (progress := self.progress()) is None:
-            return None
+        progress = self.progress()
+        checkpoint = (read_sealed(self._checkpoint, START_AGAIN), progress) if progress else None
         if self._log.exists():
             lines = self._log.read_bytes().splitlines(keepends=True)
-            write_bytes(self._log, b"".join(lines[: progress.rounds]))
-        return read_weights(self._checkpoint), progress
+            write_bytes(self._log, b"".join(lines[: progress.rounds if progress else 0]))
+        return checkpoint
 
     def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
         if metrics is not None:
-            with self._log.open("a") as file:
+            with writing(self._log), self._log.open("a") as file:
                 file.write(
                     json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
                 )
         # In one file with the weights, so that the two cannot disagree.
-        write_weights(self._checkpoint, weights, {"progress": progress.model_dump_json()})
+        write_sealed(self._checkpoint, weights, {"progress": progress.model_dump_json()})
 
     def finish(self, weights: Weights, result: Result) -> None:
         write_weights(self._model, weights)

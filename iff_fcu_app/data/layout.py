@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from iff_fcu_app.config import DataSettings, SiteSettings
-from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Progress
+from iff_fcu_app.config import DataSettings, OwnSite, SiteSettings
+from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Named, Progress
 from iff_fcu_app.data.partition import PUBLIC, partition
 from iff_fcu_app.data.parts import Prints, path_prints, pinned_splits, prints_of
 from iff_fcu_app.errors import InputError, abridged
@@ -23,9 +23,16 @@ class Layout:
         self.data, self.sites = data, sites
         # Imported by name, so that a format pays only for its own libraries.
         reader = importlib.import_module(f"iff_fcu_app.data.{data.format.replace('-', '_')}")
-        dataset: Dataset = reader.read(data, sites.split == "column", progress)
+        # A deployed site may lack a class or a split. The server checks the sites together.
+        self._alone = isinstance(sites, OwnSite)
+        dataset: Dataset = reader.read(data, sites.split == "column" and not self._alone, progress)
         self.classes = roster.classes if roster else data.classes or dataset.labels.names
-        self.names = roster.sites if roster else sites.generated_names or _own_sites(dataset, data)
+        self.names: tuple[str, ...]
+        if isinstance(sites, OwnSite):
+            self.names = (sites.name,)
+            dataset = replace(dataset, sites=Named(self.names, np.zeros_like(dataset.labels.codes)))
+        else:
+            self.names = roster.sites if roster else sites.generated_names or _own_sites(dataset, data)
         self.dataset = replace(
             dataset,
             labels=dataset.labels.reordered(self.classes),
@@ -105,7 +112,7 @@ class Layout:
                 "remove or join such sites."
             )
         for position, split in enumerate(SPLITS):
-            if position not in self.split_of:
+            if position not in self.split_of and not self._alone:
                 remedy = f"Use more images, or raise data.{split}-share."
                 if self.data.keep_groups and self.dataset.groups is not None:
                     sizes = np.bincount(self.dataset.groups)
@@ -126,7 +133,7 @@ class Layout:
                 f"The data has classes ({abridged(others)}) that are not among {known} "
                 f"({abridged(self.classes)}). {remedy}"
             )
-        if len(used) < 2 and not roster:
+        if len(used) < 2 and not (roster or self._alone):
             raise InputError(
                 f"The data has one class, '{self.classes[used[0]]}', and needs two. "
                 "Check data.path and the labels."

@@ -9,6 +9,7 @@ import numpy as np
 from iff_fcu_app.config import MAX_CLASSES, MAX_SITES
 from iff_fcu_app.data.dataset import Named
 from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.roster import in_natural_order
 
 MAX_NAME_LENGTH = 200
 # Positions in SPLITS.
@@ -26,11 +27,8 @@ def class_column(values: Sequence[str], where: Where) -> Named:
 
 
 def site_column(values: Sequence[str], where: Where) -> Named:
-    """In natural order: site-2 comes before site-10."""
     column = _column(values, where, "site", MAX_SITES)
-    return column.reordered(
-        sorted(column.names, key=lambda name: (re.sub(r"\d+", lambda m: m[0].zfill(20), name), name))
-    )
+    return column.reordered(in_natural_order(column.names))
 
 
 def _column(values: Sequence[str], where: Where, kind: str, most: int) -> Named:

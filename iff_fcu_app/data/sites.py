@@ -38,6 +38,9 @@ class Site:
     # If a part has left: the site's training labels before any did, and where among them these are.
     among: tuple[Integers, Integers] | None = None
     host: "Site | None" = None  # if this is such a part, the site that stays
+    # Of a deployed site:
+    lends: int | None = None  # the images that it lets a request broker
+    files: str = ""  # a hash of them all, whatever their order and their splits
 
     @property
     def train(self) -> Split:
@@ -45,7 +48,7 @@ class Site:
 
 
 class PreparedSites(BaseModel, frozen=True):
-    """The simulated sites of one job, and where in the cache each is."""
+    """The sites of one job that this machine holds, and where in the cache each is."""
 
     classes: tuple[str, ...]
     image_size: int
@@ -53,6 +56,10 @@ class PreparedSites(BaseModel, frozen=True):
     parts: tuple[Part, ...]
     records: dict[str, SiteRecord]  # of those that are not gone
     entries: dict[str, str]
+
+    def files(self, name: str) -> str:
+        contents = Entry(self.entries[name], self.image_size).records()["content"]
+        return hashlib.sha256(b"".join([b"files", *sorted(contents.tolist())])).hexdigest()
 
     def open(self, name: str) -> Site:
         record, entry = self.records[name], Entry(self.entries[name], self.image_size)

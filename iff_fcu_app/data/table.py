@@ -33,7 +33,9 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
 
     notes += left_out(_unlisted(sources, file.parent), f"having no row in {file.name}")
     if "site" in table and not with_sites:
-        notes.append(f"The sites are generated. To use those in {file.name}, set sites.split=column.")
+        notes.append(
+            f"The site column of {file.name} is not used. A simulation uses it with sites.split=column."
+        )
     grouped = "group" in table and (table["group"] != "").any()
     if grouped and settings.keep_groups and (alone := (table["group"] == "").sum()):
         notes.append(f"Rows with no group, each taken as a group of its own: {alone:,}.")

@@ -12,7 +12,7 @@ from iff_fcu_app.core.evidence import Audit, Verdict
 from iff_fcu_app.core.files import size_of
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.request import RECORD, Request
-from iff_fcu_app.core.stage import Result, Stage
+from iff_fcu_app.core.stage import Progress, Result, Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.timeline import Timeline
 
@@ -53,6 +53,7 @@ class StageStatus(BaseModel, frozen=True):
     finished: bool
     rounds_done: int
     rounds: int
+    absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
 
 
 class FurtherStatus(StageStatus, frozen=True):
@@ -142,8 +143,10 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
 
 
 def _stage_status(stage: Stage, rounds: int) -> StageStatus:
-    progress = stage.progress()
-    return StageStatus(finished=stage.finished, rounds_done=progress.rounds if progress else 0, rounds=rounds)
+    progress = stage.progress() or Progress()
+    return StageStatus(
+        finished=stage.finished, rounds_done=progress.rounds, rounds=rounds, absent=progress.absent
+    )
 
 
 def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:

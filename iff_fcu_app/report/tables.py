@@ -1,6 +1,7 @@
 """A run's summary for the terminal."""
 
 import io
+from collections import defaultdict
 from itertools import groupby
 
 from rich import box
@@ -70,7 +71,18 @@ def _scores(summary: Summary) -> RenderableType:
         each.to_round for each in summary.further if each.finished and each.after == summary.forgotten
     ]:
         lines.append(f"The last row's model has been trained further, to round {ends[-1]}.")
-    return Group(table, Text("\n".join(lines), style="dim"))
+    return Group(table, Text("\n".join([*lines, *absences(summary)]), style="dim"))
+
+
+def absences(summary: Summary) -> list[str]:
+    missed = defaultdict[str, list[int]](list)
+    for stage in (summary.training, *summary.further):
+        for site, rounds in stage.absent.items():
+            missed[site] += rounds
+    return [
+        f"A quorum trained without {site} in round{'s' * (len(rounds) > 1)} {abridged(rounds)}."
+        for site, rounds in missed.items()
+    ]
 
 
 def _verdict(summary: Summary) -> RenderableType:
@@ -140,8 +152,11 @@ def status_page(summary: Summary) -> RenderableType:
     for more in summary.further:
         after = f", after the removal of {more.after}" if more.after else ""
         lines.append(f"Further training to round {more.to_round}{after}: {_state(more, summary.busy)}")
+    lines += [] if summary.rows else absences(summary)
     if skipped := sum(site.skipped for site in summary.sites):
-        lines.append(f"Unreadable images that were skipped: {skipped:,}. manifest.json names them.")
+        lines.append(
+            f"Unreadable images that were skipped: {skipped:,}. manifest.json or the site's log names them."
+        )
     if summary.busy:
         lines.append("A job is working in this folder.")
     sites = plain_table("Site", "Train", "Validation", "Test", "")

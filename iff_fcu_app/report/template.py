@@ -175,6 +175,7 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 {% endif %}
 {% if "curves" in plots %}
 <h2>Training and recovery</h2>
+{% for line in tables.absences(summary) %}<p>{{ line }}</p>{% endfor %}
 {{ plot("curves", "The loss and the validation score in each round.") }}
 {% endif %}
 

@@ -1,0 +1,2 @@
+#!/bin/sh
+exec iff-fcu server "$(dirname "$0")"

@@ -1,0 +1,2 @@
+#!/bin/sh
+exec iff-fcu site "$(dirname "$0")"

@@ -1,0 +1,96 @@
+"""The process of a simulated job: Ray, and Flower's Simulation Runtime with our two apps.
+
+`flwr run` would start four processes to get here, and could hand Ray no address, code or variables.
+"""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from iff_fcu_app import tether
+from iff_fcu_app.environment import OFFLINE
+from iff_fcu_app.errors import InputError
+from iff_fcu_app.resources import Resources
+
+# Messages go from process to process, and never into the object store, which Ray may spill to a disk.
+UNSTORED = dict.fromkeys(
+    ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit", "RAY_max_grpc_message_size"),
+    str(2**31 - 1),
+)
+SMALLEST_OBJECT_STORE = 80_000_000
+
+
+def main(run_config: dict[str, str], resources: Resources) -> None:
+    tether.end_with_launcher(scratch := Path(run_config["launcher"]), _end)
+    os.environ.update(UNSTORED)  # before Ray's import, which reads them
+
+    from flwr.serverapp import ServerApp
+    from flwr.simulation import run_simulation
+    from flwr.simulation.ray_transport import ray_actor
+
+    from iff_fcu_app import client_app, server_app
+
+    with server_app.reporting(str(scratch)):
+        workers = _attach(resources) if resources.address else _start(resources)
+    # Flower would fill the whole cluster with workers, however few the sites.
+    ray_actor.pool_size_from_resources = lambda client_resources: workers
+    server = ServerApp()
+    server.main()(lambda grid, context: server_app.serve(grid, dict(run_config)))
+    shares: dict[str, Any] = {"num_cpus": resources.cpus_each, "num_gpus": resources.gpus_each}
+    run_simulation(server, client_app.app, resources.sites, backend_config={"client_resources": shares})
+
+
+def _start(resources: Resources) -> int:
+    import ray
+
+    ray.init(
+        "local",
+        num_cpus=resources.workers,  # it starts a process for each CPU that it is told of
+        num_gpus=resources.gpus,
+        object_store_memory=SMALLEST_OBJECT_STORE,
+        include_dashboard=False,
+    )
+    return resources.workers
+
+
+def _attach(resources: Resources) -> int:
+    import ray
+
+    from iff_fcu_app.core import events
+
+    variables = (
+        OFFLINE | UNSTORED | {name: os.environ[name] for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
+    )
+    try:
+        ray.init(
+            resources.address,
+            runtime_env={"working_dir": str(Path.cwd()), "env_vars": variables},
+            _node_ip_address=_own_address(resources.address),  # Ray would ask the way to a public server
+        )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot attach to the Ray cluster at {resources.address}: {error}\n"
+            "Give its head's HOST:PORT in compute.ray-address, and run this on one of its nodes."
+        ) from None
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    workers = resources.workers_on(nodes, ray.available_resources())
+    events.note(f"Ray workers: {workers}, on a cluster of {len(nodes)} nodes.")
+    return workers
+
+
+def _own_address(head: str) -> str:
+    host, _, port = head.rpartition(":")
+    with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
+        return str(connection.getsockname()[0])
+
+
+def _end() -> None:
+    tether.kill_session(os.getsid(0))
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), Resources(**json.loads(sys.argv[2])))
