@@ -76,13 +76,17 @@ def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
     return grid
 
 
-def here(call, *arguments, tamper=None, **keywords):
+def here(call, *arguments, tamper=None, grid=None, **keywords):
     """Call a function of the API with the sites in this process. Returns its result, and the grid."""
-    grid = LocalGrid(3, tamper)
-    with mock.patch(
-        "iff_fcu_app.launcher._run_on_flower",
-        lambda job, settings, _, run, *__: carry_out(job, settings, run, grid),
+    grid = grid or LocalGrid(3, tamper)
+    with (
+        mock.patch(
+            "iff_fcu_app.launcher._run_on_flower",
+            lambda job, settings, _, run, *__: carry_out(job, settings, run, grid),
+        ),
+        mock.patch("iff_fcu_app.deployment.connection.Connection") as connection,
     ):
+        connection().sites.return_value = list(grid.names.values())
         return call(*arguments, progress=False, **keywords), grid
 
 

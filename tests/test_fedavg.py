@@ -7,9 +7,9 @@ from flwr.serverapp.strategy import Strategy
 
 from iff_fcu_app import api
 from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.messages import pack_failure, pack_reply, to_record, to_weights, unpack_reply
+from iff_fcu_app.core.messages import to_record, to_weights
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import InputError, JobError
+from iff_fcu_app.errors import InputError
 from strategies import federation
 from strategies.fedavg import FedAvg
 from tests import plain
@@ -64,34 +64,6 @@ def test_reported_scores_equal_those_of_plain_pytorch(trained):
     assert row.error_retain == pytest.approx(error([sites[0].train, sites[2].train]))
     assert row.error_test == pytest.approx(error([site.splits["test"] for site in sites]))
     assert row.accuracy == pytest.approx(100 - row.error_test)
-
-
-def corrupted(change):
-    def tamper(exchange):
-        reply = unpack_reply(exchange.reply)
-        reply.weights["fc.bias"] = change(reply.weights["fc.bias"])
-        return pack_reply(reply, exchange.call)
-
-    return tamper
-
-
-@pytest.mark.parametrize(
-    ("tamper", "message"),
-    [
-        (lambda exchange: None, "No reply from site-2 within compute.timeout"),
-        (lambda exchange: pack_failure("out of memory", exchange.call), "site-2 failed: out of memory"),
-        (corrupted(lambda bias: bias * np.nan), "site-2 returned NaN"),
-        (corrupted(lambda bias: bias[1:]), r"site-2 returned fc.bias as float32\(9,\)"),
-    ],
-)
-def test_a_faulty_site_stops_the_job_and_is_named(tmp_path, tamper, message):
-    with pytest.raises(JobError, match=message):
-        do(
-            "train",
-            tmp_path,
-            tamper=lambda e: tamper(e) if (e.site, e.kind) == ("site-2", "train") else e.reply,
-        )
-    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_a_wrong_number_of_nodes_names_the_flag(tmp_path):

@@ -100,7 +100,12 @@ def code_of(error: IffFcuError) -> int:
 
 
 def payload_bytes(message: Message) -> int:
-    return sum(record.count_bytes() for record in message.content.values()) if message.has_content() else 0
+    """Flower's own count fails on an empty text."""
+    if not message.has_content():
+        return 0
+    values = (value for record in message.content.config_records.values() for value in record.values())
+    scalars = sum(len(value) if isinstance(value, str | bytes) else 8 for value in values)
+    return scalars + sum(record.count_bytes() for record in message.content.array_records.values())
 
 
 def unpack_reply(message: Message) -> Reply:
