@@ -21,6 +21,7 @@ import torch
 
 from clients.site import SiteClient
 from iff_fcu_app.auditor import Auditor
+from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings, overridden
 from iff_fcu_app.coordinator import carry_out
@@ -77,7 +78,7 @@ def counting() -> Iterator[dict[bool, int]]:
         yield passes
 
 
-class Bench:
+class Triggered:
     """One Origin that has learnt the trigger."""
 
     def __init__(self, settings: Settings, keep: Path, trigger: str, split: str) -> None:
@@ -122,10 +123,11 @@ class Bench:
 
     def measure(self, candidate: str, retrains: Sequence[Stage], further: bool = True) -> dict[str, float]:
         settings, train = overridden(self.settings.table(), candidate.split()), self.settings.train
+        applied, _ = chosen(settings, self.run, self.sites)
         with tempfile.TemporaryDirectory() as scratch:
             stage, onward = Stage(Path(scratch) / "served"), Stage(Path(scratch) / "onward")
             with counting() as passes:
-                apply_method(self.federation(settings), settings, self.run, self.run.origin, stage)
+                apply_method(self.federation(applied), applied, self.run, self.run.origin, stage)
             figures = {"trigger": self.fires(stage.model()), "macro-F1": self.f1(stage)}
             if further:
                 training = FedAvg(self.federation(settings), settings)
@@ -172,7 +174,9 @@ def main() -> None:
 
     keep, common = arguments.keep.absolute(), ["marker.sites=[]", *arguments.overrides]
     benches = [
-        Bench(load_settings(arguments.conf, [f"seed={n}", *common]), keep, arguments.trigger, arguments.split)
+        Triggered(
+            load_settings(arguments.conf, [f"seed={n}", *common]), keep, arguments.trigger, arguments.split
+        )
         for n in arguments.seeds
     ]
     retrains = benches[0].retrains(arguments.retrains)

@@ -1,22 +1,20 @@
 """How preparation, a site's memory and the label table's reading grow with the data, on generated files.
 
-python benchmarks/scale.py 10000 100000
+python -m benchmarks.scale 10000 100000
 """
 
-import multiprocessing
 import os
 import resource
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from benchmarks.timing import alone
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.data.layout import Layout
@@ -65,7 +63,9 @@ def site_memory(settings: Settings, sites: PreparedSites) -> float:
     briefing = Briefing(client="", settings=settings, spec=spec, roster=None)
     threading.Thread(target=sample).start()
     client = TrainClient("A", sites.names, lambda: sites.open("A"), briefing, {})
-    client.evaluate(client.fit(weights, {"seed": 0, "learning-rate": 1e-3})[0], {})
+    client.evaluate(
+        client.fit(weights, {"seed": 0, "learning-rate": 1e-3, "steps": settings.train.local_steps})[0], {}
+    )
     finished.set()
     return max(samples) / 1000
 
@@ -74,12 +74,6 @@ def table_reading(path: Path) -> tuple[float, float]:
     began = time.monotonic()
     assert len(read_labels(path)) == RSNA_SLICES
     return time.monotonic() - began, peak_mb()
-
-
-def alone(function: Callable, *arguments: object):
-    """In a new process, so that its memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:

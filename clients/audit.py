@@ -11,11 +11,12 @@ from flwr.common import NDArrays
 from torch import nn
 
 from clients.site import SiteClient
+from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.evidence import Measure
-from iff_fcu_app.core.marker import Marker, Pixels, Rows, stamped
+from iff_fcu_app.core.features import features
+from iff_fcu_app.core.marker import Marker, stamped
 from iff_fcu_app.core.measures import Attack, Floats, among_themselves, cka, confidence, js_divergence
 from iff_fcu_app.core.messages import MODEL, Scalars
-from iff_fcu_app.core.models import features
 from iff_fcu_app.core.training import infer
 from iff_fcu_app.data.sites import Split
 from iff_fcu_app.errors import DivergedError

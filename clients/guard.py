@@ -13,6 +13,7 @@ from torch.nn import functional
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.core.models import kernels
+from iff_fcu_app.core.weights import moved
 
 MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
 MOST_ROWS = 2**14  # of one batch, for one layer
@@ -72,8 +73,8 @@ class DriftClient(SiteClient):
         batches = [x for x, _ in islice(self.batches((), self.seeded(config)), int(config["steps"]))]
 
         def answers(strength: float) -> Tensor:
-            moved = {name: weights[name] + strength * step for name, step in self.arrays["change"].items()}
-            model.load_state_dict({n: torch.as_tensor(array) for n, array in moved.items()}, strict=False)
+            tried = moved(weights, self.arrays["change"], strength)
+            model.load_state_dict({name: torch.as_tensor(array) for name, array in tried.items()})
             return torch.cat([self.device.logits(model, images) for images in batches]).log_softmax(1)
 
         before = answers(0)

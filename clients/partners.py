@@ -4,23 +4,24 @@ import json
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from clients.site import SiteClient
+from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.batches import shuffled_rows
-from iff_fcu_app.core.marker import Pixels, Rows
+from iff_fcu_app.core.frozen import Frozen
 from iff_fcu_app.core.messages import Scalars
-from iff_fcu_app.core.models import features
 
 
 class Partners:
     def __init__(
-        self, client: SiteClient, config: Scalars, trained: nn.Module, random: np.random.Generator
+        self, client: SiteClient, config: Scalars, trained: Frozen, random: np.random.Generator
     ) -> None:
         self._client, self._trained, self._random = client, trained, random
         self._own_rows: Rows | None = None  # of the pool, if it is made of forget images
         self.pool = self._draw_pool(config)
+        self._kept = client.batcher.kept(self.pool)
         self._order = shuffled_rows(len(self.pool), client.settings.train.batch_size, random)
         self._nearest = np.full(len(client.site.train), -1)
         self._embedded = self._embed(self.pool) if client.settings.unlearn.pairing == "nearest" else None
@@ -28,9 +29,8 @@ class Partners:
     def of(self, rows: Rows) -> Tensor:
         """One partner for each of these training images."""
         chosen = next(self._order) if self._embedded is None else self._nearest_to(rows, self._embedded)
-        return self._client.batcher.augmented(
-            self.pool[chosen], self._client.settings.train.augment, self._random
-        )
+        batcher, augment = self._client.batcher, self._client.settings.train.augment
+        return batcher.augmented(batcher.take(self._kept, chosen), augment, self._random)
 
     def _draw_pool(self, config: Scalars) -> Pixels:
         client, site = self._client, self._client.site
@@ -57,8 +57,6 @@ class Partners:
             self._nearest[new] = cosines.argmax(axis=1)
         return self._nearest[rows]
 
-    @torch.no_grad()
     def _embed(self, images: Pixels) -> Tensor:
-        with self._client.device.autocast():
-            z = torch.cat([features(self._trained, x) for x in self._client.batcher.in_order(images)])
+        z = torch.cat([self._trained.features(x) for x in self._client.batcher.in_order(images)])
         return functional.normalize(z.float())

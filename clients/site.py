@@ -11,9 +11,10 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
+from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.marker import Marker, Pixels, Rows
+from iff_fcu_app.core.marker import Marker
 from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
@@ -109,8 +110,20 @@ class SiteClient(NumPyClient):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless training images with their labels, drawn alike in every stage."""
         for rows in self.training_rows(random):
-            images = self.batcher.augmented(self.as_trained(rows), augment, random)
-            yield images, torch.from_numpy((self.marker or self.site.train).labels[rows])
+            labels = (self.marker or self.site.train).labels[rows]
+            yield self.batch_of(rows, augment, random), torch.from_numpy(labels)
+
+    def batch_of(self, rows: Rows, augment: Collection[str], random: np.random.Generator) -> Tensor:
+        pixels = self.as_trained(rows) if self._kept is None else self.batcher.take(self._kept, rows)
+        return self.batcher.augmented(pixels, augment, random)
+
+    @cached_property
+    def _kept(self) -> Pixels | Tensor | None:
+        """All training images, on a GPU that has room. A Ray worker still has them in the next round."""
+        kept, train = self.site.kept, self.site.train
+        if self._marker_label not in kept and self.device.can_keep(train.images.nbytes):
+            kept[self._marker_label] = self.batcher.kept(self.as_trained(np.arange(len(train))))
+        return kept.get(self._marker_label)
 
     def training_rows(self, random: np.random.Generator) -> Iterator[Rows]:
         settings, labels = self.settings.train, (self.marker or self.site.train).labels

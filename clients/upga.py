@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from clients.site import SiteClient
+from iff_fcu_app.core.device import sent
 from iff_fcu_app.core.messages import Scalars
 
 MOMENTUM, MOST_GRADIENT = 0.9, 5
@@ -26,7 +27,7 @@ class AscentClient(SiteClient):
 
         steps, batches = 0, self.batches(self.settings.train.augment, self.seeded(config))
         for images, labels in islice(batches, int(config["steps"])):
-            loss = functional.cross_entropy(self.device.logits(model, images), labels.to(images.device))
+            loss = functional.cross_entropy(self.device.logits(model, images), sent(labels, images.device))
             optimiser.zero_grad()
             (-loss).backward()
             torch.nn.utils.clip_grad_norm_(current, MOST_GRADIENT)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from iff_fcu_app.config import AUTO, Settings
+from iff_fcu_app.core import events
 from iff_fcu_app.core.request import in_words
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.needs import unmet_need
@@ -12,6 +13,12 @@ def chosen(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple
     """The settings of the method that is to run and, if it was chosen here, the reason."""
     if settings.unlearn.method != AUTO:
         return settings, None
+    applied, reason = _best(settings, run, online)
+    events.note(f"The method is {applied.unlearn.method}. {reason}")
+    return applied, reason
+
+
+def _best(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str]:
     ledger = settings.changed("unlearn", method="ledger")
     of_part = not run.manifest().sites.keys() >= set(settings.leaving)
     if not (lack := unmet_need(ledger, run, of_part)):

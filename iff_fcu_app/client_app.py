@@ -1,11 +1,14 @@
 """Flower's entry point at a site: hands each message to the NumPyClient that it names."""
 
+import gc
 import logging
+import sys
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from threading import Thread
+from types import ModuleType
 from typing import Any
 
 from flwr.app import Context, Message
@@ -21,10 +24,12 @@ from iff_fcu_app.core.messages import (
     code_of,
     pack_failure,
     pack_reply,
+    seat_of,
     unpack_call,
 )
 from iff_fcu_app.core.user_code import folder_of, look_in, where_in_user_code
 from iff_fcu_app.errors import IffFcuError, InputError, JobError
+from iff_fcu_app.resources import Resources
 
 app = ClientApp()
 
@@ -71,6 +76,7 @@ def _call_client(message: Message, context: Context) -> Reply:
     if record and briefing.digest not in (None, record.digest):
         raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
     open_site = partial(host.open, own) if record else None
+    _take_idle_cores(message)
     client = _client_class(briefing)(host.name, host.prepared.names, open_site, briefing, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
@@ -83,12 +89,30 @@ def _call_client(message: Message, context: Context) -> Reply:
     return Reply(metrics, examples, dict(zip(names, parameters, strict=True)))
 
 
+def _take_idle_cores(message: Message) -> None:
+    if (resources := Resources.of_job()) and resources.cores:
+        threads = resources.threads_of(*seat_of(message), even=message.metadata.message_type == "train")
+        _imported("torch").set_num_threads(threads)
+
+
+def _imported(module: str) -> ModuleType:
+    """PyTorch's import makes a million objects, none of them garbage, so the collector is spared them."""
+    if module in sys.modules:
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _client_class(briefing: Briefing) -> Any:
     for users in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
         look_in(folder_of(users))
     module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
     try:
-        return attrgetter(kind)(import_module(module))
+        return attrgetter(kind)(_imported(module))
     except ModuleNotFoundError as error:
         place = "the code-path of its node config" if briefing.settings.deployed else "every Ray node"
         raise InputError(f"It lacks the module '{error.name}'. Install that, or put it in {place}.") from None

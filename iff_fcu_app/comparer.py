@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.auditor import Auditor
+from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.store import RunFolder
@@ -44,7 +45,8 @@ def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
     if not trial.before.finished:
         train_origin(federation, settings, trial.source, "Training its Origin")
     complete_scores(federation, settings, trial.before, [trial.site, *trial.remaining])
-    apply_method(federation, settings, trial.source, trial.before, trial.stage)
+    applied, _ = chosen(settings, trial.source, federation.sites)
+    apply_method(federation, applied, trial.source, trial.before, trial.stage)
     fall = collapse(trial.before.result().evaluation, trial.stage.result().evaluation, trial.remaining)
     audit = auditor.audit(trial.before, trial.stage, settings.audit.retrains, collapsed=bool(fall))
     return TrialRecord(settings=settings, collapse=fall, audit=audit)

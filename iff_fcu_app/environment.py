@@ -1,4 +1,4 @@
-"""What keeps Flower and Ray from calling out, and where their programs listen."""
+"""The variables that Flower's and Ray's programs run with, and where they listen."""
 
 import os
 import socket
@@ -13,6 +13,10 @@ OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_OFFLINE": "1",
 }
+# By default glibc returns each large tensor's memory to the system, and every step pays for fresh pages.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x100000000:glibc.malloc.hugetlb=1"
+}
 LOOPBACK = "127.0.0.1"
 
 
@@ -20,7 +24,7 @@ def offline() -> dict[str, str]:
     """This process's variables, for a program of Flower's. A proxy never gets what is meant for loopback."""
     scripts = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)]
     own = {"PATH": os.pathsep.join([*scripts, *os.get_exec_path()]), "PYTHONUNBUFFERED": "1"}
-    return {**os.environ, **OFFLINE, **no_proxy_for(LOOPBACK), **own}
+    return {**ALLOCATOR, **os.environ, **OFFLINE, **no_proxy_for(LOOPBACK), **own}
 
 
 def no_proxy_for(host: str) -> dict[str, str]:

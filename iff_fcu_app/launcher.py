@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from iff_fcu_app.resources import Resources, usable_gpus
 from iff_fcu_app.workspace import Workspace
 
 START_SECONDS = 300
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.05
 STARTING = "Starting Flower"
 
 Show = Callable[[Event], None]
@@ -130,18 +129,12 @@ def _simulation(
     run_config: dict[str, str],
 ) -> Iterator[Callable[[], None]]:
     process = subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "iff_fcu_app.simulation",
-            json.dumps(run_config),
-            json.dumps(asdict(resources)),
-        ],
+        [sys.executable, "-m", "iff_fcu_app.simulation", json.dumps(run_config)],
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
         cwd=workspace.app,
-        env=workspace.environment(sites, resources.threads, on_cluster=bool(resources.address)),
+        env=workspace.environment(sites, resources),
         start_new_session=True,  # out of reach of Ctrl-C, and by its session we know all that it starts
     )
 

@@ -1,8 +1,10 @@
 """Sizes Ray to the machine, or to a cluster."""
 
+import json
 import math
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from iff_fcu_app.config import ComputeSettings
@@ -10,6 +12,7 @@ from iff_fcu_app.errors import InputError
 
 # NVIDIA, AMD and WSL. Without any of them, PyTorch's import would take seconds to say "no GPU".
 GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+RESOURCES_VARIABLE = "IFF_FCU_RESOURCES"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Resources:
     cpus_each: int = 1
     gpus_each: float = 0
     address: str = ""  # of a cluster
+    cores: int = 0  # if a worker may take those of idle ones
 
     @classmethod
     def of_machine(cls, compute: ComputeSettings, sites: int) -> "Resources":
@@ -37,7 +41,30 @@ class Resources:
         asked = compute.workers or min(gpus or cores, sites)
         workers = min(asked, sites)
         share = (10_000 // math.ceil(workers / gpus)) / 10_000 if gpus else 0
-        return cls(sites, workers, max(1, cores // asked), gpus, gpus_each=share)
+        return cls(
+            sites,
+            workers,
+            max(1, cores // asked),
+            gpus,
+            gpus_each=share,
+            cores=0 if compute.workers else cores,
+        )
+
+    def threads_of(self, position: int, count: int, even: bool) -> int:
+        """For one of `count` calls. Threads change a result's bytes, so chance must not decide this.
+
+        Calls of `even` length run in waves, and those of the last wave have the machine to themselves.
+        """
+        last = count % self.workers if even or count < self.workers else 0
+        return max(self.threads, self.cores // last) if position >= count - last else self.threads
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def of_job(cls) -> "Resources | None":
+        """In the processes of a simulation that the launcher has started."""
+        return cls(**json.loads(text)) if (text := os.environ.get(RESOURCES_VARIABLE)) else None
 
     def workers_on(self, nodes: Iterable[Mapping[str, float]], free: Mapping[str, float]) -> int:
         """Ray would keep a worker that does not fit waiting for ever."""

@@ -3,9 +3,6 @@
 import os
 import shlex
 import signal
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import cast, get_args
 
@@ -15,10 +12,9 @@ from flwr.serverapp import Grid, ServerApp
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.events import EVENTS_FILE, EVENTS_VARIABLE, Event, emit, note
+from iff_fcu_app.core.events import Event, emit, note, reporting
 from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.core.user_code import where_in_user_code
-from iff_fcu_app.errors import IffFcuError, InputError, unknown
+from iff_fcu_app.errors import InputError, unknown
 from iff_fcu_app.jobs import COMPARING, DEFAULT_PRESET, JobName, new_run_folder, plan, resolved, run_folder
 from iff_fcu_app.report.publishing import publish_comparison
 from iff_fcu_app.report.sheets import as_terminal
@@ -58,23 +54,6 @@ def serve(grid: Grid, config: UserConfig) -> None:
         if not config["launcher"]:  # which prints the table itself
             note(f"Results\n{_results(job, settings, run)}")
     emit(Event(kind="done"))
-
-
-@contextmanager
-def reporting(scratch: str) -> Iterator[None]:
-    """Tells the launcher, if there is one, of an error."""
-    if scratch:
-        os.environ[EVENTS_VARIABLE] = str(Path(scratch, EVENTS_FILE))
-    try:
-        yield
-    except IffFcuError as error:
-        emit(Event(kind="refused" if isinstance(error, InputError) else "failed", text=str(error)))
-        raise
-    except Exception as error:
-        text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
-        text = "\n".join([text, *getattr(error, "__notes__", ())])
-        emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
-        raise
 
 
 def _results(job: JobName, settings: Settings, run: RunFolder) -> str:

@@ -61,7 +61,7 @@ def serve(
     if not part:
         complete_scores(federation, settings, before, past.remaining())
     scores = past.scores_before(request)
-    apply_method(federation, settings, run, before, request.stage, scores)
+    apply_method(federation, applied, run, before, request.stage, scores)
 
     fall = collapse(scores.evaluation, request.stage.result().evaluation, remaining)
     outcome = {"model_after": request.stage.digest(), "collapse": fall}

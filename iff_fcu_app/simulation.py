@@ -3,15 +3,19 @@
 `flwr run` would start four processes to get here, and could hand Ray no address, code or variables.
 """
 
+import gc
 import json
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from iff_fcu_app import tether
-from iff_fcu_app.environment import OFFLINE
+from iff_fcu_app import flower_patches, tether
+from iff_fcu_app.core.events import note, reporting
+from iff_fcu_app.environment import ALLOCATOR, OFFLINE
 from iff_fcu_app.errors import InputError
 from iff_fcu_app.resources import Resources
 
@@ -23,20 +27,28 @@ UNSTORED = dict.fromkeys(
 SMALLEST_OBJECT_STORE = 80_000_000
 
 
-def main(run_config: dict[str, str], resources: Resources) -> None:
+def main(run_config: dict[str, str]) -> None:
     tether.end_with_launcher(scratch := Path(run_config["launcher"]), _end)
+    resources = Resources.of_job()
+    assert resources
     os.environ.update(UNSTORED)  # before Ray's import, which reads them
+    gc.disable()  # imports make no garbage
+    import_module("ray")
+    with ThreadPoolExecutor() as beside:  # Ray's start is mostly a wait for other processes
+        imports = beside.submit(list, map(import_module, ["flwr.simulation", "iff_fcu_app.server_app"]))
+        with reporting(str(scratch)):
+            workers = _attach(resources) if resources.address else _start(resources)
+        imports.result()
+    gc.freeze()
+    gc.enable()
 
     from flwr.serverapp import ServerApp
     from flwr.simulation import run_simulation
-    from flwr.simulation.ray_transport import ray_actor
 
     from iff_fcu_app import client_app, server_app
 
-    with server_app.reporting(str(scratch)):
-        workers = _attach(resources) if resources.address else _start(resources)
-    # Flower would fill the whole cluster with workers, however few the sites.
-    ray_actor.pool_size_from_resources = lambda client_resources: workers
+    flower_patches.size_pool(workers)
+    flower_patches.dispatch_at_once()
     server = ServerApp()
     server.main()(lambda grid, context: server_app.serve(grid, dict(run_config)))
     shares: dict[str, Any] = {"num_cpus": resources.cpus_each, "num_gpus": resources.gpus_each}
@@ -46,6 +58,7 @@ def main(run_config: dict[str, str], resources: Resources) -> None:
 def _start(resources: Resources) -> int:
     import ray
 
+    flower_patches.lighten_ray()
     ray.init(
         "local",
         num_cpus=resources.workers,  # it starts a process for each CPU that it is told of
@@ -59,10 +72,8 @@ def _start(resources: Resources) -> int:
 def _attach(resources: Resources) -> int:
     import ray
 
-    from iff_fcu_app.core import events
-
     variables = (
-        OFFLINE | UNSTORED | {name: os.environ[name] for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
+        OFFLINE | UNSTORED | {n: os.environ[n] for n in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", *ALLOCATOR)}
     )
     try:
         ray.init(
@@ -77,7 +88,7 @@ def _attach(resources: Resources) -> int:
         ) from None
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     workers = resources.workers_on(nodes, ray.available_resources())
-    events.note(f"Ray workers: {workers}, on a cluster of {len(nodes)} nodes.")
+    note(f"Ray workers: {workers}, on a cluster of {len(nodes)} nodes.")
     return workers
 
 
@@ -93,4 +104,4 @@ def _end() -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), Resources(**json.loads(sys.argv[2])))
+    main(json.loads(sys.argv[1]))

@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from functools import partial
 
-from iff_fcu_app.choice import chosen
 from iff_fcu_app.config import Settings
-from iff_fcu_app.core import catalogue, events
+from iff_fcu_app.core import catalogue
 from iff_fcu_app.core.stage import Result, Stage
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.data.public import public_images
@@ -31,7 +30,7 @@ def apply_method(
     stage: Stage,
     rescored: Result | None = None,
 ) -> None:
-    """`rescored` has the scores of `before`, where the sites have been divided since."""
+    """The method is not `auto`. `rescored` has the scores of `before`, if the sites were divided since."""
     if not stage.finished:
         digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
         public = partial(public_images, settings, digests)
@@ -46,9 +45,6 @@ def apply_method(
             (rescored or before.result()).evaluation,
             sizes,
         )
-        settings, reason = chosen(settings, run, federation.sites)
-        if reason:
-            events.note(f"The method is {settings.unlearn.method}. {reason}")
         method = catalogue.find("method", settings.unlearn.method)(federation, settings, supplies)
         if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
             federation.dispensable.difference_update(settings.leaving)

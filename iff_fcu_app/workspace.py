@@ -18,6 +18,7 @@ from iff_fcu_app.core.events import EVENTS_FILE
 from iff_fcu_app.data.cache import CACHE_VARIABLE, cache_folder
 from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 from iff_fcu_app.environment import OFFLINE, offline
+from iff_fcu_app.resources import RESOURCES_VARIABLE, Resources
 
 # A wheel has no pyproject.toml, so its [tool.flwr.app] is repeated here. A test keeps the two equal.
 FLOWER_APP: dict[str, Any] = {
@@ -60,10 +61,10 @@ class Workspace:
         finally:
             shutil.rmtree(self.path, ignore_errors=True)
 
-    def environment(self, sites: PreparedSites, threads: int, on_cluster: bool) -> dict[str, str]:
+    def environment(self, sites: PreparedSites, resources: Resources) -> dict[str, str]:
         """Of a simulation. It keeps Ray inside this folder, and on loopback unless it has a cluster."""
         # A cluster's own variables, such as its token, must get through.
-        ours = ("FLWR_",) if on_cluster else ("FLWR_", "RAY_")
+        ours = ("FLWR_",) if resources.address else ("FLWR_", "RAY_")
         unwanted = {name for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
         inherited = {name: value for name, value in offline().items() if name not in unwanted}
         python_path = [self.app, *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
@@ -72,10 +73,11 @@ class Workspace:
             "FLWR_HOME": self.path / "flwr",
             # First, so that no other `clients` or `strategies` package can stand in for ours.
             "PYTHONPATH": os.pathsep.join(str(folder.absolute()) for folder in python_path),
-            "OMP_NUM_THREADS": threads,
-            "MKL_NUM_THREADS": threads,
+            RESOURCES_VARIABLE: resources.as_json(),
+            "OMP_NUM_THREADS": resources.threads,
+            "MKL_NUM_THREADS": resources.threads,
         }
-        if not on_cluster:
+        if not resources.address:
             # Ray asks the cloud providers' metadata servers where it runs, unless HOME has this file.
             self._write(self.path / "ray_bootstrap_config.yaml", "{}")
             self._write(prepared := self.path / "sites.json", sites.model_dump_json())

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from safetensors import SafetensorError
 
 from iff_fcu_app.config import ComputeSettings
 from iff_fcu_app.core import events
@@ -19,12 +18,13 @@ from iff_fcu_app.core.messages import (
     code_of,
     pack_failure,
     payload_bytes,
+    seat,
     unpack_reply,
 )
 from iff_fcu_app.core.weights import Weights, check_weights
 from iff_fcu_app.errors import DivergedError, InputError, JobError, abridged
 
-SIMULATED_POLL_SECONDS, DEPLOYED_POLL_SECONDS, NODE_POLL_SECONDS = 0.02, 0.25, 1
+SIMULATED_POLL_SECONDS, DEPLOYED_POLL_SECONDS, NODE_POLL_SECONDS = 0.01, 0.25, 1
 # Flower's own reasons name no cause that an operator could act on.
 REASONS = {
     ErrorCode.NODE_UNAVAILABLE: "Its node went offline.",
@@ -73,6 +73,8 @@ class Courier:
     ) -> list[Message]:
         """A fault comes back as an error reply. Weights must be `like` these. The `hurried` get one try."""
         compute, now = self._compute, time.monotonic()
+        for position, (_, call) in enumerate(calls):
+            seat(call, position, len(calls))
         errands = [
             _Errand(site, call, 0, now)
             if site in hurried
@@ -148,6 +150,6 @@ def _judged(errand: _Errand, reply: Message, like: Weights | None) -> Message:
             check_weights(unpack_reply(reply).weights, like, errand.site)
     except JobError as error:
         return pack_failure(str(error), errand.call, code_of(error))
-    except (KeyError, SafetensorError):
+    except (KeyError, TypeError, ValueError):
         return pack_failure("Its reply cannot be read.", errand.call)
     return reply

@@ -19,7 +19,7 @@ from iff_fcu_app.config import Section, Settings, options_key
 from iff_fcu_app.core import events
 from iff_fcu_app.core.catalogue import Role
 from iff_fcu_app.core.history import History
-from iff_fcu_app.core.messages import Kind, Reply, Scalars, to_record, to_weights
+from iff_fcu_app.core.messages import Kind, Scalars, to_record, to_weights
 from iff_fcu_app.core.metrics import Confusion, over_sites, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
@@ -29,6 +29,7 @@ from iff_fcu_app.core.weights import (
     Vector,
     Weights,
     check_weights,
+    copied,
     flatten,
     in_dtypes_of,
     unflatten,
@@ -154,7 +155,10 @@ class FedAvg(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
         by_site, before = self.federation.collect(replies, self.sites), to_weights(self._sent)
-        after = self.result_of("aggregate", self.aggregate(before, self.models_of(by_site, before)), before)
+        models = {site: reply.weights for site, reply in by_site.items()}
+        if self.aggregates_itself:  # and may write to them
+            models = {site: copied(model) for site, model in models.items()}
+        after = self.result_of("aggregate", self.aggregate(before, models), before)
         examples = sum(reply.examples for reply in by_site.values())
         loss = sum(float(reply.metrics["loss"]) * reply.examples for reply in by_site.values()) / examples
         validation = scores(
@@ -197,10 +201,9 @@ class FedAvg(Strategy):
         name = client if isinstance(client, str) else f"{client.__module__}:{client.__qualname__}"
         return self.federation.message(site, kind, name, config, arrays, self.options.model_dump(mode="json"))
 
-    def models_of(self, replies: Mapping[str, Reply], like: Weights) -> dict[str, Weights]:
-        for site, reply in replies.items():
-            check_weights(reply.weights, like, site)
-        return {site: reply.weights for site, reply in replies.items()}
+    @property
+    def aggregates_itself(self) -> bool:
+        return type(self).aggregate is not FedAvg.aggregate
 
     def result_of(self, hook: str, weights: object, like: Weights) -> Weights:
         """What a subclass has returned, once it is fit to send."""

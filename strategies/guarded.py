@@ -56,7 +56,3 @@ class Guarded(Method, ABC):
         strength = strength_at(self.settings.unlearn.drift, strengths, drifts)
         events.note(f"The remaining sites tolerate a strength of {strength:.3g}.")
         return strength
-
-
-def moved(weights: Weights, change: Weights, strength: float) -> Weights:
-    return weights | {name: weights[name] + strength * step for name, step in change.items()}

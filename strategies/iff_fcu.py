@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.config import AUTO, Settings
 from iff_fcu_app.core import events
-from iff_fcu_app.core.messages import Scalars, to_record, to_weights
-from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.core.messages import Scalars, to_record, view_of
+from iff_fcu_app.core.weights import Weights, moved
 from strategies.brokering import pool_counts
 from strategies.federation import Federation
-from strategies.guarded import Guarded, moved
+from strategies.guarded import Guarded
 from strategies.method import Supplies
 from strategies.recovery import FORWARD
 
@@ -71,7 +71,7 @@ class IffFcu(Guarded):
         details = {name: float(value) for name, value in replies[self.leaving].metrics.items()}
         details |= {key: float(config[key]) for key in ("steps", *["alpha"] * self.mixes())}
         if "filters" in arrays:
-            change = {name: model[name] - weights[name] for name in to_weights(arrays["filters"])}
+            change = {name: model[name] - weights[name] for name in view_of(arrays["filters"])}
             details["strength"] = self.search(weights, change, STRENGTHS)
             model = moved(weights, change, details["strength"])
         return model, details

@@ -23,7 +23,7 @@ from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.request import in_words
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.stage import Progress
-from iff_fcu_app.core.weights import Weights, in_dtypes_of
+from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
 from iff_fcu_app.errors import JobError
 from strategies import recovery
 from strategies.fedavg import Client, FedAvg
@@ -135,7 +135,7 @@ class Method(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        if type(self).aggregate is not FedAvg.aggregate:  # the method has a rule of its own for recovery
+        if self.aggregates_itself:  # the method has a rule of its own for recovery
             return super().aggregate_train(server_round, replies)
         return self.training.aggregate_train(server_round, replies)
 
@@ -152,7 +152,8 @@ class Method(FedAvg):
         """Each site's model after training from `weights`. By default, as in the run's first round."""
         weights, sites = in_dtypes_of(self.initial, weights), [sites] if isinstance(sites, str) else sites
         teacher = teacher and in_dtypes_of(self.initial, teacher)
-        return self.gather(self.calls(weights, sites, client, learning_rate, steps, teacher), weights)
+        models = self.gather(self.calls(weights, sites, client, learning_rate, steps, teacher), weights)
+        return {site: copied(model) for site, model in models.items()}
 
     def calls(
         self,

@@ -2,11 +2,17 @@
 
 import csv
 import shutil
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import tomli_w
 
+from iff_fcu_app import api
 from iff_fcu_app.config_io import load_settings, read_toml
+from iff_fcu_app.deployment import keys
 from tests.helpers import ISIC, lay_out
+from tests.hosts import Host, Network, Program
 
 SITES = ("Graz", "St. Mary's <ward 2>", "Zürich")
 STUDY = {
@@ -16,6 +22,42 @@ STUDY = {
     "recover": {"rounds": 1},
     "compute": {"device": "cpu", "precision": "fp32"},
 }
+
+
+@dataclass
+class Consortium:
+    study: Path  # the same data, for a simulation
+    server: Host
+    service: Program
+    sites: dict[str, Host]
+    nodes: dict[str, Program]
+
+
+@contextmanager
+def running(root):
+    study = deal_isic(root / "data")
+    with Network(root) as network:
+        server, sites = (
+            network.add("server"),
+            {site: network.add(f"site-{n}") for n, site in enumerate(SITES)},
+        )
+        private, public = keys.site_keys()
+        (root / "own.pub").write_text(f"{public} admin@graz\n")
+        folders = api.kit(root / "kit", host=server.address, sites=SITES, keys={"Graz": root / "own.pub"})
+        (folders["Graz"] / "site.key").write_bytes(private)
+        shutil.move(root / "kit" / "server", server.home / "kit")
+        (server.home / "study.toml").write_text(tomli_w.dumps(STUDY))
+        server.hide(root / "data")
+        service, nodes = server.start("kit/start.sh"), {}
+        for number, (site, host) in enumerate(sites.items()):
+            shutil.move(folders[site], host.home / "kit")
+            shutil.copytree(root / "data" / str(number), host.home / "kit" / "data")
+            configure(host.home / "kit", data_path="data/labels.csv", share_images=25, threads=1)
+            host.hide(root / "data")
+            server.hide(host.home)
+            nodes[site] = host.start("kit/start.sh")
+        service.wait_for("The server is up")
+        yield Consortium(study, server, service, sites, nodes)
 
 
 def deal_isic(root):

@@ -13,6 +13,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from iff_fcu_app.client_app import app
 from iff_fcu_app.core.messages import unpack_call, unpack_reply
+from iff_fcu_app.core.weights import copied
 
 RUN_IDS = count_up(1)
 HANGS = object()  # from `tamper`: not even Flower answers, so the server's own limit must end the wait
@@ -39,7 +40,7 @@ class Exchange:
 
     @property
     def returned(self):
-        return unpack_reply(self.reply).weights
+        return copied(unpack_reply(self.reply).weights)
 
 
 class LocalGrid:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
+from benchmarks import baseline
 from iff_fcu_app.core.batches import balanced_rows, shuffled_rows
 from iff_fcu_app.core.seeds import derive_seed
 
@@ -56,6 +57,14 @@ def fedavg(run, settings, sites, mu=0):
             )
             tensor.copy_(mean if tensor.is_floating_point() else mean.round())
     return model
+
+
+def fuse(weight, trained, ratio):
+    """FGMP of one kernel, by the benchmarks' NumPy code."""
+    layers = [torch.nn.Conv2d(1, 1, 1) for _ in range(2)]
+    for layer, tensor in zip(layers, (weight, trained), strict=True):
+        layer.weight.data = tensor.detach()
+    return baseline.fgmp(*layers, ratio).weight.data
 
 
 def assert_same_model(run, model):

@@ -56,6 +56,7 @@ def test_a_method_counts_what_it_computes(equipped, method):
         mock.patch("iff_fcu_app.core.request.Request.audited"),
     ):
         do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}", RATE, ROUNDS)
+    passes[True] -= 2 * (method == "iff-fcu")  # one blank image shows each frozen model's layers
     assert details(equipped)["spent"] == pytest.approx((passes[True] + passes[False] / 3) / 16)
 
 

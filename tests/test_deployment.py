@@ -1,11 +1,8 @@
 """A kit's server and three sites, each on a host of its own, with real nginx, TLS and node authentication."""
 
 import json
-import shutil
 import signal
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import tomli_w
@@ -13,50 +10,19 @@ import tomli_w
 from iff_fcu_app import api
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.deployment import keys
-from tests.consortium import SITES, STUDY, configure, deal_isic
+from tests.consortium import SITES, configure, running
 from tests.helpers import ROOT, flags, here, model_bytes, needs_isic, snapshot
-from tests.hosts import Host, Network, Program, need_hosts, wait_until
+from tests.hosts import need_hosts, wait_until
 
 pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("full_width"), needs_isic]
 TRAIN = ("iff-fcu", "train", "study.toml", "--connection", "consortium", "--out")
 
 
-@dataclass
-class Consortium:
-    study: Path  # the same data, for a simulation
-    server: Host
-    service: Program
-    sites: dict[str, Host]
-    nodes: dict[str, Program]
-
-
 @pytest.fixture(scope="module")
 def consortium(tmp_path_factory, full_width):
     need_hosts("nginx")
-    root = tmp_path_factory.mktemp("consortium")
-    study = deal_isic(root / "data")
-    with Network(root) as network:
-        server, sites = (
-            network.add("server"),
-            {site: network.add(f"site-{n}") for n, site in enumerate(SITES)},
-        )
-        private, public = keys.site_keys()
-        (root / "own.pub").write_text(f"{public} admin@graz\n")
-        folders = api.kit(root / "kit", host=server.address, sites=SITES, keys={"Graz": root / "own.pub"})
-        (folders["Graz"] / "site.key").write_bytes(private)
-        shutil.move(root / "kit" / "server", server.home / "kit")
-        (server.home / "study.toml").write_text(tomli_w.dumps(STUDY))
-        server.hide(root / "data")
-        service, nodes = server.start("kit/start.sh"), {}
-        for number, (site, host) in enumerate(sites.items()):
-            shutil.move(folders[site], host.home / "kit")
-            shutil.copytree(root / "data" / str(number), host.home / "kit" / "data")
-            configure(host.home / "kit", data_path="data/labels.csv", share_images=25, threads=1)
-            host.hide(root / "data")
-            server.hide(host.home)
-            nodes[site] = host.start("kit/start.sh")
-        service.wait_for("The server is up")
-        yield Consortium(study, server, service, sites, nodes)
+    with running(tmp_path_factory.mktemp("consortium")) as consortium:
+        yield consortium
 
 
 @pytest.fixture(scope="module")

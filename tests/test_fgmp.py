@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from iff_fcu_app.core.fgmp import fuse, fuse_as_released, preserve_memory, preserve_memory_as_released
+from benchmarks import baseline
+from iff_fcu_app.core import fgmp
+from iff_fcu_app.core.fgmp import preserve_memory, preserve_memory_as_released
 
 SHAPES = [(4, 2, 3, 3), (5, 3, 3, 3), (4, 3, 3, 3), (3, 4, 1, 1), (6, 1, 5, 2), (1, 1, 1, 1), (60, 60, 3, 3)]
+
+
+def applied(rule, weight, trained, ratio):
+    model = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False))
+    model[0].weight.data = weight.clone()
+    rule(model, {"0.weight": trained}, ratio)
+    return model[0].weight.data
+
+
+fuse, fuse_as_released = partial(applied, preserve_memory), partial(applied, preserve_memory_as_released)
 
 
 def pair(shape, seed=0):
@@ -75,6 +89,21 @@ def test_fusion_is_a_projection(shape, ratio):
     assert (once - trained).norm() <= (weight - trained).norm() + 1e-9
 
 
+def test_kernels_of_one_shape_are_each_fused_alone_however_they_are_batched(monkeypatch):
+    monkeypatch.setattr(fgmp, "MOST_AT_ONCE", 2 * 4 * 4 * 9)
+    torch.manual_seed(0)
+    model, trained = (nn.Sequential(*(nn.Conv2d(4, 4, size) for size in (3, 1, 3, 3, 1))) for _ in range(2))
+    pairs = [
+        (a.weight.numpy(force=True), b.weight.numpy(force=True)) for a, b in zip(model, trained, strict=True)
+    ]
+    expected = [by_definition(*each, 50, paper) for each in pairs]
+    of_baseline = baseline.fgmp(model, trained, 0.5)
+    preserve_memory(model, trained.state_dict(), 0.5)
+    for fused in (model, of_baseline):
+        for layer, weight in zip(fused, expected, strict=True):
+            np.testing.assert_allclose(layer.weight.data, weight, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("rule", "ratio", "restored"),
     [
@@ -92,6 +121,5 @@ def test_which_parameters_each_rule_restores(rule, ratio, restored):
     model, trained = (nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Linear(4, 3)) for _ in range(2))
     for parameter in model.parameters():
         nn.init.normal_(parameter)
-    rule(model, trained, ratio)
-    original = trained.state_dict()
+    rule(model, original := trained.state_dict(), ratio)
     assert {n for n, p in model.named_parameters() if torch.allclose(p, original[n], atol=1e-6)} == restored

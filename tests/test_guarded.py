@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from iff_fcu_app.core.batches import shuffled_rows
 from iff_fcu_app.core.contrastive import denial_loss
-from iff_fcu_app.core.fgmp import fuse
 from iff_fcu_app.core.guard import DAMPING, filter_of, filtered, strength_at
 from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store import RunFolder
@@ -24,6 +23,7 @@ from strategies import iff_fcu, ledger
 from strategies.guarded import BATCHES
 from tests import plain
 from tests.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
+from tests.plain import fuse
 
 LEDGER = (*EQUIPPED, "unlearn.method=ledger")
 GUARDED = (*EQUIPPED, "unlearn.learning-rate=auto")

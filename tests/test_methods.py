@@ -8,11 +8,11 @@ from torch.nn import functional
 
 from iff_fcu_app import api
 from iff_fcu_app.core.batches import shuffled_rows
-from iff_fcu_app.core.fgmp import fuse
 from iff_fcu_app.core.messages import unpack_call, unpack_reply
 from iff_fcu_app.core.store import RunFolder
 from tests import plain
 from tests.helpers import do, model_bytes, open_sites, snapshot, tiny
+from tests.plain import fuse
 
 
 def unlearning_step(grid):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from iff_fcu_app import api
 from iff_fcu_app.core.checkpoints import read_checkpoint
-from iff_fcu_app.core.models import features
+from iff_fcu_app.core.features import features
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError
 from tests.helpers import TINY, do, flags, manual_code, model_bytes, noise

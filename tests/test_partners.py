@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load
 
 from clients import unlearn
 from iff_fcu_app.core.contrastive import mixup
+from iff_fcu_app.core.packing import view
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.errors import InputError
 from tests import plain
@@ -39,7 +39,7 @@ def on_the_wire(grid):
         for message in (exchange.call, exchange.reply):
             for record in message.content.array_records.values():
                 for packed in record.values():
-                    yield from ((name, array.tobytes()) for name, array in load(packed.data).items())
+                    yield from ((name, array.tobytes()) for name, array in view(packed.data).items())
             for record in message.content.config_records.values():
                 yield from ((k, v if isinstance(v, bytes) else str(v).encode()) for k, v in record.items())
 

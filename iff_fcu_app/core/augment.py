@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
+from iff_fcu_app.core.device import sent
+
 Random = np.random.Generator
 
 
@@ -27,7 +29,7 @@ def per_sample(values: ArrayLike, images: Tensor) -> Tensor:
 
 
 def _like(values: ArrayLike, images: Tensor) -> Tensor:
-    return torch.as_tensor(values, dtype=images.dtype).to(images.device, non_blocking=True)
+    return sent(torch.as_tensor(values, dtype=images.dtype), images.device)
 
 
 def _sometimes(chance: float, changed: Tensor, images: Tensor, random: Random) -> Tensor:

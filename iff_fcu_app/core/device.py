@@ -1,15 +1,18 @@
 """Chooses the device and the precision."""
 
-import weakref
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from iff_fcu_app.config import ComputeSettings
+from iff_fcu_app.core.convolution import mend_convolutions
 from iff_fcu_app.errors import InputError
+
+if TYPE_CHECKING:
+    from iff_fcu_app.config import ComputeSettings
+
+KEPT_SHARE = 0.25  # of a GPU's memory. Images may fill it up to here, and the rest is for the models.
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Device:
     bf16: bool
 
     @classmethod
-    def choose(cls, compute: ComputeSettings) -> "Device":
+    def choose(cls, compute: "ComputeSettings") -> "Device":
         cuda = compute.device != "cpu" and torch.cuda.is_available()
         if compute.device == "cuda" and not cuda:
             raise InputError("compute.device = 'cuda', but PyTorch finds no GPU. Choose from: auto, cpu.")
@@ -35,11 +38,17 @@ class Device:
         for parameter in model.to(self.target).parameters():
             if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
-        for layer in model.modules() if self.bf16 and self.target.type == "cpu" else ():
-            if isinstance(layer, nn.Conv2d) and layer.stride[-1] > 1:
-                # A weak reference, so that the model is freed at once.
-                layer.forward = partial(_convolve_safely, weakref.proxy(layer))  # type: ignore[method-assign]
+        if self.target.type == "cpu":
+            mend_convolutions(model, self.bf16)
         return model
+
+    def can_keep(self, size: int) -> bool:
+        """That many more bytes of images. The CPU has the mapped cache instead."""
+        if self.target.type != "cuda":
+            return False
+        free, total = torch.cuda.mem_get_info()  # which counts the other workers' too
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return bool(total - free - cached + size <= KEPT_SHARE * total)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.target.type, dtype=torch.bfloat16, enabled=self.bf16)
@@ -55,9 +64,8 @@ class Device:
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
 
 
-def _convolve_safely(layer: Any, images: Tensor) -> Any:
-    """In bf16, oneDNN gives garbage as the weights' gradient when the input is narrower than the stride."""
-    if images.shape[-1] >= layer.stride[-1]:
-        return layer.__class__.forward(layer, images)
-    with torch.autocast("cpu", enabled=False):
-        return layer.__class__.forward(layer, images.float())
+def sent(tensor: Tensor, target: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    if target.type == "cuda" and tensor.device.type == "cpu":
+        tensor = tensor.pin_memory()
+    return tensor.to(target, non_blocking=True)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from iff_fcu_app.config import Settings
-from iff_fcu_app.core.batches import Batcher, Pixels, shuffled_rows
+from iff_fcu_app.core.arrays import Pixels
+from iff_fcu_app.core.batches import Batcher, shuffled_rows
 from iff_fcu_app.core.device import Device
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.models import build_model, get_weights

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, field_validator
 
-from iff_fcu_app.errors import printable
+from iff_fcu_app.core.user_code import where_in_user_code
+from iff_fcu_app.errors import IffFcuError, InputError, printable
 
 EVENTS_VARIABLE, EVENTS_FILE = "IFF_FCU_EVENTS", "events.jsonl"
 
@@ -36,6 +39,23 @@ def emit(event: Event) -> None:
             file.write(event.model_dump_json() + "\n")
     elif event.text:
         logging.getLogger("flwr").info("%s", event)
+
+
+@contextmanager
+def reporting(scratch: str) -> Iterator[None]:
+    """Tells the launcher, if there is one, of an error."""
+    if scratch:
+        os.environ[EVENTS_VARIABLE] = str(Path(scratch, EVENTS_FILE))
+    try:
+        yield
+    except IffFcuError as error:
+        emit(Event(kind="refused" if isinstance(error, InputError) else "failed", text=str(error)))
+        raise
+    except Exception as error:
+        text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
+        text = "\n".join([text, *getattr(error, "__notes__", ())])
+        emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
+        raise
 
 
 def as_progress(show: Callable[[Event], None]) -> Callable[[str, int, int], None]:

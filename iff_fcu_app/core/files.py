@@ -74,7 +74,7 @@ def read_sealed(path: Path, remedy: str = RESTORE) -> Weights:
 def _checksum(weights: Weights, metadata: dict[str, str]) -> str:
     total = zlib.crc32(ascii([sorted(metadata.items()), sorted(weights)]).encode())
     for _, array in sorted(weights.items()):
-        total = zlib.crc32(array.tobytes(), total)
+        total = zlib.crc32(array.ravel().data, total)
     return f"{total:08x}"
 
 

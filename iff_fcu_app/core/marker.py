@@ -7,12 +7,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.roster import SiteRecord
 
-Pixels = NDArray[np.uint8]
-Rows = NDArray[np.int64]
 CELLS = 3  # a side of the tile
 OPACITY = 0.3
 UNPLANTED = 19

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
-import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel
-from safetensors.numpy import load, save
 
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.core.packing import pack, view
+from iff_fcu_app.core.weights import Weights, copied
 from iff_fcu_app.errors import DivergedError, IffFcuError, InputError
 from iff_fcu_app.roster import Roster
 
@@ -40,17 +39,21 @@ class Briefing(BaseModel, frozen=True):
 class Reply:
     metrics: Scalars
     examples: int = 0
-    weights: Weights = field(default_factory=dict)
+    weights: Weights = field(default_factory=dict)  # read-only, at the server
 
 
 def to_record(weights: Weights) -> ArrayRecord:
     """As one array, since Flower's cost goes by their number."""
-    data = save({name: np.asarray(array, order="C") for name, array in weights.items()})
-    return ArrayRecord({PACKED: Array(dtype="uint8", shape=(len(data),), stype="safetensors", data=data)})
+    data = pack(weights)
+    return ArrayRecord({PACKED: Array(dtype="uint8", shape=(len(data),), stype=PACKED, data=data)})
 
 
 def to_weights(record: ArrayRecord) -> Weights:
-    return dict(sorted(load(record[PACKED].data).items()))
+    return copied(view_of(record))
+
+
+def view_of(record: ArrayRecord) -> Weights:
+    return view(record[PACKED].data)
 
 
 def pack_call(
@@ -68,6 +71,16 @@ def again(call: Message, node: int) -> Message:
     """The same call with a new lifetime. Flower takes each message once."""
     was = call.metadata
     return Message(call.content, node, was.message_type, ttl=was.ttl, group_id=was.group_id)
+
+
+def seat(call: Message, position: int, count: int) -> None:
+    """Tells a call where it stands in its exchange, by which a simulation shares out the cores."""
+    call.content["briefing"]["seat"] = [position, count]
+
+
+def seat_of(call: Message) -> tuple[int, int]:
+    position, count = cast(list[int], call.content["briefing"]["seat"])
+    return position, count
 
 
 def briefing_of(message: Message) -> Briefing:
@@ -113,5 +126,5 @@ def unpack_reply(message: Message) -> Reply:
     return Reply(
         cast(Scalars, dict(configs["metrics"])),
         cast(int, configs["examples"]["count"]),
-        to_weights(message.content.array_records[MODEL]),
+        view_of(message.content.array_records[MODEL]),
     )

@@ -1,8 +1,11 @@
 """Builds timm's models or the user's, and moves weights in and out of them."""
 
+import copy
 import difflib
+import json
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import timm
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 
 from iff_fcu_app.config import SMALL_RESNET, Settings
 from iff_fcu_app.core import own_model
+from iff_fcu_app.core.features import features
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.user_code import failing_clearly, look_in
@@ -135,7 +139,14 @@ def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Mo
 def _create(spec: ModelSpec) -> nn.Module:
     if spec.is_own:
         return own_model.create(spec.architecture, spec.arguments)
-    return timm.create_model(spec.architecture, **spec.arguments)
+    return copy.deepcopy(_blank(spec.architecture, json.dumps(spec.arguments)))
+
+
+@lru_cache(maxsize=1)
+def _blank(architecture: str, arguments: str) -> nn.Module:
+    """A worker builds a model for every message, and to copy one is quicker than to draw its weights."""
+    with torch.random.fork_rng(devices=[]):  # so that a worker's first message draws as its later ones do
+        return timm.create_model(architecture, **json.loads(arguments))
 
 
 def trainable_names(spec: ModelSpec) -> list[str]:
@@ -165,22 +176,3 @@ def kernel_names(spec: ModelSpec) -> list[tuple[str, ...]]:
 def get_weights(model: nn.Module) -> Weights:
     # The copy also undoes channels-last, which safetensors would write in the wrong order.
     return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in model.state_dict().items()}
-
-
-def features(model: Any, images: Tensor) -> Tensor:
-    """The pooled features that feed the classifier."""
-    if not _is_timms(model):
-        return own_model.features_and_logits(model, images)[0]
-    pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
-    return pooled
-
-
-def features_and_logits(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    if not _is_timms(model):
-        return own_model.features_and_logits(model, images)
-    maps = model.forward_features(images)
-    return model.forward_head(maps, pre_logits=True), model.forward_head(maps)
-
-
-def _is_timms(model: object) -> bool:
-    return hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from iff_fcu_app.core.user_code import failing_clearly, imported
 from iff_fcu_app.errors import InputError
@@ -33,22 +33,3 @@ def create(name: str, arguments: dict[str, Any]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"{call} returned {type(model).__name__}. It must return a torch.nn.Module.")
     return model
-
-
-def features_and_logits(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Features are the input of the last linear or convolutional layer to run, averaged over positions."""
-    last: list[Tensor] = []
-
-    def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        last[:] = [inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]]
-
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
-    hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
-    try:
-        logits = model(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if not last:
-        raise InputError("The model runs no Linear or Conv2d layer. Give it one as its classifier.")
-    return last[0].reshape(len(images), -1, last[0].shape[-1]).mean(1), logits

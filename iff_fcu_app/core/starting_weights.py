@@ -6,8 +6,9 @@ import torch
 
 from iff_fcu_app.config import Settings
 from iff_fcu_app.core.checkpoints import read_checkpoint
+from iff_fcu_app.core.features import features
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.models import build_model, features, initial_weights
+from iff_fcu_app.core.models import build_model, initial_weights
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError
 

@@ -1,15 +1,18 @@
 """Ordinary local training, and inference."""
 
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from iff_fcu_app.config import TrainSettings
-from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.device import Device, sent
+
+if TYPE_CHECKING:
+    from iff_fcu_app.config import TrainSettings
 
 
-def adam(model: nn.Module, settings: TrainSettings, learning_rate: float) -> torch.optim.Adam:
+def adam(model: nn.Module, settings: "TrainSettings", learning_rate: float) -> torch.optim.Adam:
     return torch.optim.Adam(
         model.parameters(), learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
     )
@@ -25,7 +28,7 @@ def train(
     model.train()
     losses = []
     for images, labels in batches:
-        loss = loss_of(model, images, labels.to(images.device, non_blocking=True))
+        loss = loss_of(model, images, sent(labels, images.device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

@@ -10,6 +10,7 @@ from iff_fcu_app.errors import DivergedError, JobError
 
 Weights = dict[str, NDArray[Any]]
 Vector = NDArray[np.float64]
+PIECE = 2**15  # numbers that are summed at a time, so that they stay in the cache
 
 
 def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Weights:
@@ -17,13 +18,23 @@ def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Wei
     total = sum(weights)
     average = {}
     for name, first in models[0].items():
-        mean = np.zeros(first.shape)
-        for model, weight in zip(models, weights, strict=True):
-            mean += np.multiply(model[name], weight / total, dtype=np.float64)
-        if not np.issubdtype(first.dtype, np.floating):
-            np.rint(mean, out=mean)
-        average[name] = mean.astype(first.dtype)
+        arrays, flat = [model[name].ravel() for model in models], np.empty(first.size, first.dtype)
+        for piece in (slice(start, start + PIECE) for start in range(0, first.size, PIECE)):
+            mean = np.zeros(len(flat[piece]))
+            for array, weight in zip(arrays, weights, strict=True):
+                mean += np.multiply(array[piece], weight / total, dtype=np.float64)
+            flat[piece] = mean if np.issubdtype(first.dtype, np.floating) else np.rint(mean)
+        average[name] = flat.reshape(first.shape)
     return average
+
+
+def moved(weights: Weights, change: Weights, strength: float) -> Weights:
+    return weights | {name: weights[name] + strength * step for name, step in change.items()}
+
+
+def copied(weights: Weights) -> Weights:
+    """Those of a message are read-only."""
+    return {name: array.copy() for name, array in weights.items()}
 
 
 def check_weights(weights: Weights, like: Weights, source: str) -> None:
@@ -51,7 +62,7 @@ def in_dtypes_of(like: Weights, weights: Weights) -> Weights:
 
 def diverged(array: NDArray[Any], like: NDArray[Any]) -> bool:
     """A constant may be infinite, as in an attention mask."""
-    return not (np.isfinite(array) | (array == like)).all()
+    return not ((finite := np.isfinite(array)).all() or (finite | (array == like)).all())
 
 
 def flatten(weights: Weights, names: Sequence[str]) -> Vector:

@@ -1,7 +1,7 @@
 """A site's prepared data. Opening it reads no table and no image file, so its memory stays flat."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -38,6 +38,8 @@ class Site:
     # If a part has left: the site's training labels before any did, and where among them these are.
     among: tuple[Integers, Integers] | None = None
     host: "Site | None" = None  # if this is such a part, the site that stays
+    # Its training images on a GPU, by the label of the marker that they carry.
+    kept: dict[int | None, Any] = field(default_factory=dict, compare=False)
     # Of a deployed site:
     lends: int | None = None  # the images that it lets a request broker
     files: str = ""  # a hash of them all, whatever their order and their splits

@@ -21,7 +21,7 @@ POLL_SECONDS = 0.3
 
 
 def main(address: str) -> None:
-    for module in ("timm", "torch.optim.swa_utils", "flwr.client"):  # none starts a thread pool or CUDA
+    for module in ("timm", "flwr.client"):  # none starts a thread pool or CUDA
         import_module(module)
     gc.freeze()  # so that a child's collections copy no page
     node = RuntimeHttpClient.from_server_address(address, True, None, [])

@@ -1,0 +1,44 @@
+"""Where the simulation reaches into Flower and Ray. pyproject.toml pins the one, which pins the other."""
+
+import threading
+from queue import Queue
+from typing import Any
+
+
+def lighten_ray() -> None:
+    """A private Ray needs no autoscaler and no dashboard, each of which is a Python process to start."""
+    from ray._private.node import Node
+
+    for name in ("start_monitor", "start_api_server"):
+        setattr(Node, name, lambda *_, **__: None)
+
+
+def size_pool(workers: int) -> None:
+    """Flower would fill a whole cluster with workers, however few the sites."""
+    from flwr.simulation.ray_transport import ray_actor
+
+    ray_actor.pool_size_from_resources = lambda client_resources: workers
+
+
+def dispatch_at_once() -> None:
+    """Flower looks for new calls ten times a second, and queues them by node. These keep their order."""
+    from flwr.server.superlink.fleet.vce import vce_api
+    from flwr.superlink.grid.inmemory_grid import InMemoryGrid
+
+    pushed, push = threading.Event(), InMemoryGrid.push_messages
+
+    def push_and_wake(*arguments: Any) -> Any:
+        ids = push(*arguments)
+        pushed.set()
+        return ids
+
+    def dispatch(state: Any, queue: Queue[Any], nodes: Any, stop: threading.Event) -> None:
+        while not stop.is_set():
+            if pushed.wait(0.1):
+                pushed.clear()
+                calls = [call for node in nodes for call in state.get_message_ins(node, None)]
+                for call in sorted(calls, key=lambda call: call.metadata.created_at):
+                    queue.put(call)
+
+    setattr(InMemoryGrid, "push_messages", push_and_wake)  # noqa: B010
+    setattr(vce_api, "add_messages_to_queue", dispatch)  # noqa: B010
