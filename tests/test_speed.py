@@ -48,7 +48,9 @@ def with_statistics(model):
 
 
 def norms_in(model):
-    return sum(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    return sum(
+        isinstance(layer, nn.BatchNorm2d) and "forward" not in vars(layer) for layer in model.modules()
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,14 @@ def test_a_frozen_model_answers_as_it_did_in_float64(name, left):
     assert norms_in(model) == left
     for found, wanted in zip(frozen.features_and_logits(images), expected, strict=True):
         assert not found.requires_grad and (found - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_a_frozen_model_answers_in_bf16_too():
+    torch.manual_seed(0)
+    model, images = with_statistics(timm.create_model("resnet10t", num_classes=3)), torch.randn(2, 3, 16, 16)
+    expected, device = model(images), Device(torch.device("cpu"), bf16=True)
+    logits = Frozen(device.place(model, channels_last=True), device, 16).features_and_logits(images)[1]
+    assert logits.dtype == torch.bfloat16 and (logits - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_norm_stays_if_its_convolution_has_another_use():

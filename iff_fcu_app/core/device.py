@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from iff_fcu_app.config import ComputeSettings
 
 KEPT_SHARE = 0.25  # of a GPU's memory. Images may fill it up to here, and the rest is for the models.
+MOST_KEPT_BYTES = 2**32  # of one site, since they pass through the host's memory in one piece
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Device:
 
     def can_keep(self, size: int) -> bool:
         """That many more bytes of images. The CPU has the mapped cache instead."""
-        if self.target.type != "cuda":
+        if self.target.type != "cuda" or size > MOST_KEPT_BYTES:
             return False
         free, total = torch.cuda.mem_get_info()  # which counts the other workers' too
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d
+from timm.layers.norm_act import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
@@ -18,6 +18,9 @@ class Frozen:
         self._model, self._device = model.eval(), device
         if is_timms(model):  # a user's model may read its layers' weights itself
             _fold(model, torch.zeros(1, 3, image_size, image_size, device=device.target))
+            for layer in model.modules() if device.bf16 else ():
+                if type(layer) in (nn.Conv2d, nn.Linear):
+                    layer.bfloat16()  # once, where autocast would in every step
         model.requires_grad_(False)
 
     @torch.no_grad()
@@ -32,12 +35,11 @@ class Frozen:
 
 
 def _fold(model: nn.Module, image: Tensor) -> None:
-    names = {layer: name for name, layer in model.named_modules()}
     for conv, norm in _pairs(model, image):
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        model.set_submodule(names[norm], norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity())
+        norm.forward = (norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()).forward
 
 
 @torch.enable_grad()

@@ -75,11 +75,11 @@ def again(call: Message, node: int) -> Message:
 
 def seat(call: Message, position: int, count: int) -> None:
     """Tells a call where it stands in its exchange, by which a simulation shares out the cores."""
-    call.content["briefing"]["seat"] = [position, count]
+    call.content.config_records["briefing"]["seat"] = [position, count]
 
 
 def seat_of(call: Message) -> tuple[int, int]:
-    position, count = cast(list[int], call.content["briefing"]["seat"])
+    position, count = cast(list[int], call.content.config_records["briefing"]["seat"])
     return position, count
 
 
