@@ -36,19 +36,27 @@ class Jpegs(Dataset):
         return self.transform(Image.open(self.files[row]).convert("RGB")), self.labels[row]
 
 
-def loader(images: Jpegs, steps: int, batch_size: int, balance: float = 0) -> DataLoader:
+def loader(images: Jpegs, steps: int, batch_size: int, balance: float = 0, workers: int = 0) -> DataLoader:
     chances = np.bincount(images.labels)[images.labels] ** -float(balance)
-    return DataLoader(images, batch_size, sampler=WeightedRandomSampler(chances, steps * batch_size))
+    sampler = WeightedRandomSampler(chances, steps * batch_size)
+    context = "fork" if workers else None
+    return DataLoader(
+        images, batch_size, sampler=sampler, num_workers=workers, multiprocessing_context=context
+    )
 
 
-def train(model: nn.Module, batches: Iterable[Sequence[Tensor]], rate: float) -> None:
+def train(model: nn.Module, batches: Iterable[Sequence[Tensor]], rate: float) -> float:
+    """Returns the mean loss."""
     device, optimiser = next(model.parameters()).device, torch.optim.Adam(model.parameters(), rate)
     model.train()
+    losses = []
     for images, labels in batches:
         loss = functional.cross_entropy(model(images.to(device)), labels.to(device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).mean().item()
 
 
 @torch.no_grad()

@@ -48,9 +48,10 @@ def write_jpegs(folder: Path) -> None:
 def as_baseline(options: argparse.Namespace, trained: nn.Module, other: nn.Module) -> Job:
     files = sorted(options.folder.iterdir())
     images = baseline.Jpegs(files, [row % CLASSES for row in range(IMAGES)], options.size, augment=True)
-    batches = partial(baseline.loader, images, batch_size=options.batch_size)
+    workers = 0 if options.device == "cpu" else 8  # beside a GPU, the cores are free to decode
+    batches = partial(baseline.loader, images, batch_size=options.batch_size, workers=workers)
     return {
-        "train": lambda steps: baseline.train(trained, batches(steps), RATE) or norm(trained),
+        "train": lambda steps: baseline.train(copy.deepcopy(trained), batches(steps), RATE),
         "unlearn": lambda steps: baseline.unlearn(trained, other, batches(steps), batches(steps), RATE)[1],
         "fgmp": lambda steps: [norm(baseline.fgmp(other, trained, 0.7)) for _ in range(steps)][-1],
     }[options.job]
@@ -78,8 +79,9 @@ def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, b
             ((batch(r), torch.from_numpy(r % CLASSES)) for r in islice(order, steps)),
         )
         optimiser = adam(model, ADAM, RATE)
-        train(model, batches, optimiser, lambda m, x, y: functional.cross_entropy(device.logits(m, x), y))
-        return norm(model)
+        return train(
+            model, batches, optimiser, lambda m, x, y: functional.cross_entropy(device.logits(m, x), y)
+        )
 
     def unlearning(steps: int) -> float:
         model, frozen = load(trained), [Frozen(load(each), device, options.size) for each in (trained, other)]
@@ -112,7 +114,7 @@ def timed(side: Callable[..., Job], options: argparse.Namespace, seed: int) -> F
     )
     job(options.warm_up)
     began, figure = time.perf_counter(), job(options.steps)
-    return {"seconds": time.perf_counter() - began, "loss" if options.job == "unlearn" else "norm": figure}
+    return {"seconds": time.perf_counter() - began, "norm" if options.job == "fgmp" else "loss": figure}
 
 
 def main() -> None:

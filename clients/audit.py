@@ -16,7 +16,7 @@ from iff_fcu_app.core.evidence import Measure
 from iff_fcu_app.core.features import features
 from iff_fcu_app.core.marker import Marker, stamped
 from iff_fcu_app.core.measures import Attack, Floats, among_themselves, cka, confidence, js_divergence
-from iff_fcu_app.core.messages import MODEL, Scalars
+from iff_fcu_app.core.messages import Scalars, audited_names
 from iff_fcu_app.core.training import infer
 from iff_fcu_app.data.sites import Split
 from iff_fcu_app.errors import DivergedError
@@ -41,8 +41,7 @@ class AuditClient(SiteClient):
         if min(len(members), len(held_out)) < self.settings.audit.min_count:
             return 0.0, 0, {}
 
-        names = ["before", MODEL, *(f"retrain-{n}" for n in range(int(config["retrains"])))]
-        models = [self.load(self.arrays[name]).eval() for name in names]
+        models = [self.load(self.arrays[name]).eval() for name in audited_names(len(self.arrays) - 2)]
         inside, outside = ([self._logits(m, split.images) for m in models] for split in (members, held_out))
         measures = self._membership(members, held_out, inside, outside)
         if len(models) > 2:

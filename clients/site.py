@@ -86,13 +86,12 @@ class SiteClient(NumPyClient):
         }
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        """One confusion matrix per split. The loss is the share of all images that are misclassified."""
+        """One confusion matrix per split."""
         model = self.load(parameters)
         names = [str(config["split"])] if "split" in config else self.site.splits
         matrices = {name: self.confusion(model, self.site.splits[name]) for name in names}
-        total = np.sum(list(matrices.values()), axis=0)
         metrics: Scalars = {name: json.dumps(matrix) for name, matrix in matrices.items()}
-        return float(1 - total.trace() / max(1, total.sum())), int(total.sum()), metrics
+        return 0.0, int(np.sum(list(matrices.values()))), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
         return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)

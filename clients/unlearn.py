@@ -26,7 +26,7 @@ class UnlearnClient(SiteClient):
 
     def stage(self) -> LocalStage:
         trained, downgraded = (
-            Frozen(self.load(self.arrays[name]), self.device, self.spec.image_size)
+            Frozen(self.load(self.arrays[name]), self.device, self.spec.image_size, self.spec.is_own)
             for name in (MODEL, "downgraded")
         )
         options = self.settings.unlearn

@@ -23,11 +23,11 @@ from iff_fcu_app.inspection import inspect_data
 from iff_fcu_app.launcher import launch
 from iff_fcu_app.leaving import answering
 from iff_fcu_app.prediction import Prediction
+from iff_fcu_app.publishing import publish_comparison
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import write_report
 from iff_fcu_app.report.progress import display
-from iff_fcu_app.report.publishing import publish_comparison
 from iff_fcu_app.report.summary import Row, Summary, summarise
 
 __all__ = [
@@ -70,7 +70,7 @@ def run(
     """Train, unlearn one site, recover, audit and report. Resumes `out` if it was interrupted."""
     folder = None if out is None else jobs.run_folder(out)
     return _summary(
-        launch("run", load_settings(conf, _sent_to(connection, overrides)), folder, conf, progress)
+        launch("run", load_settings(conf, _sent_to(connection, overrides)), folder, progress, conf)
     )
 
 
@@ -92,7 +92,7 @@ def train(
 ) -> Summary:
     """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
     settings = load_settings(conf, _sent_to(connection, overrides))
-    return _summary(launch("train", settings, jobs.run_folder(out), conf, progress))
+    return _summary(launch("train", settings, jobs.run_folder(out), progress))
 
 
 def unlearn(
@@ -128,7 +128,7 @@ def unlearn(
     if images is not None:  # not among the others, since it comes back as an absolute path
         overrides = [*overrides, _override("unlearn.images", images)]
     settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
-    launch("unlearn", settings, folder, run, progress)
+    launch("unlearn", settings, folder, progress)
     return _summary(folder, answering(settings, folder))
 
 
@@ -144,7 +144,7 @@ def train_more(
     folder = jobs.run_folder(run)
     named = {"train-more.to-round": to_round, "compute.connection": connection}
     settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
-    return _summary(launch("train-more", settings, folder, run, progress))
+    return _summary(launch("train-more", settings, folder, progress))
 
 
 def audit(
@@ -160,7 +160,7 @@ def audit(
     folder = jobs.run_folder(run)
     named = {"audit.retrains": retrains, "audit.rounds": rounds, "compute.connection": connection}
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
-    return _summary(launch("audit", settings, folder, run, progress))
+    return _summary(launch("audit", settings, folder, progress))
 
 
 def compare(
@@ -175,8 +175,7 @@ def compare(
     progress: bool = True,
 ) -> Comparison:
     """Try methods side by side, by default all. Each of `sites` leaves in turn. The current model stays."""
-    overrides = _sent_to(connection, overrides)
-    return _compared("compare", run, sites, methods, seeds, (), retrains, overrides, progress)
+    return _compared("compare", run, sites, methods, seeds, (), retrains, connection, overrides, progress)
 
 
 def sweep(
@@ -192,8 +191,7 @@ def sweep(
     progress: bool = True,
 ) -> Comparison:
     """The same over settings, such as vary=["unlearn.alpha=0.2,2"]. By default, the paper's two ablations."""
-    overrides = _sent_to(connection, overrides)
-    return _compared("sweep", run, sites, methods, seeds, vary, retrains, overrides, progress)
+    return _compared("sweep", run, sites, methods, seeds, vary, retrains, connection, overrides, progress)
 
 
 def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
@@ -279,6 +277,7 @@ def _compared(
     seeds: Sequence[int],
     vary: str | Sequence[str],
     retrains: int | None,
+    connection: str | None,
     overrides: Sequence[str],
     progress: bool,
 ) -> Comparison:
@@ -289,9 +288,10 @@ def _compared(
         "compare.seeds": list(seeds) or None,
         "compare.vary": _listed(vary) or None,
         "audit.retrains": retrains,
+        "compute.connection": connection,
     }
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
-    launch(job, settings, folder, run, progress)
+    launch(job, settings, folder, progress)
     return publish_comparison(folder, jobs.resolved(job, settings, folder), sweep=job == "sweep")
 
 

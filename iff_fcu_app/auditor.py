@@ -7,7 +7,7 @@ from iff_fcu_app.audit.verdict import judge_all, over_all_sites, upholding
 from iff_fcu_app.config import RecoverSettings, Settings
 from iff_fcu_app.core import events
 from iff_fcu_app.core.evidence import Audit, Measure, State
-from iff_fcu_app.core.messages import to_record
+from iff_fcu_app.core.messages import audited_names, to_record
 from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.request import Request, RequestRecord, now
 from iff_fcu_app.core.seeds import derive_seed
@@ -157,9 +157,9 @@ class Auditor:
     def _ask(self, site: str, start: Stage, stages: Sequence[Stage]) -> dict[str, Measure]:
         if site not in self.federation.sites:
             return {}
-        names = ["before", "model", *(f"retrain-{n}" for n in range(len(stages) - 1))]
+        names = audited_names(len(stages) - 1)
         arrays = {n: to_record(stage.model()) for n, stage in zip(names, [start, *stages], strict=True)}
-        config = {"seed": derive_seed(self.settings.seed, "audit", site), "retrains": len(stages) - 1}
+        config = {"seed": derive_seed(self.settings.seed, "audit", site)}
         message = self.federation.message(site, "evaluate", "clients.audit:AuditClient", {**config}, arrays)
         return {
             name: Measure.model_validate_json(str(measure))

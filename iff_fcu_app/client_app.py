@@ -58,14 +58,16 @@ def _reply_to(message: Message, context: Context) -> Message:
     try:
         return pack_reply(_call_client(message, context), message)
     except IffFcuError as error:
-        text, _, listing = str(error).partition(":\n")
-        if listing and not _is_simulated(context):  # a file's name can be a patient's
-            logging.getLogger("flwr").error("%s", error)
-            return pack_failure(f"{text}. The site's own log lists them.", message, code_of(error))
-        return pack_failure(str(error), message, code_of(error))
+        if _is_simulated(context):
+            return pack_failure(str(error), message, code_of(error))
+        logging.getLogger("flwr").error("%s", error)
+        return pack_failure(error.discreet, message, code_of(error))
     except Exception as error:
         logging.getLogger("flwr").exception("A client failed")
-        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {error}", message)
+        text = (
+            error.strerror if isinstance(error, OSError) and not _is_simulated(context) else error
+        )  # no path
+        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {text}", message)
 
 
 def _call_client(message: Message, context: Context) -> Reply:

@@ -60,6 +60,9 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Column = Annotated[str, Field(min_length=1)]
 Mean = Annotated[float, Field(ge=-1000, le=1000)]
 Deviation = Annotated[float, Field(gt=0, le=1000)]
+Scaling = Literal["window", "min-max"]
+FileFormat = Literal["isic2018", "rsna-ich", "folder", "table", "medmnist"]
+DeviceName = Literal["auto", "cpu", "cuda"]
 Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
 
 
@@ -105,18 +108,18 @@ class Section(BaseModel):
 class DicomRules(BaseModel, frozen=True):
     """How a DICOM file's values become grey levels. A model keeps its own, for `predict`."""
 
-    scaling: Literal["window", "min-max"] = "window"
+    scaling: Scaling = "window"
     window_level: float = 40
     window_width: float = 80
     repair_rsna: bool = False
 
 
 class DataSettings(Section):
-    format: Literal["digits", "isic2018", "rsna-ich", "folder", "table", "medmnist"] = "digits"
+    format: Literal["digits", FileFormat] = "digits"
     path: str = ""
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
-    dicom_scaling: Literal["window", "min-max"] = "window"
+    dicom_scaling: Scaling = "window"
     window_level: float = Field(default=40, ge=-100_000, le=100_000)
     window_width: float = Field(default=80, ge=1, le=100_000)
     keep_groups: bool = True
@@ -265,7 +268,7 @@ class CompareSettings(Section):
 
 
 class ComputeSettings(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: DeviceName = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: int = Field(default=0, ge=0, le=1000)
     timeout: float = Field(default=3600, gt=0, le=604_800)

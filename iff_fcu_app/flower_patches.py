@@ -20,6 +20,32 @@ def size_pool(workers: int) -> None:
     ray_actor.pool_size_from_resources = lambda client_resources: workers
 
 
+def replace_failed_workers() -> None:
+    """Flower would hand the next calls to a worker that has died, and wait for ever for one that hangs."""
+    import ray
+    from flwr.common.constant import ErrorCode
+    from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
+    from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+    from iff_fcu_app.core.messages import SILENT, briefing_of, pack_failure
+
+    def process(backend: Any, call: Any, context: Any) -> Any:
+        worker, limit = backend.pool.pool.pop(), briefing_of(call).settings.compute.timeout
+        try:
+            return ray.get(worker.run.remote(backend.app_fn, call, "", context), timeout=limit)[1:]
+        except RayTaskError:
+            raise
+        except RayError as error:
+            ray.kill(worker)
+            worker = backend.pool.create_actor_fn()
+            code = SILENT if isinstance(error, GetTimeoutError) else ErrorCode.CLIENT_APP_CRASHED
+            return pack_failure("", call, code), context
+        finally:
+            backend.pool.pool.append(worker)
+
+    setattr(RayBackend, "process_message", process)  # noqa: B010
+
+
 def dispatch_at_once() -> None:
     """Flower looks for new calls ten times a second, and queues them by node. These keep their order."""
     from flwr.server.superlink.fleet.vce import vce_api

@@ -33,7 +33,7 @@ Start = Callable[[Workspace, dict[str, str]], AbstractContextManager[Callable[[]
 
 
 def launch(
-    job: JobName, settings: Settings, run: RunFolder | None, conf: str | Path, progress: bool
+    job: JobName, settings: Settings, run: RunFolder | None, progress: bool, conf: str | Path = ""
 ) -> RunFolder:
     """Check everything, then do what is left of the job. Without `run`, `conf` names a new folder."""
     settings = resolved(job, settings, run)

@@ -1,11 +1,21 @@
 """What a deployed site says for itself. docs/deployment.md describes each key."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field
 
-from iff_fcu_app.config import MAX_IMAGES, Column, OwnSite, Section, Settings, short_name
+from iff_fcu_app.config import (
+    MAX_IMAGES,
+    Column,
+    DeviceName,
+    FileFormat,
+    OwnSite,
+    Scaling,
+    Section,
+    Settings,
+    short_name,
+)
 from iff_fcu_app.config_io import typed_path
 from iff_fcu_app.errors import InputError
 
@@ -21,16 +31,16 @@ class NodeConfig(Section):
     share_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
     public_path: str = ""
     code_path: str = ""
-    data_format: Literal["isic2018", "rsna-ich", "folder", "table", "medmnist"] | None = None
+    data_format: FileFormat | None = None
     path_column: Column | None = None
     label_column: Column | None = None
     group_column: Column | None = None
     split_column: Column | None = None
     image_size: int | None = None
-    dicom_scaling: Literal["window", "min-max"] | None = None
+    dicom_scaling: Scaling | None = None
     window_level: float | None = None
     window_width: float | None = None
-    device: Literal["auto", "cpu", "cuda"] | None = None
+    device: DeviceName | None = None
     threads: int = Field(default=0, ge=0, le=1024)
 
     def paths(self) -> dict[str, str]:

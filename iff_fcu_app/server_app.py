@@ -16,7 +16,7 @@ from iff_fcu_app.core.events import Event, emit, note, reporting
 from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.errors import InputError, unknown
 from iff_fcu_app.jobs import COMPARING, DEFAULT_PRESET, JobName, new_run_folder, plan, resolved, run_folder
-from iff_fcu_app.report.publishing import publish_comparison
+from iff_fcu_app.publishing import publish_comparison
 from iff_fcu_app.report.sheets import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.tables import as_text

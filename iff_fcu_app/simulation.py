@@ -48,6 +48,7 @@ def main(run_config: dict[str, str]) -> None:
     from iff_fcu_app import client_app, server_app
 
     flower_patches.size_pool(workers)
+    flower_patches.replace_failed_workers()
     flower_patches.dispatch_at_once()
     server = ServerApp()
     server.main()(lambda grid, context: server_app.serve(grid, dict(run_config)))

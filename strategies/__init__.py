@@ -1,1 +1,1 @@
-"""The server side: Flower Strategies, one method a file."""
+"""The server side: Flower Strategies, one method a file, and the federation that they speak to."""

@@ -81,12 +81,14 @@ class Courier:
             else _Errand(site, call, compute.retries, now + compute.reconnect)
             for site, call in calls
         ]
+        # Simulated sites may have to wait for each other. Their own time is limited where they run.
+        queued = 0 if compute.connection else (len(calls) - 1) * compute.timeout
         lives, looked = dict[int, str](), -float("inf")
         while unsettled := [errand for errand in errands if errand.reply is None]:
             if time.monotonic() > looked + NODE_POLL_SECONDS:
                 lives = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
                 looked = time.monotonic()
-            self._push([e for e in unsettled if e.message_id is None and e.node in lives], lives)
+            self._push([e for e in unsettled if e.message_id is None and e.node in lives], lives, queued)
             sent = {errand.message_id: errand for errand in unsettled if errand.message_id is not None}
             arrived = self._grid.pull_messages(list(sent)) if sent else ()
             replies = {reply.metadata.reply_to_message_id: reply for reply in arrived}
@@ -110,13 +112,13 @@ class Courier:
         )
         return Fault(start + reason, code)
 
-    def _push(self, errands: Sequence[_Errand], lives: Mapping[int, str]) -> None:
-        calls = [again(errand.call, errand.node) for errand in errands]
+    def _push(self, errands: Sequence[_Errand], lives: Mapping[int, str], queued: float) -> None:
+        calls = [again(errand.call, errand.node, queued) for errand in errands]
         self.bytes_sent += sum(map(payload_bytes, calls))
         taken = set(self._grid.push_messages(calls)) if calls else set()
         for errand, call in zip(errands, calls, strict=True):
             errand.message_id, errand.life = call.metadata.message_id, lives[errand.node]
-            errand.deadline = time.monotonic() + self._compute.timeout
+            errand.deadline = time.monotonic() + queued + self._compute.timeout
             if errand.message_id not in taken:
                 errand.reply = pack_failure("Flower did not take the message for it.", call)
 

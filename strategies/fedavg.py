@@ -19,7 +19,7 @@ from iff_fcu_app.config import Section, Settings, options_key
 from iff_fcu_app.core import events
 from iff_fcu_app.core.catalogue import Role
 from iff_fcu_app.core.history import History
-from iff_fcu_app.core.messages import Kind, Scalars, to_record, to_weights
+from iff_fcu_app.core.messages import Kind, Scalars, to_record, to_weights, view_of
 from iff_fcu_app.core.metrics import Confusion, over_sites, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.seeds import derive_seed
@@ -154,10 +154,10 @@ class FedAvg(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        by_site, before = self.federation.collect(replies, self.sites), to_weights(self._sent)
+        by_site, before = self.federation.collect(replies, self.sites), view_of(self._sent)
         models = {site: reply.weights for site, reply in by_site.items()}
         if self.aggregates_itself:  # and may write to them
-            models = {site: copied(model) for site, model in models.items()}
+            before, models = copied(before), {site: copied(model) for site, model in models.items()}
         after = self.result_of("aggregate", self.aggregate(before, models), before)
         examples = sum(reply.examples for reply in by_site.values())
         loss = sum(float(reply.metrics["loss"]) * reply.examples for reply in by_site.values()) / examples

@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import mode
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.guard import filter_of, strength_at
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights, weighted_average
-from iff_fcu_app.errors import DivergedError, JobError
+from iff_fcu_app.errors import DivergedError, JobError, abridged
 from strategies.method import Method
 from strategies.recovery import FORWARD
 
@@ -26,9 +27,7 @@ class Guarded(Method, ABC):
             for site in self.sites
         )
         self.spend(FORWARD * BATCHES * len(self.sites))
-        pooled = weighted_average([reply.weights for reply in replies.values()], [1] * len(replies))
-        if not all(np.isfinite(moments).all() for moments in pooled.values()):
-            raise DivergedError("The model has NaN or infinite activations at the remaining sites.")
+        pooled = weighted_average(_checked({s: r.weights for s, r in replies.items()}), [1] * len(replies))
         if not (filters := {name: filter_of(moments) for name, moments in pooled.items() if moments.size}):
             raise JobError(
                 "The model has no Conv2d or Linear layer that an automatic strength could guard. "
@@ -47,8 +46,12 @@ class Guarded(Method, ABC):
             for site in sites
         )
         self.spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
-        each = [json.loads(str(reply.metrics["drifts"])) for reply in replies.values()]
-        return [float(drift) for drift in np.mean(each, axis=0)]
+        each = {site: json.loads(str(reply.metrics["drifts"])) for site, reply in replies.items()}
+        if broken := [site for site, own in each.items() if not np.isfinite(own[0])]:
+            raise DivergedError(
+                f"At {abridged(broken)}, even the weakest change gives NaN or infinite answers."
+            )
+        return [float(drift) for drift in np.mean(list(each.values()), axis=0)]
 
     def search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
         """The strongest `change` that the remaining sites tolerate."""
@@ -56,3 +59,16 @@ class Guarded(Method, ABC):
         strength = strength_at(self.settings.unlearn.drift, strengths, drifts)
         events.note(f"The remaining sites tolerate a strength of {strength:.3g}.")
         return strength
+
+
+def _checked(moments: Mapping[str, Weights]) -> list[Weights]:
+    """The server does not know their shapes, so the sites must agree."""
+    shapes = {site: tuple((name, a.shape) for name, a in own.items()) for site, own in moments.items()}
+    usual = mode(shapes.values())
+    if odd := [site for site, own in shapes.items() if own != usual]:
+        raise JobError(
+            f"{abridged(odd)} returned moments of other shapes than the rest. Check its model's code."
+        )
+    if broken := [s for s, own in moments.items() if not all(np.isfinite(a).all() for a in own.values())]:
+        raise DivergedError(f"The model has NaN or infinite activations at {abridged(broken)}.")
+    return list(moments.values())

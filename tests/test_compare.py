@@ -23,7 +23,7 @@ SCORES = {"accuracy", "macro_f1", "error_test", "error_retain", "error_forget", 
 
 @pytest.fixture(autouse=True, scope="module")
 def no_page():
-    with mock.patch("iff_fcu_app.report.publishing.write_report"):  # which takes a second
+    with mock.patch("iff_fcu_app.publishing.write_report"):  # which takes a second
         yield
 
 

@@ -280,6 +280,39 @@ def test_a_ray_cluster_of_two_nodes_runs_sites_on_both(tmp_path):
     assert model_bytes(head.home / "run") == model_bytes(tmp_path / "in-process")
 
 
+FLAKY = """
+import os, pathlib, time
+from iff_fcu_app.extend import FedAvg, TrainClient
+class Client(TrainClient):
+    def fit(self, *arguments):
+        if self.name != "site-1" and not (seen := pathlib.Path(__file__).with_name(self.name)).exists():
+            seen.touch()
+            os._exit(1) if self.name == "site-2" else time.sleep(3600)
+        return super().fit(*arguments)
+class Flaky(FedAvg):
+    client = Client
+    def aggregate(self, weights, models):
+        from ray._private.internal_api import memory_summary
+        print(memory_summary(stats_only=True))
+        return self.average(models)
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_or_hangs_is_replaced_and_no_message_enters_the_object_store(tmp_path):
+    (tmp_path / "flaky.py").write_text(FLAKY)
+    faults = ("train.strategy=flaky.py:Flaky", "compute.retries=1", "compute.timeout=40", "compute.workers=1")
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0))), SCRIPTS / "iff-fcu"]
+    overrides = flags(*TINY, *faults, "model.name=resnet18")
+    (command := Command(tmp_path, "train", "--out", "run", *overrides, program=one_core)).finish()
+    died, hung = (line for line in command.err.read_text().splitlines() if "Trying again" in line)
+    assert "site-2 failed: Its process died" in died and "No reply from site-3" in hung
+    do("train", tmp_path / "in-process", "model.name=resnet18")
+    assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "in-process")
+    (log,) = (file.read_text() for file in tmp_path.glob("run/logs/*"))
+    assert log.count("Plasma memory usage 0 MiB, 0 objects") == 2 and "Objects consumed" not in log
+
+
 @pytest.mark.slow
 def test_a_failed_job_exits_1(tmp_path):
     command = Command(tmp_path, "run", *flags(*TINY, "compute.timeout=0.01"))

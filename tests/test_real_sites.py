@@ -133,6 +133,16 @@ def test_the_names_of_a_sites_files_stay_there(nodes, clinic, tmp_path):
     assert b"00.png" not in b"".join([str(caught.value).encode(), *snapshot(tmp_path / "run").values()])
 
 
+@pytest.mark.parametrize(
+    "fault", [lambda text: text.replace("00.png,benign", "00.png,"), lambda text: text[22:]]
+)
+def test_so_do_those_in_a_faulty_table(nodes, clinic, tmp_path, caplog, fault):
+    edit(clinic.with_name("0.csv"), fault)
+    with pytest.raises(InputError, match="Graz: Its data cannot be read in the format 'table'") as caught:
+        train(nodes, tmp_path / "run")
+    assert ".png" not in str(caught.value) and "0.csv" in caplog.text
+
+
 def test_a_missing_site_is_waited_for_and_named_but_a_removed_one_is_not_needed(nodes, tmp_path):
     (grid := LocalGrid(nodes)).offline.add(ZURICH)
     with pytest.raises(JobError, match=r"No node of Zürich came online within compute.reconnect = 0"):

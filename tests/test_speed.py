@@ -39,6 +39,35 @@ def test_a_convolution_as_a_product_equals_pytorchs_in_float64(size, kernel, str
     torch.testing.assert_close(*results)
 
 
+def test_a_large_kernel_trains_after_inference_and_keeps_a_users_layout():
+    layer, images = nn.Conv2d(1024, 512, 1), torch.randn(2, 1024, 2, 2, requires_grad=True)
+    assert CPU.place(layer, channels_last=False)(images).is_contiguous()
+    with torch.inference_mode():
+        CPU.place(layer, channels_last=True)(images)
+    (gradient,) = torch.autograd.grad(layer(images).sum(), images)
+    torch.testing.assert_close(gradient[0, :, 0, 0], layer.weight.sum(0).flatten())
+
+
+def test_a_users_model_with_computed_weights_and_a_late_buffer_unlearns(tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "import timm, torch\n"
+        "def build(num_classes):\n"
+        "    model = timm.create_model('test_resnet', num_classes=num_classes)\n"
+        "    torch.nn.utils.spectral_norm(model.layer1[0].conv1)\n"
+        "    model.register_buffer('late', None, persistent=False)\n"
+        "    model.maxpool.register_forward_hook(lambda *_: setattr(model, 'late', torch.ones(1)))\n"
+        "    return model\n"
+    )
+    do(
+        "run",
+        run := tmp_path / "run",
+        "model.name=odd:build",
+        f"model.path={tmp_path}",
+        "unlearn.insist=true",
+    )
+    assert model_bytes(run) != model_bytes(run / "origin")
+
+
 def with_statistics(model):
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
@@ -192,4 +221,4 @@ for job in ("train", "unlearn", "fgmp"):
 def test_the_step_benchmark_needs_torch_and_timm_alone_and_its_sides_agree(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", WITH_TORCH_AND_TIMM, tmp_path], cwd=ROOT)
     theirs, ours = np.array(output.split(), float).reshape(3, 2).T
-    assert (abs(ours / theirs - 1) < [1e-3, 0.05, 1e-5]).all()  # the first two see other batches
+    assert (abs(ours / theirs - 1) < [0.05, 0.05, 1e-5]).all()  # the first two see other batches

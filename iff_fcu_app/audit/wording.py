@@ -31,6 +31,7 @@ MEANINGS = {
     "similarity": "How alike the model's inner features and the retrains' are on those images (CKA). A model "
     "that keeps any of its earlier weights resembles its earlier self.",
 }
+SHORT_STATES = {"served": "As served", "recalibrated": "Fresh BatchNorm", "continued": "Trained further"}
 STATES: dict[State, str] = {
     "served": "As served",
     "recalibrated": "After BatchNorm is estimated afresh",

@@ -65,7 +65,9 @@ def code_digest(role: Role, name: str) -> str | None:
 @cache
 def built_in_digest() -> str:
     """Of the release and its methods' code, so that no trial outlives a change of either."""
-    files = sorted(file for package in COMMON_NAMES for file in (ROOT / package).glob("*.py"))
+    files = sorted(
+        file for part in (*COMMON_NAMES, "iff_fcu_app/core") for file in (ROOT / part).glob("*.py")
+    )
     texts = [__version__, *(file.read_text(encoding="utf-8") for file in files)]
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 

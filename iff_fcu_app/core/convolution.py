@@ -12,23 +12,20 @@ from torch.nn import functional
 LARGE_KERNEL, TINY_MAP = 2**19, 4  # weights, and output positions
 
 
-def mend_convolutions(model: nn.Module, bf16: bool) -> None:
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d) and (_is_large(layer) or (bf16 and layer.stride[-1] > 1)):
+def mend_convolutions(model: nn.Module, channels_last: bool, bf16: bool) -> None:
+    for layer in (layer for layer in model.modules() if isinstance(layer, nn.Conv2d)):
+        if (large := channels_last and _is_plain_and_large(layer)) or (bf16 and layer.stride[-1] > 1):
             # A weak reference, so that the model is freed at once.
-            layer.forward = partial(_forward, weakref.proxy(layer))  # type: ignore[method-assign]
+            layer.forward = partial(_forward, weakref.proxy(layer), large)  # type: ignore[method-assign]
 
 
-def _is_large(layer: nn.Conv2d) -> bool:
+def _is_plain_and_large(layer: nn.Conv2d) -> bool:
     plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-    rows_are_patches = layer.weight.is_contiguous(memory_format=torch.channels_last)
-    return (
-        layer.__class__ is nn.Conv2d and plain and rows_are_patches and layer.weight.numel() >= LARGE_KERNEL
-    )
+    return type(layer) is nn.Conv2d and plain and layer.weight.numel() >= LARGE_KERNEL
 
 
-def _forward(layer: Any, images: Tensor) -> Any:
-    if _is_large(layer):
+def _forward(layer: Any, large: bool, images: Tensor) -> Any:
+    if large:
         places = _places(images.shape[2:], layer.kernel_size, layer.dilation, layer.padding, layer.stride)
         if places.shape[0] * places.shape[1] <= TINY_MAP:
             return _as_product(layer, images, places)
@@ -36,7 +33,7 @@ def _forward(layer: Any, images: Tensor) -> Any:
         return layer.__class__.forward(layer, images)
     # In bf16, oneDNN gives garbage as the weights' gradient when the input is narrower than the stride.
     with torch.autocast("cpu", enabled=False):
-        return layer.__class__.forward(layer, images.to(layer.weight.dtype))
+        return layer.__class__.forward(layer, images.to(next(layer.parameters()).dtype))
 
 
 def _as_product(layer: nn.Conv2d, images: Tensor, places: Tensor) -> Tensor:
@@ -47,6 +44,7 @@ def _as_product(layer: nn.Conv2d, images: Tensor, places: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=256)
+@torch.inference_mode(False)  # so that training can use what inference has cached
 def _places(size: tuple[int, int], *geometry: tuple[int, int]) -> Tensor:
     """For each output row, column and tap: the input's position, counted from 1. Padding is 0."""
     (kernel, dilation, padding, stride), numbers = geometry, torch.arange(1, size[0] * size[1] + 1)

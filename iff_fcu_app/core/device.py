@@ -40,7 +40,7 @@ class Device:
             if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.target.type == "cpu":
-            mend_convolutions(model, self.bf16)
+            mend_convolutions(model, channels_last, self.bf16)
         return model
 
     def can_keep(self, size: int) -> bool:

@@ -8,20 +8,20 @@ from iff_fcu_app.errors import InputError
 
 
 def features(model: Any, images: Tensor) -> Tensor:
-    if not is_timms(model):
+    if not _is_timms(model):
         return _overheard(model, images)[0]
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled
 
 
 def features_and_logits(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_timms(model):
+    if not _is_timms(model):
         return _overheard(model, images)
     maps = model.forward_features(images)
     return model.forward_head(maps, pre_logits=True), model.forward_head(maps)
 
 
-def is_timms(model: object) -> bool:
+def _is_timms(model: object) -> bool:
     return hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")
 
 

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.features import features, features_and_logits, is_timms
+from iff_fcu_app.core.features import features, features_and_logits
 
 
 class Frozen:
-    def __init__(self, model: nn.Module, device: Device, image_size: int) -> None:
+    def __init__(self, model: nn.Module, device: Device, image_size: int, is_own: bool = False) -> None:
         """`model` is changed, and of no other use afterwards."""
         self._model, self._device = model.eval(), device
-        if is_timms(model):  # a user's model may read its layers' weights itself
+        if not is_own:  # a user's model may read or compute its layers' weights itself
             _fold(model, torch.zeros(1, 3, image_size, image_size, device=device.target))
             for layer in model.modules() if device.bf16 else ():
                 if type(layer) in (nn.Conv2d, nn.Linear):

@@ -44,7 +44,7 @@ class LocalStage:
                 self.fgmp(model, start, self.fgmp_ratio)
         # BatchNorm's running statistics now describe this site's images, so they stay here.
         for name, buffer in model.named_buffers():
-            buffer.copy_(start[name])
+            buffer.copy_(start.get(name, buffer))
         return _figures(loss, *similarities)
 
     def guarded(

@@ -67,10 +67,15 @@ def pack_call(
     return Message(content, node, kind, ttl=ttl, group_id=OF_PART if briefing.part else "")
 
 
-def again(call: Message, node: int) -> Message:
+def again(call: Message, node: int, longer: float = 0) -> Message:
     """The same call with a new lifetime. Flower takes each message once."""
     was = call.metadata
-    return Message(call.content, node, was.message_type, ttl=was.ttl, group_id=was.group_id)
+    return Message(call.content, node, was.message_type, ttl=was.ttl + longer, group_id=was.group_id)
+
+
+def audited_names(retrains: int) -> list[str]:
+    """Of the models in an audit's call: the one from before the request, the candidate, and the retrains."""
+    return ["before", MODEL, *(f"retrain-{number}" for number in range(retrains))]
 
 
 def seat(call: Message, position: int, count: int) -> None:

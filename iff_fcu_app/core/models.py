@@ -23,7 +23,7 @@ from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.errors import InputError, abridged
 
 SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
-MAX_MODEL_BYTES = 2**30  # two of them travel in one message
+MAX_MODEL_BYTES = 2**30
 
 
 def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:

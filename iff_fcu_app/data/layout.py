@@ -25,7 +25,11 @@ class Layout:
         reader = importlib.import_module(f"iff_fcu_app.data.{data.format.replace('-', '_')}")
         # A deployed site may lack a class or a split. The server checks the sites together.
         self._alone = isinstance(sites, OwnSite)
-        dataset: Dataset = reader.read(data, sites.split == "column" and not self._alone, progress)
+        try:
+            dataset: Dataset = reader.read(data, sites.split == "column" and not self._alone, progress)
+        except InputError as error:  # which may quote any cell or file
+            error.discreet = f"Its data cannot be read in the format '{data.format}'. Its own log says why."
+            raise
         self.classes = roster.classes if roster else data.classes or dataset.labels.names
         self.names: tuple[str, ...]
         if isinstance(sites, OwnSite):

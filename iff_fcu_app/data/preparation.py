@@ -1,4 +1,4 @@
-"""Fills each simulated site's cache, and tells what was found on the way."""
+"""Fills each site's cache, and tells what was found on the way."""
 
 import hashlib
 from collections.abc import Callable

@@ -103,7 +103,10 @@ def _of_images(dataset: Dataset, own: Integers, images: Sequence[str]) -> Mappin
     for image, each in ends.items():
         rows = next((index[end] for index in (exact, bare) for end in each if end in index), [])
         if len(files := sorted({str(dataset.sources[row]) for row in rows})) > 1:
-            raise InputError(f"'{image}' could be any of {abridged(files, 3)}. List it with its folders.")
+            start, remedy = f"'{image}' could be any of", "List it with its folders."
+            raise InputError(
+                f"{start} {abridged(files, 3)}. {remedy}", f"{start} {len(files)} files. {remedy}"
+            )
         found[image] = rows
     return found
 

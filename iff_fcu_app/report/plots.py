@@ -22,7 +22,6 @@ from iff_fcu_app.core.evidence import Check, Effect
 
 BEFORE, CANDIDATE, RETRAIN, BAND, MARGIN = "#d55e00", "#0072b2", "#444444", "#e4e4e4", "#b9dfcb"
 WIDTH = 8.6
-ROWS = {"served": "As served", "recalibrated": "Fresh BatchNorm", "continued": "Trained further"}
 STYLE: Any = {
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "iff-fcu",
@@ -70,7 +69,7 @@ def checks(shown: Sequence[Check], before: str) -> str:
         pad = max(0.2, 0.12 * (max(values) - min(values)))
         for check in own:
             _check_row(axes, check, states.index(check.state))
-        labels = [ROWS[state] if position % 3 == 0 else "" for state in states]
+        labels = [wording.SHORT_STATES[state] if position % 3 == 0 else "" for state in states]
         axes.set_yticks(range(len(states)), labels)
         axes.set(xlim=(min(values) - pad, max(values) + pad), ylim=(len(states) - 0.5, -0.5))
         axes.set_title(f"{name}\n{wording.verdict_word(own[0])}, as served")

@@ -164,7 +164,7 @@ def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
 def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
     record, settings = request.record, request.record.settings
     rounds = request.stage.result().rounds if request.stage.finished else settings.recovery_rounds
-    if request.method == "retrain":
+    if request.method == "retrain" and not request.stage.finished:
         rounds = settings.train.rounds + sum(now.before(request.leaving).further())
     unserved: RequestState = "open" if request.open else "withheld"
     return RequestStatus(

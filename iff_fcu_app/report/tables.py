@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, title, verdict_word
+from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, SHORT_STATES, title, verdict_word
 from iff_fcu_app.core.evidence import Check
 from iff_fcu_app.errors import abridged, printable
 from iff_fcu_app.report.summary import Row, StageStatus, Summary
@@ -37,7 +37,7 @@ def audit_page(summary: Summary) -> RenderableType:
     checks = summary.audit.checks if summary.audit else []
     for state, group in groupby(checks, lambda check: check.state):
         table.add_section()
-        table.add_row(Text(state.capitalize(), style="bold"))
+        table.add_row(Text(SHORT_STATES[state], style="bold"))
         for check in group:
             table.add_row(Text(title(check) + "*" * check.primary), *check_cells(check), verdict_word(check))
     return Group(_scores(summary), table, Text("* Decides the verdict.", style="dim"), _verdict(summary))
