@@ -16,7 +16,7 @@ from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.report import sheets
 from iff_fcu_app.report.comparison import Comparison, MeanRow
 from tests.helpers import EQUIPPED, do, here, model_bytes, snapshot
-from tests.test_fedavg import corrupted
+from tests.test_faults import with_bias
 
 SCORES = {"accuracy", "macro_f1", "error_test", "error_retain", "error_forget", "deviation"}
 
@@ -138,7 +138,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_table(compared, equipped)
 
 def test_a_method_that_diverges_or_cannot_run_is_a_row_that_says_so(trained):
     arguments = {"sites": "site-1", "methods": ["fedquit", "fukd", "finetune"], "retrains": 0}
-    spoil = corrupted(lambda bias: bias * float("nan"))
+    spoil = with_bias(lambda bias: bias * float("nan"))
     comparison, _ = here(
         api.compare,
         trained,

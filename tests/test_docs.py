@@ -63,6 +63,7 @@ def desk(command, monkeypatch, tmp_path):
     with (
         mock.patch("iff_fcu_app.deployment.connection.Connection") as connection,
         mock.patch("iff_fcu_app.coordinator.write_report"),  # which takes a second each time
+        mock.patch("iff_fcu_app.publishing.write_report"),
     ):
         connection().sites.return_value = list(SITES)
         yield

@@ -348,8 +348,8 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
         "unlearn.steps=2",
         "recover.rounds=1",
     )
-    small = ("data.max-images=80", "sites.min-size=4", "unlearn.pool-size=8", "audit.retrains=0")
-    overrides = flags(f"data.path={ISIC}", "model.pretrained=false", *few, *small)
+    small = ("data.max-images=48", "sites.count=3", "sites.min-size=4", "unlearn.pool-size=8")
+    overrides = flags(f"data.path={ISIC}", "model.pretrained=false", "audit.retrains=0", *few, *small)
     rows = json.loads(Command(tmp_path, "run", "isic2018", "--json", *overrides).finish())["rows"]
     assert [row["model"] for row in rows] == ["origin", "iff-fcu"]
     run = RunFolder(tmp_path / "runs" / "isic2018")

@@ -40,8 +40,8 @@ def test_the_record(origin, trained):
 
 
 def test_a_collapsed_model_is_withheld_unless_the_operator_insists(tmp_path):
-    settings = ("sites.split=iid", "data.max-images=600", "train.local-steps=25", "train.rounds=3")
-    ruin = (*settings, "unlearn.learning-rate=1", "recover.rounds=0")
+    settings = ("sites.split=iid", "data.max-images=600", "train.local-steps=25", "train.rounds=4")
+    ruin = (*settings, "unlearn.learning-rate=1", "unlearn.steps=12", "recover.rounds=0")
     do("train", tmp_path, *settings)
     before = model_bytes(tmp_path)
     with pytest.raises(JobError, match=r"collapsed.*fell from.*--insist"):
