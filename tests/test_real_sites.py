@@ -98,7 +98,7 @@ def test_no_image_is_brokered_through_a_superlink_with_a_database(nodes, tmp_pat
         ({"image-size": 64}, r"Zürich: .* other preprocessing: image-size = 64 \(the run has 16\)"),
         ({"site": GRAZ}, "Zürich calls itself 'Graz'"),
         ({"share-imags": 1}, "Zürich: Its node config: Unknown setting 'share-imags'. Did you mean"),
-        ({"data-path": "/no/such.csv"}, "Zürich: .*/no/such.csv"),
+        ({"data-path": "/no/such.csv"}, "Zürich: Its data cannot be read .* own log says why"),
     ],
 )
 def test_a_wrong_node_config_is_reported_by_site_before_training(nodes, tmp_path, change, message):

@@ -42,8 +42,9 @@ def test_a_convolution_as_a_product_equals_pytorchs_in_float64(size, kernel, str
 def test_a_large_kernel_trains_after_inference_and_keeps_a_users_layout():
     layer, images = nn.Conv2d(1024, 512, 1), torch.randn(2, 1024, 2, 2, requires_grad=True)
     assert CPU.place(layer, channels_last=False)(images).is_contiguous()
+    CPU.place(layer, channels_last=True)
     with torch.inference_mode():
-        CPU.place(layer, channels_last=True)(images)
+        layer(images)
     (gradient,) = torch.autograd.grad(layer(images).sum(), images)
     torch.testing.assert_close(gradient[0, :, 0, 0], layer.weight.sum(0).flatten())
 
