@@ -317,7 +317,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_no_message_enters_the_objec
 def test_a_failed_job_exits_1(tmp_path):
     command = Command(tmp_path, "run", *flags(*TINY, "compute.timeout=0.01"))
     assert command.finish(1) == ""
-    assert re.search(r"Error: No reply from .*\nThe log is .*run\.log", command.err.read_text())
+    assert re.search(r"Error: (No reply from .*\n){3}The log is .*run\.log", command.err.read_text())
 
 
 @pytest.mark.slow
