@@ -10,74 +10,22 @@ import argparse
 import copy
 import tempfile
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import timm
 import torch
-from torch import nn
 
 from benchmarks import baseline
 from benchmarks.commands import training
+from benchmarks.study import Study
 from benchmarks.timing import Figures, alone, alternate
-from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.metrics import confusion_matrix, pooled, scores
-from iff_fcu_app.data.dataset import SPLITS
-from iff_fcu_app.data.layout import Layout
 from iff_fcu_app.environment import OFFLINE
 
 PRESET = "isic2018-cpu"
-TASK = ["model.name=resnet18", "data.image-size=64", "train.rounds=3", "train.schedule=constant"]
+TASK = ["model.name=resnet18", "data.image-size=64", "train.rounds=2", "train.schedule=constant"]
 TASK += ["train.augment=[flip]"]
-
-
-@dataclass(frozen=True)
-class Study:
-    settings: Settings
-    classes: int
-    sites: list[dict[str, baseline.Jpegs]]  # by split
-
-    @classmethod
-    def of(cls, settings: Settings) -> "Study":
-        layout = Layout(settings.data, settings.sites, None, lambda *_: None)
-
-        def images(rows: np.ndarray, split: str) -> baseline.Jpegs:
-            rows = rows[layout.split_of[rows] == SPLITS.index(split)]
-            files, labels = [layout.dataset.sources[row] for row in rows], layout.dataset.labels.codes[rows]
-            return baseline.Jpegs(files, labels, settings.data.image_size, augment=split == "train")
-
-        return cls(
-            settings, len(layout.classes), [{s: images(r, s) for s in SPLITS} for r in layout.rows.values()]
-        )
-
-    def model(self) -> nn.Module:
-        return timm.create_model(self.settings.model.name, num_classes=self.classes)
-
-    def visit(self, model: nn.Module, site: int) -> int:
-        """One site's part of a round. Returns its weight."""
-        train, own = self.settings.train, self.sites[site]
-        baseline.predict(model, own["validation"], train.batch_size)
-        batches = baseline.loader(own["train"], train.local_steps, train.batch_size, train.balance)
-        baseline.train(model, batches, train.learning_rate)
-        return len(own["train"])
-
-    def figures(self, seconds: float, scored: dict[str, float]) -> Figures:
-        train = self.settings.train
-        images = train.rounds * len(self.sites) * train.local_steps * train.batch_size
-        return {"seconds": seconds, "images/s": images / seconds} | {
-            k: scored[k] for k in ("accuracy", "macro_f1")
-        }
-
-    def scored(self, model: nn.Module) -> dict[str, float]:
-        tests = [site["test"] for site in self.sites]
-        answers = [np.array(baseline.predict(model, each, self.settings.train.batch_size)) for each in tests]
-        return scores(
-            pooled(confusion_matrix(t.labels, a, self.classes) for t, a in zip(tests, answers, strict=True))
-        )
 
 
 def by_baseline(study: Study, seed: int) -> Figures:
