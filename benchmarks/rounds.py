@@ -3,25 +3,29 @@
     python -m benchmarks.rounds isic2018-cpu --set data.path=FOLDER --set train.rounds=8
 
 The plain processes score the validation images and train. They send, average and store nothing.
+Both sides warm up with one round that is not timed.
 """
 
 import argparse
 import multiprocessing
 import os
+import tempfile
 import time
 from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
-from benchmarks.commands import training
+from benchmarks.commands import command
 from benchmarks.timing import Figures, alternate
 from clients.train import TrainClient
 from iff_fcu_app.config import Settings
 from iff_fcu_app.config_io import load_settings
 from iff_fcu_app.core.messages import Briefing
 from iff_fcu_app.core.models import describe_model, initial_weights
+from iff_fcu_app.core.store import RunFolder
 from iff_fcu_app.core.training import train
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites
@@ -73,8 +77,12 @@ def main() -> None:
     resources = Resources.of_machine(settings.compute, len(sites.names))
 
     def through_flower(more: list[str], seed: int) -> Figures:
-        row = training(options.conf, [*options.overrides, *more], seed)[1]
-        return {"seconds": row["seconds"] / settings.train.rounds}
+        with tempfile.TemporaryDirectory() as run:
+            command(
+                "train", options.conf, "--out", run, overrides=[*options.overrides, *more, f"seed={seed}"]
+            )
+            first, *later = RunFolder(Path(run)).origin.log()
+        return {"seconds": (later[-1]["seconds"] - first["seconds"]) / len(later)}
 
     sides = {
         "plain": partial(plainly, settings, sites, resources),
