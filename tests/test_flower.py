@@ -105,6 +105,7 @@ def program(tmp_path_factory):
     return install_wheel(tmp_path_factory.mktemp("wheel"))
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_takes_a_method_and_a_training_from_files_outside_it(program, tmp_path):
     shutil.copy(ROOT / "examples" / "npo.py", tmp_path / "mine.py")
     shutil.copytree(ROOT / "examples", tmp_path / "lab")
@@ -340,6 +341,7 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
 
 
 @needs_isic
+@pytest.mark.slow
 def test_the_papers_preset_passes_all_four_stages(tmp_path):
     few = (
         "train.rounds=1",
