@@ -14,17 +14,17 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from iff_fcu_app import api
-from iff_fcu_app.config import METHODS, Settings
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.models import initial_weights
+from iff_fcu_app.core.config import METHODS, Settings
+from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
-from strategies.federation import Federation
+from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.ml.models import initial_weights
 from strategies.method import Method, Supplies
 from strategies.retrain import Retrain
-from tests.local_grid import LocalGrid
+from strategies.transport.federation import Federation
+from tests.support.grid import LocalGrid
 
 
 class Untouched(Method):

@@ -8,8 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.timing import spread
-from iff_fcu_app.core.store import RunFolder
-from tests.consortium import running
+from iff_fcu_app.core.store.run_folder import RunFolder
+from tests.support.consortium import running
 
 
 def main() -> None:

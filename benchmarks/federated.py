@@ -19,9 +19,9 @@ from benchmarks import baseline
 from benchmarks.commands import training
 from benchmarks.study import Study
 from benchmarks.timing import Figures, alone, alternate
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.core.device import Device
-from iff_fcu_app.environment import OFFLINE
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.runtime.environment import OFFLINE
 
 PRESET = "isic2018-cpu"
 TASK = ["model.name=resnet18", "data.image-size=64", "train.rounds=2", "train.schedule=constant"]

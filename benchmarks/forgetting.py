@@ -20,25 +20,25 @@ import numpy as np
 import torch
 
 from clients.site import SiteClient
-from iff_fcu_app.auditor import Auditor
-from iff_fcu_app.choice import chosen
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings, overridden
-from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.batches import Batcher
-from iff_fcu_app.core.device import Device
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings, overridden
 from iff_fcu_app.core.metrics import over_sites, scores
-from iff_fcu_app.core.models import build_model
-from iff_fcu_app.core.stage import Stage
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.core.training import infer
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites, Split
-from iff_fcu_app.unlearning import apply_method
+from iff_fcu_app.jobs.apply_method import apply_method
+from iff_fcu_app.jobs.auditing import Auditor
+from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.planning.auto_method import chosen
+from iff_fcu_app.ml.batches import Batcher
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.models import build_model
+from iff_fcu_app.ml.training import infer
 from strategies.fedavg import FedAvg
-from strategies.federation import Federation
-from tests.local_grid import LocalGrid
+from strategies.transport.federation import Federation
+from tests.support.grid import LocalGrid
 
 CANDIDATES = ("unlearn.method=auto", "unlearn.method=iff-fcu unlearn.retain-source=local")
 OPEN_SITE = PreparedSites.open

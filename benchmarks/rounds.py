@@ -21,16 +21,16 @@ import numpy as np
 from benchmarks.commands import command
 from benchmarks.timing import Figures, alternate
 from clients.train import TrainClient
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.messages import Briefing
-from iff_fcu_app.core.models import describe_model, initial_weights
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.core.training import train
+from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites
-from iff_fcu_app.environment import ALLOCATOR
-from iff_fcu_app.resources import Resources
+from iff_fcu_app.ml.models import describe_model, initial_weights
+from iff_fcu_app.ml.training import train
+from iff_fcu_app.runtime.environment import ALLOCATOR
+from iff_fcu_app.runtime.resources import Resources
 
 
 def settle(settings: Settings, sites: PreparedSites, ready: multiprocessing.Barrier) -> None:

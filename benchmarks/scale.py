@@ -15,11 +15,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.timing import alone
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.data.layout import Layout
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.data.assignment import Layout
 from iff_fcu_app.data.preparation import prepare
-from iff_fcu_app.data.rsna_ich import KINDS, read_labels
+from iff_fcu_app.data.readers.rsna_ich import KINDS, read_labels
 from iff_fcu_app.data.sites import PreparedSites
 
 RSNA_SLICES = 752_803
@@ -50,7 +50,7 @@ def site_memory(settings: Settings, sites: PreparedSites) -> float:
     """The most memory that no file backs, in MB, while a site trains a round and scores its images."""
     from clients.train import TrainClient
     from iff_fcu_app.core.messages import Briefing
-    from iff_fcu_app.core.models import describe_model, initial_weights
+    from iff_fcu_app.ml.models import describe_model, initial_weights
 
     samples, finished = [], threading.Event()
 

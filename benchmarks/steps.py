@@ -26,14 +26,14 @@ from torch.nn import functional
 
 from benchmarks import baseline
 from benchmarks.timing import Figures, alone, alternate
-from iff_fcu_app.core.batches import Batcher, shuffled_rows
-from iff_fcu_app.core.contrastive import mixup
-from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.fgmp import preserve_memory
-from iff_fcu_app.core.frozen import Frozen
-from iff_fcu_app.core.local_stage import LocalStage
-from iff_fcu_app.core.training import adam, train
-from iff_fcu_app.environment import ALLOCATOR
+from iff_fcu_app.ml.batches import Batcher, shuffled_rows
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.training import adam, train
+from iff_fcu_app.ml.unlearning.contrastive import mixup
+from iff_fcu_app.ml.unlearning.fgmp import preserve_memory
+from iff_fcu_app.ml.unlearning.frozen import Frozen
+from iff_fcu_app.ml.unlearning.step import LocalStage
+from iff_fcu_app.runtime.environment import ALLOCATOR
 
 IMAGES, CLASSES, RATE = 256, 7, 1e-5
 ADAM = SimpleNamespace(betas=(0.9, 0.999), weight_decay=0)

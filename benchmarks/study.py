@@ -8,10 +8,10 @@ from torch import nn
 
 from benchmarks import baseline
 from benchmarks.timing import Figures
-from iff_fcu_app.config import Settings
+from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.metrics import confusion_matrix, pooled, scores
+from iff_fcu_app.data.assignment import Layout
 from iff_fcu_app.data.dataset import SPLITS
-from iff_fcu_app.data.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -14,23 +14,24 @@ from statistics import fmean
 
 import numpy as np
 
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.batches import Batcher
-from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.marker import Marker, stamped
+from iff_fcu_app.audit.marker import Marker, stamped
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.metrics import over_sites, scores
-from iff_fcu_app.core.models import build_model
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.core.training import infer
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.data.preparation import prepare_sites
-from iff_fcu_app.errors import DivergedError
-from iff_fcu_app.origin import train_origin
-from iff_fcu_app.trials import Trial, plan_trials
-from iff_fcu_app.unlearning import apply_method
-from strategies.federation import Federation
-from tests.local_grid import LocalGrid
+from iff_fcu_app.jobs.apply_method import apply_method
+from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.planning.trials import plan_trials
+from iff_fcu_app.jobs.training import train_origin
+from iff_fcu_app.ml.batches import Batcher
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.models import build_model
+from iff_fcu_app.ml.training import infer
+from strategies.transport.federation import Federation
+from tests.support.grid import LocalGrid
 
 SITE, MOST_MARKER = "site-1", 10
 # From the gentlest or the cheapest up.

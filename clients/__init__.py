@@ -1,1 +1,1 @@
-"""The site side: NumPyClients, one local procedure a file."""
+"""A site's side of training, unlearning and the audit: NumPyClients, with one procedure in each file."""

@@ -11,15 +11,15 @@ from flwr.common import NDArrays
 from torch import nn
 
 from clients.site import SiteClient
+from iff_fcu_app.audit.marker import Marker, stamped
+from iff_fcu_app.audit.probes import Attack, Floats, among_themselves, cka, confidence, js_divergence
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.evidence import Measure
-from iff_fcu_app.core.features import features
-from iff_fcu_app.core.marker import Marker, stamped
-from iff_fcu_app.core.measures import Attack, Floats, among_themselves, cka, confidence, js_divergence
+from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.messages import Scalars, audited_names
-from iff_fcu_app.core.training import infer
+from iff_fcu_app.core.store.audit_record import Measure
 from iff_fcu_app.data.sites import Split
-from iff_fcu_app.errors import DivergedError
+from iff_fcu_app.ml.features import features
+from iff_fcu_app.ml.training import infer
 
 # Samples of these sizes bound the time and the memory, whatever the site's size.
 MOST_IMAGES, MOST_BYTES = 2000, 2**29

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from clients.train import TrainClient
-from iff_fcu_app.core.quantiser import dead_zone
+from iff_fcu_app.ml.unlearning.quantiser import dead_zone
 
 
 class QuantisedClient(TrainClient):

@@ -11,18 +11,18 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
+from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.batches import Batcher, balanced_rows, shuffled_rows
-from iff_fcu_app.core.device import Device
-from iff_fcu_app.core.marker import Marker
 from iff_fcu_app.core.messages import Briefing, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.models import build_model, get_weights
-from iff_fcu_app.core.training import infer
-from iff_fcu_app.core.user_code import look_in
+from iff_fcu_app.core.plugins import look_in
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
+from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.models import build_model, get_weights
+from iff_fcu_app.ml.training import infer
 
 
 class SiteClient(NumPyClient):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import MODEL, Scalars
-from iff_fcu_app.core.training import adam, train
+from iff_fcu_app.ml.training import adam, train
 
 
 class TrainClient(SiteClient):

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from clients.site import SiteClient
-from iff_fcu_app.core.device import sent
 from iff_fcu_app.core.messages import Scalars
+from iff_fcu_app.ml.device import sent
 
 MOMENTUM, MOST_GRADIENT = 0.9, 5
 

@@ -13,22 +13,24 @@ from typing import NoReturn
 
 import tomli_w
 
-from iff_fcu_app import jobs, leftovers, prediction, run_settings
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings, located, typed_path
-from iff_fcu_app.core.evidence import Audit, Check
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import IffFcuError, InputError, JobError, printable
-from iff_fcu_app.inspection import inspect_data
-from iff_fcu_app.launcher import launch
-from iff_fcu_app.leaving import answering
-from iff_fcu_app.prediction import Prediction
-from iff_fcu_app.publishing import publish_comparison
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings, located, typed_path
+from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, printable
+from iff_fcu_app.core.store.audit_record import Audit, Check
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.jobs import prediction, purging
+from iff_fcu_app.jobs.comparison_files import publish_comparison
+from iff_fcu_app.jobs.inspection import inspect_data
+from iff_fcu_app.jobs.planning import run_settings
+from iff_fcu_app.jobs.planning.forget_set import answering
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolved, run_folder
+from iff_fcu_app.jobs.prediction import Prediction
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import write_report
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.report.summary import Row, Summary, summarise
+from iff_fcu_app.runtime.launcher import launch
 
 __all__ = [
     "Audit",
@@ -60,7 +62,7 @@ __all__ = [
 
 
 def run(
-    conf: str | Path = jobs.DEFAULT_PRESET,
+    conf: str | Path = DEFAULT_PRESET,
     *,
     out: str | Path | None = None,
     connection: str | None = None,
@@ -68,14 +70,14 @@ def run(
     progress: bool = True,
 ) -> Summary:
     """Train, unlearn one site, recover, audit and report. Resumes `out` if it was interrupted."""
-    folder = None if out is None else jobs.run_folder(out)
+    folder = None if out is None else run_folder(out)
     return _summary(
         launch("run", load_settings(conf, _sent_to(connection, overrides)), folder, progress, conf)
     )
 
 
 def inspect(
-    conf: str | Path = jobs.DEFAULT_PRESET, *, overrides: Sequence[str] = (), progress: bool = True
+    conf: str | Path = DEFAULT_PRESET, *, overrides: Sequence[str] = (), progress: bool = True
 ) -> Inspection:
     """Decode the data into the cache, and describe it. Unreadable images are in the result, not raised."""
     with display(progress) as screen:
@@ -83,7 +85,7 @@ def inspect(
 
 
 def train(
-    conf: str | Path = jobs.DEFAULT_PRESET,
+    conf: str | Path = DEFAULT_PRESET,
     *,
     out: str | Path,
     connection: str | None = None,
@@ -92,7 +94,7 @@ def train(
 ) -> Summary:
     """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
     settings = load_settings(conf, _sent_to(connection, overrides))
-    return _summary(launch("train", settings, jobs.run_folder(out), progress))
+    return _summary(launch("train", settings, run_folder(out), progress))
 
 
 def unlearn(
@@ -115,7 +117,7 @@ def unlearn(
     `method` defaults to the run's own. `reference` goes into the record.
     `insist` takes a model whose validation score has collapsed.
     """
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     named = {
         "unlearn.site": sites[0] if len(sites := _listed(site)) == 1 else sites,
         "unlearn.patients": None if patients is None else _listed(patients),
@@ -141,7 +143,7 @@ def train_more(
     progress: bool = True,
 ) -> Summary:
     """Train the current model on, without what has been removed, until it has had `to_round` rounds."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     named = {"train-more.to-round": to_round, "compute.connection": connection}
     settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
     return _summary(launch("train-more", settings, folder, progress))
@@ -157,7 +159,7 @@ def audit(
     progress: bool = True,
 ) -> Summary:
     """Gather evidence on the latest request, against `retrains` models and after `rounds` further rounds."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     named = {"audit.retrains": retrains, "audit.rounds": rounds, "compute.connection": connection}
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
     return _summary(launch("audit", settings, folder, progress))
@@ -196,7 +198,7 @@ def sweep(
 
 def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
     """Write the HTML page, by default as report.html in the run folder, and return its path."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     path = folder.report if out is None else typed_path(out).absolute()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -207,11 +209,11 @@ def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequenc
 
 def purge(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     """Delete the models and caches that `status` lists as leftovers. Unlike the command, it does not ask."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     run_settings.latest_request(folder)
     with folder.held():
-        leftovers.purge(folder)
+        purging.purge(folder)
         write_report(folder, folder.report)
     return _summary(folder)
 
@@ -224,7 +226,7 @@ def predict(
     progress: bool = True,
 ) -> list[Prediction]:
     """Classify image files, and the images in folders, with the run's current model."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     settings = run_settings.stored_settings(folder, overrides)
     with display(progress) as screen:
         files = prediction.find_images([paths] if isinstance(paths, str | Path) else paths, screen.show)
@@ -233,7 +235,7 @@ def predict(
 
 def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     """What has happened in a run folder, with the scores of the latest request."""
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     return _summary(folder)
 
@@ -249,7 +251,7 @@ def kit(
     connection: str = "consortium",
 ) -> dict[str, Path]:
     """Write a deployment's starter kit, and return each site's folder. `keys` names their own public keys."""
-    from iff_fcu_app.deployment.kit import write_kit
+    from iff_fcu_app.runtime.deployment.kit import write_kit
 
     folder = typed_path(out).absolute()
     return write_kit(folder, host, _listed(sites), keys or {}, port, control_port, connection)
@@ -257,20 +259,20 @@ def kit(
 
 def server(folder: str | Path) -> NoReturn:
     """Run the server of a kit's server folder, until it is interrupted."""
-    from iff_fcu_app.deployment.server import run_server
+    from iff_fcu_app.runtime.deployment.server import run_server
 
     run_server(typed_path(folder).absolute(), _tell)
 
 
 def site(folder: str | Path) -> NoReturn:
     """Run the site of one of a kit's site folders, until it is interrupted."""
-    from iff_fcu_app.deployment.site import run_site
+    from iff_fcu_app.runtime.deployment.site import run_site
 
     run_site(typed_path(folder).absolute(), _tell)
 
 
 def _compared(
-    job: jobs.JobName,
+    job: JobName,
     run: str | Path,
     sites: str | Sequence[str],
     methods: str | Sequence[str],
@@ -281,7 +283,7 @@ def _compared(
     overrides: Sequence[str],
     progress: bool,
 ) -> Comparison:
-    folder = jobs.run_folder(run)
+    folder = run_folder(run)
     named = {
         "compare.sites": _listed(sites) or None,
         "compare.methods": [located(name, Path.cwd()) for name in _listed(methods)] or None,
@@ -292,7 +294,7 @@ def _compared(
     }
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
     launch(job, settings, folder, progress)
-    return publish_comparison(folder, jobs.resolved(job, settings, folder), sweep=job == "sweep")
+    return publish_comparison(folder, resolved(job, settings, folder), sweep=job == "sweep")
 
 
 def _sent_to(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:
@@ -313,7 +315,7 @@ def _override(key: str, value: object) -> str:
 
 
 def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
-    return summarise(folder, leaving).model_copy(update={"leftovers": leftovers.find_leftovers(folder)})
+    return summarise(folder, leaving).model_copy(update={"leftovers": purging.find_leftovers(folder)})
 
 
 def _with_arguments(

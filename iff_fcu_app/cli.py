@@ -13,12 +13,12 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from iff_fcu_app import __version__, api
-from iff_fcu_app.config import METHODS
-from iff_fcu_app.config_io import PRESETS
-from iff_fcu_app.jobs import DEFAULT_PRESET
+from iff_fcu_app.core.config import METHODS
+from iff_fcu_app.core.config_io import PRESETS
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET
+from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page
-from iff_fcu_app.report.sheets import FORMULA_STARTS, as_cell, as_terminal
-from iff_fcu_app.report.tables import audit_page, closing_table, locations, purge_warning, status_page
+from iff_fcu_app.report.terminal import audit_page, closing_table, locations, purge_warning, status_page
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -14,7 +14,7 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from iff_fcu_app import hosting
+from iff_fcu_app.core.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.core.messages import (
     MODEL,
     SILENT,
@@ -27,9 +27,9 @@ from iff_fcu_app.core.messages import (
     seat_of,
     unpack_call,
 )
-from iff_fcu_app.core.user_code import folder_of, look_in, where_in_user_code
-from iff_fcu_app.errors import IffFcuError, InputError, JobError
-from iff_fcu_app.resources import Resources
+from iff_fcu_app.core.plugins import folder_of, look_in, where_in_user_code
+from iff_fcu_app.runtime import node
+from iff_fcu_app.runtime.resources import Resources
 
 app = ClientApp()
 
@@ -72,7 +72,7 @@ def _reply_to(message: Message, context: Context) -> Message:
 
 def _call_client(message: Message, context: Context) -> Reply:
     briefing, config, arrays = unpack_call(message)
-    host = (hosting.simulated if _is_simulated(context) else hosting.deployed)(context, briefing)
+    host = (node.simulated if _is_simulated(context) else node.deployed)(context, briefing)
     briefing = briefing.model_copy(update={"settings": host.settings})
     record = host.prepared.records.get(own := briefing.part or host.name)
     if record and briefing.digest not in (None, record.digest):

@@ -1,7 +1,7 @@
 """What a method or a training Strategy of your own builds on. docs/extending.md lists the public members."""
 
 from clients.train import TrainClient
-from iff_fcu_app.config import Section
+from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.weights import Weights
 from strategies.fedavg import FedAvg
 from strategies.method import Method

@@ -9,19 +9,32 @@ from typing import cast, get_args
 from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
 
-from iff_fcu_app.config import Settings
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.coordinator import carry_out
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.errors import InputError, unknown
 from iff_fcu_app.core.events import Event, emit, note, reporting
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import InputError, unknown
-from iff_fcu_app.jobs import COMPARING, DEFAULT_PRESET, JobName, new_run_folder, plan, resolved, run_folder
-from iff_fcu_app.publishing import publish_comparison
-from iff_fcu_app.report.sheets import as_terminal
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.jobs.comparison_files import publish_comparison
+from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.planning.plan import (
+    COMPARING,
+    DEFAULT_PRESET,
+    JobName,
+    new_run_folder,
+    plan,
+    resolved,
+    run_folder,
+)
+from iff_fcu_app.jobs.planning.run_settings import (
+    audit_settings,
+    comparison_settings,
+    request_settings,
+    stored_settings,
+)
+from iff_fcu_app.report.export import as_terminal
 from iff_fcu_app.report.summary import summarise
-from iff_fcu_app.report.tables import as_text
-from iff_fcu_app.run_settings import audit_settings, comparison_settings, request_settings, stored_settings
-from iff_fcu_app.tether import end_with_launcher
+from iff_fcu_app.report.terminal import as_text
+from iff_fcu_app.runtime.processes import end_with_launcher
 
 ON_A_RUN = {
     "unlearn": request_settings,

@@ -13,11 +13,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from iff_fcu_app import flower_patches, tether
+from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.events import note, reporting
-from iff_fcu_app.environment import ALLOCATOR, OFFLINE
-from iff_fcu_app.errors import InputError
-from iff_fcu_app.resources import Resources
+from iff_fcu_app.runtime import flower_patches, processes
+from iff_fcu_app.runtime.environment import ALLOCATOR, OFFLINE
+from iff_fcu_app.runtime.resources import Resources
 
 # Messages go from process to process, and never into the object store, which Ray may spill to a disk.
 UNSTORED = dict.fromkeys(
@@ -28,7 +28,7 @@ SMALLEST_OBJECT_STORE = 80_000_000
 
 
 def main(run_config: dict[str, str]) -> None:
-    tether.end_with_launcher(scratch := Path(run_config["launcher"]), _end)
+    processes.end_with_launcher(scratch := Path(run_config["launcher"]), _end)
     resources = Resources.of_job()
     assert resources
     os.environ.update(UNSTORED)  # before Ray's import, which reads them
@@ -100,7 +100,7 @@ def _own_address(head: str) -> str:
 
 
 def _end() -> None:
-    tether.kill_session(os.getsid(0))
+    processes.kill_session(os.getsid(0))
     os._exit(1)
 
 

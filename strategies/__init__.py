@@ -1,1 +1,1 @@
-"""The server side: Flower Strategies, one method a file, and the federation that they speak to."""
+"""The server's side of training and unlearning: Flower Strategies, with one method in each file."""

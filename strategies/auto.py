@@ -1,4 +1,4 @@
-"""The name `auto`. It declares no need, and `iff_fcu_app.choice` puts a method in its place."""
+"""The name `auto`. `iff_fcu_app.jobs.planning.auto_method` puts a method in its place."""
 
 from abc import ABC
 

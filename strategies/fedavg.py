@@ -15,16 +15,17 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from iff_fcu_app.config import Section, Settings, options_key
 from iff_fcu_app.core import events
-from iff_fcu_app.core.catalogue import Role
-from iff_fcu_app.core.history import History
+from iff_fcu_app.core.config import Section, Settings, options_key
+from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import Kind, Scalars, to_record, to_weights, view_of
 from iff_fcu_app.core.metrics import Confusion, over_sites, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.registry import Role
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.stage import Progress, Result, Stage
-from iff_fcu_app.core.user_code import look_in
+from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.stage import Progress, Result, Stage
 from iff_fcu_app.core.weights import (
     Vector,
     Weights,
@@ -35,8 +36,7 @@ from iff_fcu_app.core.weights import (
     unflatten,
     weighted_average,
 )
-from iff_fcu_app.errors import JobError
-from strategies.federation import SITE_CLIENT, Federation
+from strategies.transport.federation import SITE_CLIENT, Federation
 
 Client = str | type  # a class, or its module:Class, which spares the server PyTorch's import
 
@@ -239,7 +239,7 @@ class FedAvg(Strategy):
 
     @cached_property
     def trainable(self) -> list[str]:
-        from iff_fcu_app.core.models import trainable_names
+        from iff_fcu_app.ml.models import trainable_names
 
         return trainable_names(self.spec)
 

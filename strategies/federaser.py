@@ -5,7 +5,7 @@ import math
 import numpy as np
 from pydantic import Field
 
-from iff_fcu_app.config import Section
+from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
 from strategies.method import Method
 

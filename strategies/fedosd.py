@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from pydantic import Field
 
-from iff_fcu_app.config import Rate, Section
-from iff_fcu_app.core.history import History
-from iff_fcu_app.core.stage import Result, Stage
+from iff_fcu_app.core.config import Rate, Section
+from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.stage import Result, Stage
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
 from strategies.method import Method
 

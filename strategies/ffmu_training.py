@@ -7,9 +7,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from pydantic import Field
 
-from iff_fcu_app.config import Section
-from iff_fcu_app.core.quantiser import dead_zone
+from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.ml.unlearning.quantiser import dead_zone
 from strategies.fedavg import FedAvg
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from iff_fcu_app.config import Rate, Section
+from iff_fcu_app.core.config import Rate, Section
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
@@ -17,7 +17,7 @@ class Fukd(Method):
         learning_rate: Rate | None = None  # the training's
 
     def forget(self, weights: Weights) -> Weights:
-        from iff_fcu_app.core.distillation import distil
+        from iff_fcu_app.ml.unlearning.distillation import distil
 
         subtracted = self.vector(weights) - self.vector(self.history.summed_update(self.leaving))
         student = self.with_vector(weights, subtracted)

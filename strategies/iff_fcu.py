@@ -6,15 +6,15 @@ import numpy as np
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import AUTO, Settings
 from iff_fcu_app.core import events
+from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Scalars, to_record, view_of
 from iff_fcu_app.core.weights import Weights, moved
-from strategies.brokering import pool_counts
-from strategies.federation import Federation
-from strategies.guarded import Guarded
 from strategies.method import Supplies
-from strategies.recovery import FORWARD
+from strategies.projected import Guarded
+from strategies.recovery_budget import FORWARD
+from strategies.transport.consent import pool_counts
+from strategies.transport.federation import Federation
 
 ALPHAS = (0.2, 0.7, 2)  # the paper's default, its peak, and its largest
 # The guarded step finds a direction, and the search then scales it.
@@ -63,7 +63,7 @@ class IffFcu(Guarded):
     def _step(
         self, weights: Weights, config: Scalars, arrays: dict[str, ArrayRecord]
     ) -> tuple[Weights, dict[str, float]]:
-        client = f"clients.unlearn:{'Guarded' * ('filters' in arrays)}UnlearnClient"
+        client = f"clients.iff_fcu:{'Guarded' * ('filters' in arrays)}UnlearnClient"
         call = self.message(self.leaving, "train", client, config, model=to_record(weights), **arrays)
         replies = self.federation.exchange([call], weights)
         self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
@@ -97,7 +97,7 @@ class IffFcu(Guarded):
             )
         replies = self.federation.exchange(
             self.message(
-                site, "query", "clients.donor:DonorClient", self.seed("pool", site) | {"count": count}
+                site, "query", "clients.share_images:DonorClient", self.seed("pool", site) | {"count": count}
             )
             for site, count in counts.items()
         )

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from iff_fcu_app.config import AUTO, OR_AUTO, Section
-from iff_fcu_app.core.guard import filtered
+from iff_fcu_app.core.config import AUTO, OR_AUTO, Section
 from iff_fcu_app.core.weights import Vector, Weights, moved
-from strategies.guarded import Guarded
+from iff_fcu_app.ml.unlearning.projection import filtered
+from strategies.projected import Guarded
 
 STRENGTHS = {"filtered": (2, 8, 32, 128), "plain": (1 / 16, 1 / 4, 1, 4)}
 

@@ -14,20 +14,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import AUTO, Settings
-from iff_fcu_app.core import catalogue, events
-from iff_fcu_app.core.catalogue import Need, Role
-from iff_fcu_app.core.history import History
+from iff_fcu_app.core import events, registry
+from iff_fcu_app.core.config import AUTO, Settings
+from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
-from iff_fcu_app.core.request import in_words
+from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.stage import Progress
+from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.request import in_words
+from iff_fcu_app.core.store.stage import Progress
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
-from iff_fcu_app.errors import JobError
-from strategies import recovery
+from strategies import recovery_budget
 from strategies.fedavg import Client, FedAvg
-from strategies.federation import SITE_CLIENT, Federation
+from strategies.transport.federation import SITE_CLIENT, Federation
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Supplies:
 
 class Method(FedAvg):
     role: ClassVar[Role] = "method"
-    needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a catalogue.Need
+    needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a registry.Need
     in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
     client: Client = ""  # for `fit`; by default the training's
     nearly_whole = False  # after `forget`, so that an automatic recovery is gentle
@@ -75,8 +75,8 @@ class Method(FedAvg):
         client, record = "clients.recalibrate:RecalibrateClient", to_record(weights)
         batches = self.settings.train.local_steps
         if self.settings.recover.rounds == AUTO:  # at least one round follows
-            batches = min(batches, recovery.RECALIBRATION_BATCHES)
-            self.spend(recovery.FORWARD * batches * len(self.sites))
+            batches = min(batches, recovery_budget.RECALIBRATION_BATCHES)
+            self.spend(recovery_budget.FORWARD * batches * len(self.sites))
         calls = (
             self.message(s, "train", client, self.seed("recalibrate", s) | {"steps": batches}, model=record)
             for s in self.sites
@@ -92,7 +92,7 @@ class Method(FedAvg):
             return self.rounds
         train, training = self.settings.train, self.training
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
-        leg = recovery.first_leg(train, len(self.sites), images, progress.details.get("spent", 0))
+        leg = recovery_budget.first_leg(train, len(self.sites), images, progress.details.get("spent", 0))
         # From the checkpoint alone, so that a resumed recovery decides alike.
         if progress.rounds < leg.rounds or (progress.rounds == leg.rounds and self._has_recovered(weights)):
             training.rounds = leg.rounds
@@ -106,9 +106,9 @@ class Method(FedAvg):
 
     def _has_recovered(self, weights: Weights) -> bool:
         was = scores(over_sites(self._supplies.before, self.sites, "validation")).get("macro_f1", 0)
-        if (now := self.validation_f1(weights)) < was - recovery.TOLERANCE:
+        if (now := self.validation_f1(weights)) < was - recovery_budget.TOLERANCE:
             events.note(f"Validation macro-F1 is {now:.1f}, and was {was:.1f}, so recovery goes on.")
-        return now >= was - recovery.TOLERANCE
+        return now >= was - recovery_budget.TOLERANCE
 
     def validation_f1(self, weights: Weights) -> float:
         """At the remaining sites. The audit judges on their test images."""
@@ -120,7 +120,7 @@ class Method(FedAvg):
     @cached_property
     def training(self) -> FedAvg:
         """The run's own training Strategy, which makes the rounds of recovery."""
-        kind = catalogue.find("strategy", self.settings.train.strategy)
+        kind = registry.find("strategy", self.settings.train.strategy)
         training: FedAvg = kind(self.federation, self.settings)
         training.sites, training.rounds, training.phase = self.sites, self.rounds, self.phase
         training.learning_rate, training.restarts = self.learning_rate, self.restarts
@@ -189,7 +189,7 @@ class Method(FedAvg):
         )
 
     def random_weights(self, number: int) -> Weights:
-        from iff_fcu_app.core.models import initial_weights
+        from iff_fcu_app.ml.models import initial_weights
 
         return initial_weights(
             self.spec, pretrained=False, seed=derive_seed(self.settings.seed, "fresh", number)

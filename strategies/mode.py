@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from iff_fcu_app.config import Section, Share
+from iff_fcu_app.core.config import Section, Share
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from iff_fcu_app.config import Section
+from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
 
@@ -15,7 +15,7 @@ class NoT(Method):
         layers: int = Field(default=1, ge=1, le=10_000)
 
     def forget(self, weights: Weights) -> Weights:
-        from iff_fcu_app.core.models import kernel_names
+        from iff_fcu_app.ml.models import kernel_names
 
         first = kernel_names(self.spec)[: self.options.layers]
         return weights | {name: -weights[name] for names in first for name in names}

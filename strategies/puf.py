@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from iff_fcu_app.config import Section
+from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
 

@@ -2,11 +2,11 @@
 
 from itertools import accumulate
 
-from iff_fcu_app.config import Settings
-from iff_fcu_app.core.stage import Progress
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.store.stage import Progress
 from iff_fcu_app.core.weights import Weights
-from strategies.federation import Federation
 from strategies.method import Method, Supplies
+from strategies.transport.federation import Federation
 
 
 class Retrain(Method):

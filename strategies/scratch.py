@@ -1,9 +1,9 @@
 """Scratch, a control: retraining in the rounds of a recovery. A method that does no better is of no use."""
 
-from iff_fcu_app.config import Settings
-from strategies.federation import Federation
+from iff_fcu_app.core.config import Settings
 from strategies.method import Supplies
 from strategies.retrain import Retrain
+from strategies.transport.federation import Federation
 
 
 class Scratch(Retrain):

@@ -5,7 +5,7 @@ from statistics import fmean
 import numpy as np
 from pydantic import Field
 
-from iff_fcu_app.config import Rate, Section
+from iff_fcu_app.core.config import Rate, Section
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method

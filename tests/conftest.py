@@ -8,10 +8,11 @@ import timm
 import torch
 from hypothesis import settings
 
-from iff_fcu_app import cli, launcher
-from iff_fcu_app.core import models
+from iff_fcu_app import cli
 from iff_fcu_app.data.cache import CACHE_VARIABLE
-from tests.helpers import EQUIPPED, do, write_clinic, write_isic
+from iff_fcu_app.ml import models
+from iff_fcu_app.runtime import launcher
+from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

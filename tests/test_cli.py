@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 
 from iff_fcu_app import api
-from iff_fcu_app.data.isic2018 import IMAGES
-from tests import plain
-from tests.helpers import TINY, do, flags, manual_code, snapshot
+from iff_fcu_app.data.readers.isic2018 import IMAGES
+from tests.support import plain
+from tests.support.helpers import TINY, do, flags, manual_code, snapshot
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from iff_fcu_app import api, launcher
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.coordinator import carry_out
-from iff_fcu_app.core.models import describe_model, initial_weights
-from tests.helpers import EQUIPPED, ROOT, TINY, noise, write_isic
-from tests.local_grid import LocalGrid
+from iff_fcu_app import api
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.ml.models import describe_model, initial_weights
+from iff_fcu_app.runtime import launcher
+from tests.support.grid import LocalGrid
+from tests.support.helpers import EQUIPPED, ROOT, TINY, noise, write_isic
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SITES, CLASSES = ("Graz", "Leeds", "Linz", "Wien"), ("melanoma", "naevus")
@@ -61,9 +62,9 @@ def desk(command, monkeypatch, tmp_path):
     monkeypatch.setattr(launcher, "_run_on_flower", in_this_process)
     monkeypatch.setattr("sys.stdin", mock.Mock(readline=lambda: "y"))
     with (
-        mock.patch("iff_fcu_app.deployment.connection.Connection") as connection,
-        mock.patch("iff_fcu_app.coordinator.write_report"),  # which takes a second each time
-        mock.patch("iff_fcu_app.publishing.write_report"),
+        mock.patch("iff_fcu_app.runtime.deployment.connection.Connection") as connection,
+        mock.patch("iff_fcu_app.jobs.dispatch.write_report"),  # which takes a second each time
+        mock.patch("iff_fcu_app.jobs.comparison_files.write_report"),
     ):
         connection().sites.return_value = list(SITES)
         yield

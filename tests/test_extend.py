@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from iff_fcu_app import api
-from iff_fcu_app.config_io import load_settings
-from iff_fcu_app.core.store import RunFolder
-from tests import plain
-from tests.helpers import ROOT, do, here, manual_code, model_bytes, open_sites, snapshot, tiny
-from tests.test_rivals import Request
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.store.run_folder import RunFolder
+from tests.strategies.test_baselines import Request
+from tests.support import plain
+from tests.support.helpers import ROOT, do, here, manual_code, model_bytes, open_sites, snapshot, tiny
 
 FEDPROX = f"train.strategy={ROOT}/examples/fedprox.py:FedProx"
 HEAD = "from iff_fcu_app.extend import *\n"

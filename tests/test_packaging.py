@@ -6,8 +6,8 @@ import zipfile
 from flwr.cli.build import build_fab_from_disk
 
 from iff_fcu_app import __version__
-from iff_fcu_app.workspace import FLOWER_APP
-from tests.helpers import ROOT
+from iff_fcu_app.runtime.workspace import FLOWER_APP
+from tests.support.helpers import ROOT
 
 PACKAGES = ("iff_fcu_app", "strategies", "clients", "conf")
 

@@ -1,1 +1,1 @@
-"""From measures to verdicts. docs/audit.md gives the rules."""
+"""The probes of forgetting, the rule that judges each one, and the verdict that combines them."""

@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean, median, stdev
 
 from scipy.special import stdtrit
 
-from iff_fcu_app.core.evidence import Check, Finding, Measure, State, Verdict
+from iff_fcu_app.core.store.audit_record import Check, Finding, Measure, State, Verdict
 
 MARKER_FLOOR = 5  # points: a texture sways a few images in any model
 MARKER_MARGIN = 10

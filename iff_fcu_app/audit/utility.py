@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.audit.checks import rate_error
-from iff_fcu_app.core.evidence import Effect, Measure
 from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
+from iff_fcu_app.core.store.audit_record import Effect, Measure
 
 RESAMPLES = 200
 Matrix = NDArray[np.int64]

@@ -5,7 +5,7 @@ from typing import get_args
 
 from iff_fcu_app.audit.checks import RULINGS, Rules, judge
 from iff_fcu_app.audit.wording import OF_UTILITY
-from iff_fcu_app.core.evidence import WORST_FIRST, Audit, Check, Measure, Outcome, State, Verdict
+from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Check, Measure, Outcome, State, Verdict
 
 LEVEL = 0.05  # the chance that an audit refutes a true retrain
 UTILITY = "macro-f1"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from iff_fcu_app.core.evidence import Check, State, Verdict
+from iff_fcu_app.core.store.audit_record import Check, State, Verdict
 
 TITLES = {
     "marker": "Marker",

@@ -1,1 +1,1 @@
-"""Tensor code, the run folder and the message schema."""
+"""What is stored or sent: the settings, the records, the messages and, in `store`, the run folder."""

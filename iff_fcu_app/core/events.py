@@ -10,8 +10,8 @@ from typing import Literal
 
 from pydantic import BaseModel, field_validator
 
-from iff_fcu_app.core.user_code import where_in_user_code
-from iff_fcu_app.errors import IffFcuError, InputError, printable
+from iff_fcu_app.core.errors import IffFcuError, InputError, printable
+from iff_fcu_app.core.plugins import where_in_user_code
 
 EVENTS_VARIABLE, EVENTS_FILE = "IFF_FCU_EVENTS", "events.jsonl"
 

@@ -7,12 +7,12 @@ from typing import Any, Literal, cast
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel
 
-from iff_fcu_app.config import Settings
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.errors import DivergedError, IffFcuError, InputError
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.packing import pack, view
+from iff_fcu_app.core.sites import Roster
 from iff_fcu_app.core.weights import Weights, copied
-from iff_fcu_app.errors import DivergedError, IffFcuError, InputError
-from iff_fcu_app.roster import Roster
 
 Scalars = dict[str, bool | bytes | float | int | str]
 # They reach a NumPyClient's get_properties, fit and evaluate.

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from iff_fcu_app.config import DicomRules
+from iff_fcu_app.core.config import DicomRules
 
 
 class ModelSpec(BaseModel, frozen=True):

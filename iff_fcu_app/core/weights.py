@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.errors import DivergedError, JobError
+from iff_fcu_app.core.errors import DivergedError, JobError
 
 Weights = dict[str, NDArray[Any]]
 Vector = NDArray[np.float64]

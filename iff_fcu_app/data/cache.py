@@ -17,11 +17,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import DicomRules
+from iff_fcu_app.core.config import DicomRules
+from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.dataset import Embedded, Source
+from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.files import stamp
-from iff_fcu_app.data.images import decode_all
-from iff_fcu_app.errors import InputError
 
 CACHE_VARIABLE = "IFF_FCU_CACHE"
 DECODER_VERSION = 1  # raise it when the decoder gives other pixels

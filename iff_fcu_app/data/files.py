@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from iff_fcu_app.config import DataSettings
-from iff_fcu_app.errors import InputError, abridged
+from iff_fcu_app.core.config import DataSettings
+from iff_fcu_app.core.errors import InputError, abridged
 
 FORMATS = "JPEG, PNG, TIFF or DICOM"
 DICOM_SUFFIXES = (".dcm", ".dicom")

@@ -9,9 +9,9 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.core.config import DataSettings, SiteSettings
+from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers
-from iff_fcu_app.errors import InputError, abridged
 
 MAX_DRAWS = 100
 LEFT_OUT, PUBLIC = -1, -2

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import DataSettings, SiteSettings
+from iff_fcu_app.core.config import DataSettings, SiteSettings
+from iff_fcu_app.core.errors import InputError, abridged, printable
+from iff_fcu_app.core.sites import Roster, SiteRecord
+from iff_fcu_app.data.assignment import Layout
 from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
-from iff_fcu_app.data.copies import Copies, find_copies
+from iff_fcu_app.data.cache_index import sign
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
-from iff_fcu_app.data.holdings import sign
-from iff_fcu_app.data.layout import Layout
-from iff_fcu_app.data.parts import content_prints, prints_of
+from iff_fcu_app.data.duplicates import Copies, find_copies
+from iff_fcu_app.data.fingerprints import content_prints, prints_of
 from iff_fcu_app.data.public import decode_public
 from iff_fcu_app.data.sites import PreparedSites, site_digest
-from iff_fcu_app.errors import InputError, abridged, printable
-from iff_fcu_app.roster import Roster, SiteRecord
 
 
 @dataclass(frozen=True)

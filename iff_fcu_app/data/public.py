@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.config import MAX_IMAGES, DataSettings, Settings
-from iff_fcu_app.data import holdings
+from iff_fcu_app.core.config import MAX_IMAGES, DataSettings, Settings
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.data import cache_index
+from iff_fcu_app.data.assignment import Layout
 from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.files import FORMATS, walk
-from iff_fcu_app.data.layout import Layout
-from iff_fcu_app.errors import InputError, abridged
 
 
 def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[np.uint8]:
@@ -39,7 +39,7 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
             "for a new run, raise sites.public-share."
         )
     with entry.held():
-        if folder and (count := holdings.count_shared(entry, site_digests)):
+        if folder and (count := cache_index.count_shared(entry, site_digests)):
             raise InputError(
                 f"unlearn.public-path: {folder} holds {count:,} of the sites' own images, which are not "
                 "public. Name a folder without them."

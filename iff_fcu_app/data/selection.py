@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from iff_fcu_app.config import DataSettings, SiteSettings
-from iff_fcu_app.data import parts
+from iff_fcu_app.core.config import DataSettings, SiteSettings
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.sites import MAX_PART_IMAGES, Part, Roster, Selection
+from iff_fcu_app.data import fingerprints
+from iff_fcu_app.data.assignment import Layout
 from iff_fcu_app.data.cache import Entry
 from iff_fcu_app.data.dataset import Dataset, Integers, Progress
-from iff_fcu_app.data.layout import Layout
 from iff_fcu_app.data.preparation import prepare
-from iff_fcu_app.errors import InputError, abridged
-from iff_fcu_app.roster import MAX_PART_IMAGES, Part, Roster, Selection
 
 
 def select(
@@ -26,7 +26,7 @@ def select(
     rows, entry = preparation.rows[site], Entry(preparation.sites.entries[site], data.image_size)
     with entry.held():
         records = entry.records()
-    contents = parts.content_prints(records)
+    contents = fingerprints.content_prints(records)
     # The same file under another name would go on teaching the same.
     chosen = np.isin(contents, contents[np.isin(rows, named := _named_rows(layout, selection))])
     if not chosen.any():
@@ -44,18 +44,18 @@ def select(
     unreadable = np.setdiff1d(np.intersect1d(named, layout.rows[site]), rows)
     leaving, places = np.concatenate([rows[chosen], unreadable]), np.flatnonzero(chosen & training)
     rest = np.setdiff1d(layout.rows[site], leaving)
-    depth = parts.telling_depth([layout.dataset.sources[row] for row in layout.rows_of(site)])
+    depth = fingerprints.telling_depth([layout.dataset.sources[row] for row in layout.rows_of(site)])
     return Part(
         name=selection.name,
         site=site,
-        images=parts.pack_prints(
+        images=fingerprints.pack_prints(
             layout.prints(leaving, depth), np.pad(contents[chosen], (0, len(unreadable)))
         ),
         depth=depth,
         unsplit=selection.changed,
         gaps=tuple(zip(places.tolist(), layout.dataset.labels.codes[rows[places]].tolist(), strict=True)),
-        key=parts.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
-        **parts.pin(layout.prints(rest, depth), layout.split_of[rest]),
+        key=fingerprints.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
+        **fingerprints.pin(layout.prints(rest, depth), layout.split_of[rest]),
     )
 
 

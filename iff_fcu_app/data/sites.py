@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from iff_fcu_app.core.errors import JobError
+from iff_fcu_app.core.sites import Part, SiteRecord
 from iff_fcu_app.data.cache import Entry
 from iff_fcu_app.data.dataset import Integers
-from iff_fcu_app.data.parts import as_first_trained, secret_of
-from iff_fcu_app.errors import JobError
-from iff_fcu_app.roster import Part, SiteRecord
+from iff_fcu_app.data.fingerprints import as_first_trained, secret_of
 
 # Names a file that holds PreparedSites.
 PREPARED_VARIABLE = "IFF_FCU_PREPARED"

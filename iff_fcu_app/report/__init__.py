@@ -1,1 +1,1 @@
-"""What a person sees of a run. Reads the run folder only."""
+"""What a person reads: terminal tables, progress, exported tables and the HTML report."""

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from iff_fcu_app.core.evidence import WORST_FIRST, Audit, Verdict
 from iff_fcu_app.core.metrics import paper_metrics
-from iff_fcu_app.core.stage import Result
-from iff_fcu_app.core.store import RunFolder
+from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Verdict
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Result
+from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.report.summary import Scores
-from iff_fcu_app.trials import Trial, TrialRecord
 
 
 class Compared(Scores, frozen=True):

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from iff_fcu_app.report.comparison import Comparison, MeanRow
+from iff_fcu_app.report.export import label
 from iff_fcu_app.report.plots import BEFORE, CANDIDATE, RETRAIN, data_url, new_figure
-from iff_fcu_app.report.sheets import label
 
 TITLES = {
     "accuracy": "Accuracy, %",

@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.text import Text
 
-from iff_fcu_app.errors import abridged
-from iff_fcu_app.report.tables import plain_table
+from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.report.terminal import plain_table
 
 MOST_SHOWN = 10
 WIDTH = 78

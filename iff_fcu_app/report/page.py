@@ -6,17 +6,17 @@ from typing import Any
 
 from iff_fcu_app import __version__
 from iff_fcu_app.audit import wording
-from iff_fcu_app.core.evidence import Effect
-from iff_fcu_app.core.files import read_record, write_bytes
+from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.metrics import over_sites, scores
-from iff_fcu_app.core.request import Request
-from iff_fcu_app.core.stage import Stage
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.errors import InputError, printable
-from iff_fcu_app.report import tables
+from iff_fcu_app.core.store.audit_record import Effect
+from iff_fcu_app.core.store.files import read_record, write_bytes
+from iff_fcu_app.core.store.request import Request
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Stage
+from iff_fcu_app.report import terminal
 from iff_fcu_app.report.comparison import Comparison
-from iff_fcu_app.report.grids import Grids
-from iff_fcu_app.report.sheets import Sheet
+from iff_fcu_app.report.export import Sheet
+from iff_fcu_app.report.heatmaps import Grids
 from iff_fcu_app.report.summary import Summary, references, summarise
 from iff_fcu_app.report.template import TEMPLATE
 
@@ -48,7 +48,7 @@ def write_report(run: RunFolder, path: Path) -> None:
         cut=grids.cut,
         plots=_plots(run, summary, request, before, min_count),
         wording=wording,
-        tables=tables,
+        terminal=terminal,
     )
     write_bytes(path, page.encode())
 

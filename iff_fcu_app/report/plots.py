@@ -18,7 +18,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from iff_fcu_app.audit import wording
-from iff_fcu_app.core.evidence import Check, Effect
+from iff_fcu_app.core.store.audit_record import Check, Effect
 
 BEFORE, CANDIDATE, RETRAIN, BAND, MARGIN = "#d55e00", "#0072b2", "#444444", "#e4e4e4", "#b9dfcb"
 WIDTH = 8.6

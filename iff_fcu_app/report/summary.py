@@ -8,13 +8,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from iff_fcu_app.core.evidence import Audit, Verdict
-from iff_fcu_app.core.files import size_of
 from iff_fcu_app.core.metrics import paper_metrics
-from iff_fcu_app.core.request import RECORD, Request
-from iff_fcu_app.core.stage import Progress, Result, Stage
-from iff_fcu_app.core.store import RunFolder
-from iff_fcu_app.core.timeline import Timeline
+from iff_fcu_app.core.store.audit_record import Audit, Verdict
+from iff_fcu_app.core.store.files import size_of
+from iff_fcu_app.core.store.request import RECORD, Request
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Progress, Result, Stage
+from iff_fcu_app.core.store.timeline import Timeline
 
 Role = Literal["origin", "reference", "candidate"]
 STALE = "The model has been trained further since this audit. `iff-fcu audit` checks it again."

@@ -29,7 +29,7 @@ TEMPLATE = """\
 <tr class="state"><th colspan="7">{{ wording.STATES[check.state] }}</th></tr>
 {% endif %}
 <tr><th>{{ wording.title(check) }}</th>
-{% for cell in tables.check_cells(check) %}<td>{{ cell }}</td>{% endfor %}
+{% for cell in terminal.check_cells(check) %}<td>{{ cell }}</td>{% endfor %}
 <td class="word {{ check.verdict }}">{{ wording.verdict_word(check) }}</td></tr>
 {% endfor %}
 </table>
@@ -163,9 +163,9 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 {% if scores %}
 <table>
 <thead><tr><th>Model</th>
-{% for title in tables.COLUMNS.values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for title in terminal.COLUMNS.values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
 {% for row in summary.rows %}
-<tr><th>{{ row.model }}</th>{% for cell in tables.score_cells(row) %}<td>{{ cell }}</td>{% endfor %}</tr>
+<tr><th>{{ row.model }}</th>{% for cell in terminal.score_cells(row) %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
 {% else %}
@@ -175,7 +175,7 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 {% endif %}
 {% if "curves" in plots %}
 <h2>Training and recovery</h2>
-{% for line in tables.absences(summary) %}<p>{{ line }}</p>{% endfor %}
+{% for line in terminal.absences(summary) %}<p>{{ line }}</p>{% endfor %}
 {{ plot("curves", "The loss and the validation score in each round.") }}
 {% endif %}
 

@@ -1,0 +1,94 @@
+"""One attempt at removing some sites, or a part of one: its record, and the stage of its model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel
+
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.sites import Part, SiteRecord
+from iff_fcu_app.core.store.audit_record import Audit, Outcome
+from iff_fcu_app.core.store.files import write_record
+from iff_fcu_app.core.store.stage import Stage
+
+RECORD = "request.json"
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def in_words(names: Sequence[str]) -> str:
+    return " and ".join(names)
+
+
+class PartRecord(BaseModel, frozen=True):
+    selection: str  # a hash of what the request named, to know it again
+    described: str
+    part: Part
+    removed: SiteRecord
+    rest: SiteRecord  # the site without it
+
+
+class RequestRecord(BaseModel, frozen=True):
+    site: str  # in words; settings.unlearn.site has each name
+    method: str
+    choice: str | None = None  # why `auto` chose that method
+    code: str | None = None  # the SHA-256 of the method's file, if that is the user's
+    reference: str  # the operator's
+    received: datetime  # the site's first attempt
+    served: datetime | None = None  # when its model became the current one
+    purged: datetime | None = None
+    model_before: str  # the SHA-256 of model.safetensors
+    model_after: str | None = None
+    collapse: str | None = None  # if the request was served all the same, the operator insisted
+    remaining: dict[str, str]  # the other sites, with the digests of their data
+    copies: tuple[str, ...] = ()  # the remaining sites that also hold some of its images
+    changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
+    part: PartRecord | None = None
+    settings: Settings
+    audit: Audit | None = None
+    earlier_audits: list[Outcome] = []
+
+
+@dataclass(frozen=True)
+class Request:
+    record: RequestRecord
+    stage: Stage
+
+    @property
+    def site(self) -> str:
+        return self.record.site
+
+    @property
+    def leaving(self) -> tuple[str, ...]:
+        return self.record.settings.leaving
+
+    @property
+    def rescored(self) -> Stage:
+        """For a part: the scores of the model from before, with the part told from its site."""
+        return Stage(self.stage.folder / "before")
+
+    @property
+    def method(self) -> str:
+        return self.record.method
+
+    @property
+    def open(self) -> bool:
+        """Neither served, nor withheld for its collapse."""
+        return not (self.record.served or self.record.collapse)
+
+    def amended(self, **changes: object) -> Self:
+        record = self.record.model_copy(update=changes)
+        write_record(self.stage.folder / RECORD, record)
+        return type(self)(record, self.stage)
+
+    @property
+    def audits(self) -> list[Outcome]:
+        latest = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
+        return self.record.earlier_audits + latest
+
+    def audited(self, audit: Audit) -> Self:
+        return self.amended(audit=audit, earlier_audits=self.audits)

@@ -1,0 +1,76 @@
+"""ISIC2018 task 3 (HAM10000), in the layout that the official archives unpack to."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from iff_fcu_app.core.config import DataSettings
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.data.dataset import Dataset, Named, Progress
+from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
+from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
+from iff_fcu_app.data.readers.names import site_column
+
+CLASSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
+IMAGES = "ISIC2018_Task3_Training_Input"
+TRUTH = "ISIC2018_Task3_Training_GroundTruth"
+METADATA = "HAM10000_metadata.csv"
+# The tables that give each image's lesion, and their name for the image column.
+LESION_TABLES = {
+    METADATA: "image_id",
+    "HAM10000_metadata.tab": "image_id",
+    "HAM10000_metadata": "image_id",
+    "ISIC2018_Task3_Training_LesionGroupings.csv": "image",
+}
+
+
+def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    truth_name = f"{TRUTH}/{TRUTH}.csv"
+    root = data_path(settings, f"the folder that holds {IMAGES}/ and {truth_name}", IMAGES, truth_name)
+    truth = _read_truth(root / truth_name)
+    files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
+    notes = left_out(sorted(files.keys() - set(truth["image"])), f"having no row in {TRUTH}.csv")
+
+    groups = sites = None
+    names_of_lesions = []
+    metadata = next((root / name for name in LESION_TABLES if (root / name).is_file()), None)
+    if with_sites:
+        if metadata is None:
+            raise InputError(f"sites.split = 'column' needs {METADATA}, which names the sites, in {root}.")
+        names = _look_up(metadata, "dataset", truth["image"], "Use the official file, or generated sites.")
+        sites = site_column(names, lambda row: f"{truth['image'].iloc[row]} in {metadata}")
+    if settings.keep_groups and metadata:
+        lesions = _look_up(metadata, "lesion_id", truth["image"], "Add it, or set data.keep-groups=false.")
+        codes, distinct = pd.factorize(pd.Series(lesions))
+        groups, names_of_lesions = np.asarray(codes, dtype=np.int64), distinct.str.casefold().tolist()
+    elif settings.keep_groups:
+        notes.append(f"{root} has no {METADATA}, which tells the images of one lesion.")
+    return Dataset(
+        # A missing file is its own site's fault to report, so that a removed site's images may be deleted.
+        sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
+        labels=Named(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
+        groups=groups,
+        group_names=names_of_lesions,
+        sites=sites,
+        lines=truth.index.to_numpy(),
+        notes=tuple(notes),
+    )
+
+
+def _read_truth(path: Path) -> pd.DataFrame:
+    truth = read_table(path, {name: name for name in ("image", *CLASSES)}, remedy="Use the official file.")
+    refuse_rows(truth[truth["image"] == ""], path, "name no image")
+    for name in CLASSES:
+        truth[name] = zero_or_one(truth[name])
+    one_hot = truth[list(CLASSES)].sum(axis=1, skipna=False) == 1
+    refuse_rows(truth[~one_hot], path, "do not mark one class with 1 and the rest with 0")
+    return one_row_each(truth, "image", path).sort_values("image")
+
+
+def _look_up(path: Path, column: str, images: pd.Series, remedy: str) -> list[str]:
+    table = read_table(path, {"image": LESION_TABLES[path.name], "value": column}, remedy=remedy)
+    values = one_row_each(table, "image", path).set_index("image")["value"].reindex(images, fill_value="")
+    if unlisted := list(values.index[values == ""]):
+        raise InputError(f"{path} gives no {column} for {abridged(unlisted)}. {remedy}")
+    return list(values)

@@ -1,0 +1,217 @@
+"""Reads a label table as text, however a spreadsheet saved it."""
+
+import csv
+import warnings
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from iff_fcu_app.core.config import MAX_IMAGES
+from iff_fcu_app.core.errors import InputError, abridged
+
+MAX_TABLE_BYTES = 2**30
+MAX_ROWS = MAX_IMAGES
+HEADER_LINES = 20
+
+
+def read_table(
+    path: Path, headers: Mapping[str, str], optional: Collection[str] = (), remedy: str = ""
+) -> pd.DataFrame:
+    """Return a column for each key of `headers`, found under its value, stripped and without empty rows.
+
+    The index holds each row's line number.
+    """
+    header = _Header(path, headers, optional, remedy)
+    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise InputError(f"{path} is in a format that cannot be read. Save it as xlsx or as 'CSV UTF-8'.")
+    try:
+        _check_size(path, path.stat().st_size)
+        table = _read_workbook(header) if path.suffix.lower() in (".xlsx", ".xlsm") else _read_text(header)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    table = table.apply(lambda column: column.str.strip())
+    table = table[(table != "").any(axis=1)]
+    repeats = table  # of the header, as in joined files
+    for name in reversed(table.columns):
+        repeats = repeats[repeats[name].str.lstrip("\ufeff").str.lower() == headers[name].strip().lower()]
+    table = table.drop(repeats.index)
+    if table.empty:
+        raise InputError(f"{path} has no rows below its header. Add a row for each image.")
+    return table
+
+
+def one_row_each(table: pd.DataFrame, key: str | list[str], path: Path) -> pd.DataFrame:
+    """Merge equal rows, and refuse rows that disagree about one `key`."""
+    repeated = table[table.duplicated(key, keep=False)]
+    distinct = repeated.drop_duplicates()
+    refuse_rows(distinct[distinct.duplicated(key, keep=False)], path, "disagree about one image")
+    return table.drop(repeated.index.difference(distinct.index))
+
+
+def zero_or_one(column: pd.Series) -> pd.Series:
+    """The column's numbers, with NaN for any other value."""
+    codes, texts = pd.factorize(column)
+    # Only 0 and 1 are valid, so a comma can be nothing but a decimal one.
+    numbers = pd.to_numeric(pd.Series(texts).str.replace(",", "."), errors="coerce")
+    return pd.Series(numbers.where(numbers.isin([0, 1])).to_numpy(float)[codes], column.index)
+
+
+def refuse_rows(rows: pd.DataFrame, path: Path, fault: str) -> None:
+    if len(rows):
+        lines = [f"{line} ({name})" if name else line for line, name in rows.iloc[:20, 0].items()]
+        more = f", and {len(rows) - len(lines):,} more" if len(rows) > len(lines) else ""
+        raise InputError(f"{path}: these lines {fault}: {abridged(lines, 20)}{more}. Correct or remove them.")
+
+
+class _Header:
+    def __init__(
+        self, path: Path, headers: Mapping[str, str], optional: Collection[str], remedy: str
+    ) -> None:
+        self.path, self._remedy = path, remedy
+        self._wanted = {name: header.strip().lower() for name, header in headers.items()}
+        self._needed = [header for name, header in headers.items() if name not in optional]
+        self._nearest: list[str] = []
+
+    def positions(self, cells: Iterable[str]) -> dict[str, int] | None:
+        """Where each column is, if `cells` are the header."""
+        cells = [cell.strip() for cell in cells]
+        names = [cell.lower() for cell in cells]
+        self._nearest = max(self._nearest, list(filter(None, cells)), key=len)
+        if not all(header.strip().lower() in names for header in self._needed):
+            return None
+        if twice := [header for header in self._wanted.values() if names.count(header) > 1]:
+            raise InputError(f"{self.path} has the column '{twice[0]}' twice. Rename or remove one.")
+        return {name: names.index(header) for name, header in self._wanted.items() if header in names}
+
+    def nearly(self, cells: Iterable[str]) -> bool:
+        names = {cell.strip().lower() for cell in cells}
+        return len(names.intersection(self._wanted.values())) > 1
+
+    def missing(self) -> InputError:
+        found = f" It has: {abridged([f'{cell!r:.40}' for cell in self._nearest])}." if self._nearest else ""
+        return InputError(
+            f"{self.path} needs a header with the columns {', '.join(self._needed)} "
+            f"in its first {HEADER_LINES} lines.{found} {self._remedy}".strip()
+        )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise InputError(f"{path} holds over 1 GiB, the limit for a table. Remove unused columns.")
+
+
+def _read_text(header: _Header) -> pd.DataFrame:
+    path = header.path
+    try:
+        _check_lines(path)
+        above, separator, positions = _find_header(header)
+        lines, columns = [], {position: list[str]() for position in positions.values()}
+        with path.open(encoding="utf-8-sig") as file:
+            for line, cells in _regular_rows(islice(file, above, None), above + 1, separator, path):
+                lines.append(line)
+                for position, column in columns.items():
+                    column.append(cells[position])
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    except csv.Error as error:
+        raise InputError(f"{path} is not a regular table: {error}. Look for a lone quotation mark.") from None
+    return pd.DataFrame({name: columns[position] for name, position in positions.items()}, lines, dtype=str)
+
+
+def _regular_rows(
+    text: Iterable[str], first: int, separator: str, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, which is on line `first`, each with its line and at least as many cells."""
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
+    width, line = len(next(reader)), first + reader.line_num
+    for cells in reader:
+        following = first + reader.line_num
+        if following > line + 1:  # a cell may have several lines, but not ones that look like rows
+            inner = (part for cell in cells for part in cell.split("\n")[1:])
+            if any(part.count(separator) >= max(1, width - 2) for part in inner):
+                raise InputError(
+                    f"{path}: a quotation mark in line {line} runs on into later rows. Close or remove it."
+                )
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
+        elif len(cells) > width and any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{path} is not a regular table: line {line} has more cells than the header. "
+                "A cell that holds the separator needs quotation marks."
+            )
+        yield line, cells
+        line = following
+
+
+def _check_lines(path: Path) -> None:
+    lines = 0
+    with path.open(encoding="utf-8-sig") as file:
+        while block := file.read(2**24):
+            if "\0" in block:
+                raise InputError(f"{path} is not UTF-8 text, or is damaged. Save it as 'CSV UTF-8'.")
+            if (lines := lines + block.count("\n")) > MAX_ROWS + 1:
+                raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. Remove some.")
+
+
+def _find_header(header: _Header) -> tuple[int, str, dict[str, int]]:
+    with header.path.open(encoding="utf-8-sig") as file:
+        for above, line in enumerate(islice(file, HEADER_LINES)):
+            for separator in ",;\t":
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                if positions := header.positions(cells):
+                    return above, separator, positions
+    raise header.missing()
+
+
+def _read_workbook(header: _Header) -> pd.DataFrame:
+    import openpyxl
+
+    path = header.path
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_size(path, sum(member.file_size for member in archive.infolist()))
+        with (
+            warnings.catch_warnings(action="ignore"),  # about styles and extensions
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook,
+        ):
+            sheets = {sheet.title: _read_sheet(sheet, header) for sheet in workbook.worksheets}
+    except (InputError, PermissionError):
+        raise
+    except Exception:  # openpyxl passes on whatever its parsers raise
+        raise InputError(
+            f"{path} is not an xlsx workbook, is damaged, or has a password. Save it again, without one."
+        ) from None
+    tables = {title: table for title, table in sheets.items() if table is not None}
+    if len(tables) > 1:
+        raise InputError(f"{path} has several sheets of images: {abridged(list(tables))}. Join them in one.")
+    if not tables:
+        raise header.missing()
+    return tables.popitem()[1]
+
+
+def _read_sheet(sheet: Any, header: _Header) -> pd.DataFrame | None:
+    sheet.reset_dimensions()  # some writers state them wrongly
+    rows = sheet.iter_rows(values_only=True)
+    for above, row in enumerate(islice(rows, HEADER_LINES)):
+        if positions := header.positions(map(_text, row)):
+            cells = [_cells(row, positions.values()) for row in islice(rows, MAX_ROWS)]
+            table = pd.DataFrame(cells, columns=list(positions), dtype=str)
+            table.index += above + 2
+            return table
+        if header.nearly(map(_text, row)):  # its images must not vanish unnoticed
+            raise InputError(f"In the sheet '{sheet.title}': {header.missing()}")
+    return None
+
+
+def _cells(row: Sequence[object], positions: Iterable[int]) -> list[str]:
+    return [_text(row[position]) if position < len(row) else "" for position in positions]
+
+
+def _text(cell: object) -> str:
+    """As a spreadsheet would write the cell to CSV."""
+    return "" if cell is None else str(cell).upper() if isinstance(cell, bool) else str(cell)

@@ -1,0 +1,111 @@
+"""A MedMNIST .npz file, with its own splits."""
+
+import shutil
+import tempfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from iff_fcu_app.core.config import MAX_CLASSES, MAX_IMAGES, DataSettings
+from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.data.cache import cache_folder, writing
+from iff_fcu_app.data.dataset import Dataset, Embedded, Named, Progress
+from iff_fcu_app.data.decoding.pixels import MAX_PIXELS
+from iff_fcu_app.data.files import data_path, stamp
+
+PARTS = ("train", "val", "test")  # in the order of SPLITS
+MAX_ARRAY_BYTES = 2**36
+
+
+def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    path = data_path(settings, "a MedMNIST file, such as breastmnist.npz")
+    sources, labels, version = [], [], repr(stamp(path))
+    for part in PARTS:
+        array = _ImageArray(path, f"{part}_images")
+        sources += [Embedded(array.name, version, row, array) for row in range(array.shape[0])]
+        labels.append(_read_labels(path, f"{part}_labels", array.shape[0]))
+    codes = np.concatenate(labels)
+    return Dataset(
+        sources=sources,
+        labels=Named(tuple(map(str, range(codes.max(initial=0) + 1))), codes),
+        splits=np.repeat(range(len(PARTS)), [len(each) for each in labels]),
+    )
+
+
+class _ImageArray:
+    """Unpacked to a nameless file when first needed: the larger sets do not fit in memory."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self.name = path, name
+        self._lock = threading.Lock()
+        self._array: NDArray[np.uint8] | None = None
+        with _member(path, name) as member:
+            self.shape, _, dtype = _header(member)
+        if dtype != np.uint8 or len(self.shape) < 3 or self.shape[3:] not in ((), (3,)):
+            raise InputError(
+                f"{path}: {name} is {dtype}{self.shape}, not 8-bit grey or RGB pictures. "
+                "Use a 2D MedMNIST set; the 3D ones are not supported."
+            )
+        count, pixels = self.shape[0], self.shape[1] * self.shape[2]
+        if count > MAX_IMAGES or not 0 < pixels <= MAX_PIXELS or 3 * count * pixels > MAX_ARRAY_BYTES:
+            raise InputError(
+                f"{path}: {name}, of shape {self.shape}, is over the limit of {MAX_IMAGES:,} images, "
+                f"{MAX_PIXELS:,} pixels each and 64 GiB. Use a smaller version of the set."
+            )
+
+    def __call__(self) -> NDArray[np.uint8]:
+        with self._lock:
+            if self._array is None:
+                self._array = self._unpack()
+            return self._array
+
+    def _unpack(self) -> NDArray[np.uint8]:
+        with (
+            _member(self._path, self.name) as member,
+            writing(),
+            tempfile.TemporaryFile(dir=cache_folder()) as file,
+        ):
+            shape, fortran, _ = _header(member)
+            shutil.copyfileobj(member, file)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", shape=shape, order="F" if fortran else "C")
+
+
+def _read_labels(path: Path, name: str, count: int) -> NDArray[np.int64]:
+    with _member(path, name) as member:
+        shape, _, dtype = _header(member)
+        if shape not in ((count,), (count, 1)) or dtype.kind not in "iu":
+            raise InputError(
+                f"{path}: {name} is {dtype}{shape}, not one whole number for each of {count:,} images. "
+                "Use a set with one class per image; multi-label ones, such as ChestMNIST, are not supported."
+            )
+        labels = np.frombuffer(member.read(count * dtype.itemsize + 1), dtype).reshape(count).astype(np.int64)
+    if ((labels < 0) | (labels >= MAX_CLASSES)).any():
+        raise InputError(f"{path}: {name} must lie between 0 and {MAX_CLASSES - 1}. Number the classes so.")
+    return labels
+
+
+@contextmanager
+def _member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
+            yield member
+    except KeyError:
+        raise InputError(f"{path} has no array '{name}'. Use an official MedMNIST file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
+        raise InputError(f"{path} is damaged, or is not an .npz file. Download it again.") from None
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    first_version = npy.read_magic(member) == (1, 0)
+    return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(member)

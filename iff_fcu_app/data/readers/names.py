@@ -1,0 +1,66 @@
+"""Turns the names that people typed for classes, sites and splits into columns."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from iff_fcu_app.core.config import MAX_CLASSES, MAX_SITES
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.sites import in_natural_order
+from iff_fcu_app.data.dataset import Named
+
+MAX_NAME_LENGTH = 200
+# Positions in SPLITS.
+SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+
+# Says where a row came from, for a message.
+Where = Callable[[int], str]
+
+
+def class_column(values: Sequence[str], where: Where) -> Named:
+    """Whole numbers in their order, and other names as torchvision's ImageFolder sorts them."""
+    column = _column(values, where, "class", MAX_CLASSES)
+    numbers = all(re.fullmatch(r"-?\d+", name) for name in column.names)
+    return column.reordered(sorted(column.names, key=lambda name: (int(name) if numbers else 0, name)))
+
+
+def site_column(values: Sequence[str], where: Where) -> Named:
+    column = _column(values, where, "site", MAX_SITES)
+    return column.reordered(in_natural_order(column.names))
+
+
+def _column(values: Sequence[str], where: Where, kind: str, most: int) -> Named:
+    typed = list(dict.fromkeys(values))
+    if len(typed) > most:
+        raise InputError(
+            f"The data has {len(typed):,} {kind} names, over the limit of {most:,}: {abridged(typed, 3)}. "
+            "Check that the right column or folder is named."
+        )
+    names: dict[str, int] = {}
+    code_of, spellings = {}, dict[str, str]()
+    for value in typed:
+        # macOS stores an accent apart from its letter.
+        name = " ".join(unicodedata.normalize("NFC", value).split())
+        if len(name) > MAX_NAME_LENGTH or not name.isprintable() or not name:
+            raise InputError(
+                f"{where(values.index(value))}: the {kind} name {value!r:.60} must have 1 to "
+                f"{MAX_NAME_LENGTH} characters, all of them printable. Rename it."
+            )
+        other = spellings.setdefault(_bare(name), value)
+        if other != value and name not in names:
+            raise InputError(
+                f"The {kind} names '{other}' and '{value}' differ only in case or punctuation: see "
+                f"{where(values.index(other))} and {where(values.index(value))}. "
+                "Spell them alike, or give them distinct names."
+            )
+        code_of[value] = names.setdefault(name, len(names))
+    return Named(tuple(names), np.fromiter(map(code_of.__getitem__, values), np.int64, len(values)))
+
+
+def _bare(name: str) -> str:
+    """Without what varies when one name is typed twice. A site under two names would be half removed."""
+    name = re.sub("[\u2010-\u2015]", "-", unicodedata.normalize("NFKC", name).casefold())
+    name = re.sub("['\"\u2018-\u201f]|[.,](?!\\d)", "", name)
+    return re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[ _-]+(?=[^\W\d])", "", name)

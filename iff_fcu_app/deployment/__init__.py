@@ -1,1 +1,0 @@
-"""A consortium's own machines: the starter kit, the server, a site, and the way to them."""

@@ -1,0 +1,1 @@
+"""What each command does. `planning` checks a job before it starts, and `dispatch` runs it."""

@@ -1,0 +1,51 @@
+"""Runs one method from one model, for a request or for a trial."""
+
+from collections.abc import Collection
+from functools import partial
+
+from iff_fcu_app.core import registry
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Result, Stage
+from iff_fcu_app.data.public import public_images
+from strategies.fedavg import FedAvg
+from strategies.method import Supplies
+from strategies.transport.federation import Federation
+
+
+def complete_scores(federation: Federation, settings: Settings, stage: Stage, sites: Collection[str]) -> None:
+    """A quorum may have ended the model's training without some of these sites."""
+    result = stage.result()
+    if missing := (federation.sites.keys() & sites) - result.evaluation.keys():
+        late = FedAvg(federation.under(settings, federation.sites.keys() - missing), settings)
+        evaluation = result.evaluation | late.scored(stage.model(), result).evaluation
+        stage.note(result.model_copy(update={"evaluation": evaluation}))
+
+
+def apply_method(
+    federation: Federation,
+    settings: Settings,
+    run: RunFolder,
+    before: Stage,
+    stage: Stage,
+    rescored: Result | None = None,
+) -> None:
+    """The method is not `auto`. `rescored` has the scores of `before`, if the sites were divided since."""
+    if not stage.finished:
+        digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
+        public = partial(public_images, settings, digests)
+        past = run.timeline(settings.leaving)
+        sizes = {name: s.train_size for name, s in past.trained_on().items() if name not in past.removed()}
+        supplies = Supplies(
+            run.initial_weights(),
+            run.history,
+            public,
+            digests,
+            run.timeline().further(),
+            (rescored or before.result()).evaluation,
+            sizes,
+        )
+        method = registry.find("method", settings.unlearn.method)(federation, settings, supplies)
+        if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
+            federation.dispensable.difference_update(settings.leaving)
+        stage.finish(*method.run(before.model(), stage))

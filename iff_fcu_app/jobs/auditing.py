@@ -1,0 +1,176 @@
+"""Gathers an audit's evidence at the server: it has the retrains made, and asks the leaving site."""
+
+from collections.abc import Mapping, Sequence
+
+from iff_fcu_app.audit import utility, wording
+from iff_fcu_app.audit.verdict import judge_all, over_all_sites, upholding
+from iff_fcu_app.core import events
+from iff_fcu_app.core.config import RecoverSettings, Settings
+from iff_fcu_app.core.messages import audited_names, to_record
+from iff_fcu_app.core.metrics import Evaluation
+from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.store.audit_record import Audit, Measure, State
+from iff_fcu_app.core.store.request import Request, RequestRecord, now
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Stage
+from strategies.fedavg import FedAvg
+from strategies.finetune import Finetune
+from strategies.method import Supplies
+from strategies.retrain import Retrain
+from strategies.transport.federation import Federation
+
+Measures = dict[State, dict[str, Measure]]
+
+
+class Auditor:
+    def __init__(
+        self, federation: Federation, settings: Settings, run: RunFolder, remaining: Mapping[str, str]
+    ) -> None:
+        self.federation, self.settings, self.run = federation, settings, run
+        self.leaving, self.remaining = settings.leaving, remaining
+
+    def audit_request(self, request: Request, retrains: int) -> Audit:
+        """The sites have been removed, so this goes on without them if it must."""
+        self.federation.dispensable = set(self.leaving)
+        past, known = self.run.timeline(self.leaving), self.run.timeline().trained_on()
+        for site in self.leaving:
+            if site in self.federation.sites and self.federation.sites[site].digest != known[site].digest:
+                self.federation.dismiss(site, f"The data of {site} is not what the model was trained on.")
+        candidate = request.stage.tip()
+        if self.federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
+            candidate.note(
+                FedAvg(self.federation, self.settings).scored(candidate.model(), candidate.result())
+            )
+        audit = self.audit(
+            past.tip(),
+            candidate,
+            retrains,
+            collapsed=request.record.collapse is not None and candidate is request.stage,
+            record=request.record,
+            before=past.scores_before(request).evaluation,
+        )
+        return upholding(audit, request.audits)
+
+    def audit(
+        self,
+        start: Stage,
+        candidate: Stage,
+        retrains: int,
+        collapsed: bool,
+        record: RequestRecord | None = None,
+        before: Evaluation | None = None,
+    ) -> Audit:
+        options, manifest = self.settings.audit, self.run.manifest()
+        before, further = before or start.result().evaluation, self.run.timeline().further()
+        measures = self._measures(start, before, [candidate, *self.retrains(retrains)])
+        checks, limits = {}, {}
+        for site, own in measures.items():
+            if not (answered := site in self.federation.sites) and record and record.audit:
+                _add_earlier(own, record.audit, site, outdated=record.audit.further != further)
+            checks[site] = judge_all(own, options.utility_margin, collapsed, len(measures))
+            limits[site] = list(
+                wording.limits(
+                    checks[site],
+                    retrains=retrains,
+                    answered=answered,
+                    planted=site in manifest.markers,
+                    copies=bool(record.copies if record else self.federation.sites[site].copies),
+                    imported=bool(manifest.checkpoint_digest),
+                    part=site not in manifest.sites,
+                )
+            )
+        verdict, all_checks = over_all_sites(checks)
+        after = candidate.result().evaluation
+        return Audit(
+            time=now(),
+            retrains=retrains,
+            rounds=options.rounds,
+            further=further,
+            verdict=verdict,
+            site_answered=all(site in self.federation.sites for site in self.leaving),
+            utility_margin=options.utility_margin,
+            min_count=options.min_count,
+            reasons=wording.reasons(all_checks, verdict),
+            limits=wording.merged(limits),
+            checks=all_checks,
+            effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
+        )
+
+    def _measures(self, start: Stage, before: Evaluation, stages: list[Stage]) -> dict[str, Measures]:
+        """By leaving site. `stages` are the candidate and then the retrains."""
+        options = self.settings.audit
+        models: dict[State, list[Stage]] = {"served": stages}
+        if any(name.endswith("running_mean") for name in stages[0].array_names()):
+            models["recalibrated"] = self._trained_on(stages, 0, "Estimating BatchNorm afresh")
+        if options.rounds:
+            models["continued"] = self._trained_on(stages, options.rounds, "Training further")
+
+        measures: dict[str, Measures] = {site: {} for site in self.leaving}
+        for done, (state, each) in enumerate(models.items()):
+            events.progress("Auditing", done, len(models))
+            evaluations = [before, *(stage.result().evaluation for stage in each)]
+            for site, own in measures.items():
+                own[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
+                own[state] |= self._ask(site, start, each)
+        events.progress("Auditing", len(models), len(models))
+        return measures
+
+    def retrains(self, count: int) -> list[Stage]:
+        return [self._retrain(number, count) for number in range(1, count + 1)]
+
+    def _retrain(self, number: int, count: int) -> Stage:
+        retrains = self.run.retrains(self.remaining)
+        stage = retrains.open(number)
+        if not stage.finished:
+            # Only new weights need PyTorch at the server, so a request is spared its import.
+            from iff_fcu_app.ml.models import initial_weights
+
+            look_in(self.settings.model.path)
+            seed = derive_seed(self.settings.seed, "reference", number)
+            initial = initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
+            strategy = Retrain(
+                self.federation,
+                self.settings.model_copy(update={"seed": seed}),
+                Supplies(initial, further=retrains.further),
+            )
+            strategy.title = f"Reference retrain {number} of {count}"
+            stage.finish(*strategy.run(initial, stage))
+        return stage
+
+    def _trained_on(self, stages: Sequence[Stage], rounds: int, title: str) -> list[Stage]:
+        """Each model after the same treatment: fresh BatchNorm statistics, and `rounds` without the site."""
+        changes = {
+            "seed": derive_seed(self.settings.seed, "durability"),
+            "recover": RecoverSettings(rounds=rounds),
+        }
+        treated = [Stage(stage.folder / f"after-{rounds}") for stage in stages]
+        for number, (stage, result) in enumerate(zip(stages, treated, strict=True), 1):
+            if not result.finished:
+                strategy = Finetune(self.federation, self.settings.model_copy(update=changes), Supplies({}))
+                strategy.title = f"{title}, model {number} of {len(stages)}"
+                result.finish(*strategy.run(stage.model(), result))
+                if not rounds:
+                    events.progress(title, number, len(stages))
+        return treated
+
+    def _ask(self, site: str, start: Stage, stages: Sequence[Stage]) -> dict[str, Measure]:
+        if site not in self.federation.sites:
+            return {}
+        names = audited_names(len(stages) - 1)
+        arrays = {n: to_record(stage.model()) for n, stage in zip(names, [start, *stages], strict=True)}
+        config = {"seed": derive_seed(self.settings.seed, "audit", site)}
+        message = self.federation.message(site, "evaluate", "clients.audit:AuditClient", {**config}, arrays)
+        return {
+            name: Measure.model_validate_json(str(measure))
+            for reply in self.federation.exchange([message]).values()
+            for name, measure in reply.metrics.items()
+        }
+
+
+def _add_earlier(measures: Measures, earlier: Audit, site: str, outdated: bool) -> None:
+    """What the site measured while it still answered. It can never be measured again, so all is kept."""
+    for check in earlier.checks:
+        if check.name not in wording.OF_UTILITY and check.site in (None, site):
+            kept = check.model_copy(update={"outdated": check.outdated or outdated})
+            measures.setdefault(check.state, {}).setdefault(check.name, kept)

@@ -1,0 +1,82 @@
+"""Carries out a job at the server: which Strategy runs, from which weights, into which folder."""
+
+from dataclasses import replace
+from importlib import import_module
+
+from flwr.serverapp import Grid
+
+from iff_fcu_app.core import events
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.core.sites import SiteRecord
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.jobs.auditing import Auditor
+from iff_fcu_app.jobs.comparing import run_trials
+from iff_fcu_app.jobs.planning.data_changes import changed_sites
+from iff_fcu_app.jobs.planning.plan import (
+    DONE_ALREADY,
+    JobName,
+    Plan,
+    edited_training,
+    plan,
+    requests_of,
+    resolved,
+    with_leaving_site,
+)
+from iff_fcu_app.jobs.training import train_more, train_origin
+from iff_fcu_app.jobs.unlearning import serve
+from iff_fcu_app.report.page import write_report
+from strategies.transport.consent import pool_counts
+from strategies.transport.federation import Federation
+
+
+def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
+    settings = resolved(job, settings, run)
+    plan(job, settings, run)  # before the lock, which would create the folder
+    with run.held():
+        if not (todo := plan(job, settings, run)):
+            return
+        events.progress("Starting the sites", 0, 1)
+        if todo.train or todo.retrains or todo.trials:
+            import_module("iff_fcu_app.ml.models")  # takes seconds, which pass anyway while Ray starts
+        federation = Federation(grid, settings := todo.settings, todo.roster, _spare(job, todo, run))
+        if not todo.roster:
+            settings = with_leaving_site(job, settings, federation.names)
+        changed = changed_sites(run, todo, federation.sites)
+        events.progress("Starting the sites", 1, 1)
+        events.note(
+            f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}."
+        )
+        if edit := edited_training(run, settings):
+            events.note(f"Warning: {edit}")
+        for each in requests_of(replace(todo, settings=settings)):  # before any training or any record
+            if each.partners == "brokered":
+                pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
+        if todo.train:
+            train_origin(federation, settings, run, quorum=settings.compute.quorum)
+        federation.spec, federation.markers = run.spec(), run.manifest().markers
+        if todo.trials:
+            return run_trials(federation, settings, run, todo.trials)
+        try:
+            if todo.more:
+                train_more(federation, settings, run)
+            if todo.unlearn and not serve(federation, settings, run, todo.selection, changed):
+                return events.note(DONE_ALREADY)
+            if todo.audit and (request := run.latest()):
+                # A request must not wait for retraining, but uses what earlier audits have left.
+                ready = len(run.retrains(request.record.remaining).finished())
+                auditor = Auditor(federation, settings, run, request.record.remaining)
+                request.audited(
+                    auditor.audit_request(request, ready if job == "unlearn" else settings.audit.retrains)
+                )
+        finally:  # after a failure too, so that no page tells of a model that is no longer current
+            if run.latest() or run.report.exists():
+                write_report(run, run.report)
+
+
+def _spare(job: JobName, todo: Plan, run: RunFolder) -> dict[str, SiteRecord]:
+    """The sites as the run knows them, if a quorum may begin without some."""
+    if not (job in ("train", "train-more") and todo.settings.compute.quorum and todo.roster):
+        return {}
+    known, remaining = run.timeline().trained_on(), run.timeline().remaining()
+    return {site: known[site].model_copy(update={"digest": digest}) for site, digest in remaining.items()}

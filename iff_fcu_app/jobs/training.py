@@ -1,0 +1,91 @@
+"""Ordinary training: a run's Origin, which all sites train together, and further rounds later on."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from iff_fcu_app.audit.marker import marker_labels
+from iff_fcu_app.core import events, registry
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.store.files import file_digest
+from iff_fcu_app.core.store.history import COPIES
+from iff_fcu_app.core.store.manifest import Manifest
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.weights import Weights
+from strategies.transport.federation import Federation
+
+
+def train_origin(
+    federation: Federation, settings: Settings, run: RunFolder, title: str = "Training", quorum: int = 0
+) -> None:
+    # Training that has begun resumes from its own checkpoint.
+    start = _begin(federation, settings, run) if run.origin.progress() is None else {}
+    federation.spec, federation.markers = run.spec(), run.manifest().markers
+    strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
+    strategy.title, strategy.quorum = title, quorum
+    weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
+    run.publish(weights)
+    run.origin.finish(weights, result)
+
+
+def train_more(federation: Federation, settings: Settings, run: RunFolder) -> None:
+    if (requests := run.requests()) and requests[-1].open:  # a redo that was given up
+        run.discard(requests[-1])
+    now = run.timeline()
+    last = now.stages()[-1]
+    stage = last.onward(settings.train_more.to_round)
+    for other in last.further():
+        if not other.finished and other.folder != stage.folder:
+            shutil.rmtree(other.folder)
+    strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
+    strategy.title, strategy.past = "Training further", now.rounds()
+    strategy.rounds, strategy.quorum = settings.train_more.to_round - strategy.past, settings.compute.quorum
+    weights, result = strategy.run(now.tip().model(), stage)
+    run.publish(weights)
+    stage.finish(weights, result)
+
+
+def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weights:
+    """Start the run folder, and return the weights that Origin starts from."""
+    from iff_fcu_app.ml.models import describe_model
+    from iff_fcu_app.ml.starting_weights import starting_weights
+
+    spec, checkpoint = describe_model(settings, federation.classes), settings.model.checkpoint
+    initial, start = starting_weights(spec, settings)
+    if settings.train.history and not checkpoint:
+        _announce_history(run, len(federation.sites), initial)
+    markers: Mapping[str, int] = federation.markers  # a comparison's further Origins plant what the run's did
+    if federation.spec is None and (
+        markers := marker_labels(settings.planting(federation.names), federation.sites)
+    ):
+        events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
+    manifest = Manifest(
+        settings=settings,
+        classes=spec.classes,
+        sites=federation.sites,
+        checkpoint_digest=file_digest(Path(checkpoint)) if checkpoint else None,
+        strategy_code=registry.code_digest("strategy", settings.train.strategy),
+        markers=dict(markers),
+    )
+    run.begin(manifest, spec, initial)
+    if checkpoint:
+        events.note(
+            f"Origin is {checkpoint}, with no further training. Its outputs are read in the order "
+            f"{abridged(spec.classes, 30)}; data.classes sets another."
+        )
+    return start
+
+
+def _announce_history(run: RunFolder, sites: int, model: Weights) -> None:
+    each = sites * sum(array.nbytes for array in model.values())
+    run.path.mkdir(parents=True, exist_ok=True)
+    # In the last round, the sums of the one before lie beside it.
+    if (COPIES + 1) * each > (free := shutil.disk_usage(run.path).free):
+        raise InputError(
+            f"The history of the sites' updates needs {decimal((COPIES + 1) * each)}, "
+            f"and {decimal(free)} are free. Make room, or do without it: --set train.history=false."
+        )
+    events.note(f"The history of the sites' updates will take about {decimal(COPIES * each)}.")

@@ -1,0 +1,106 @@
+"""Serves a request at the server: its record, its model, and the swap of the current one."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from iff_fcu_app.audit.utility import collapse
+from iff_fcu_app.core import events, registry
+from iff_fcu_app.core.config import Settings, short_name
+from iff_fcu_app.core.errors import JobError, abridged
+from iff_fcu_app.core.sites import Selection, SiteRecord
+from iff_fcu_app.core.store.request import PartRecord, RequestRecord, in_words, now
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Progress
+from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
+from iff_fcu_app.jobs.planning.auto_method import chosen
+from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
+from strategies.fedavg import FedAvg
+from strategies.transport.federation import Federation
+
+
+def serve(
+    federation: Federation,
+    settings: Settings,
+    run: RunFolder,
+    selection: Selection | None,
+    changed: tuple[str, ...],
+) -> bool:
+    """False if all that it names has been removed before."""
+    part = _divide(federation, selection.at(changed)) if selection else None
+    if selection and not part:
+        return False
+    leaving, options, past = settings.leaving, settings.unlearn, run.timeline(settings.leaving)
+    if absent := [site for site in leaving if site not in federation.sites]:
+        events.note(f"Going on without {in_words(absent)}, whose images are not all there, or who is silent.")
+    if changed:
+        events.note(f"Warning: going on with changed data at {abridged(changed)}. The request records that.")
+    before, attempts = past.tip(), [r.record for r in run.requests() if r.leaving == leaving]
+    remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
+    applied, reason = chosen(settings, run, federation.sites)
+    request = run.open_request(
+        RequestRecord(
+            site=in_words(leaving),
+            method=short_name(applied.unlearn.method),
+            choice=reason,
+            code=registry.code_digest("method", options.method),
+            reference=options.reference or (attempts[-1].reference if attempts else ""),
+            received=attempts[0].received if attempts else now(),
+            model_before=before.digest(),
+            remaining=remaining,
+            copies=_holders_of_copies(leaving, past.trained_on() | federation.sites, remaining),
+            changed=changed,
+            part=part,
+            settings=settings,
+        )
+    )
+    if part and not request.rescored.finished:
+        request.rescored.note(FedAvg(federation, settings).scored(before.model(), Progress()))
+    if part and not part.removed.train_size:
+        events.note("The model was not trained on any of these images, so its weights stay as they are.")
+        request.stage.finish(before.model(), request.rescored.result())
+    if not part:
+        complete_scores(federation, settings, before, past.remaining())
+    scores = past.scores_before(request)
+    apply_method(federation, applied, run, before, request.stage, scores)
+
+    fall = collapse(scores.evaluation, request.stage.result().evaluation, remaining)
+    outcome = {"model_after": request.stage.digest(), "collapse": fall}
+    if fall and not options.insist:
+        request.amended(**outcome)
+        raise JobError(
+            f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
+            "request with another method, more recover.rounds or a gentler setting, such as a lower "
+            "unlearn.drift, or a lower unlearn.learning-rate if that is fixed. "
+            "To take this model all the same, add --insist."
+        )
+    # In this order, a request never counts as served while the old model is still the current one.
+    run.publish(request.stage.model())
+    request.amended(**outcome, served=now())
+    return True
+
+
+def _divide(federation: Federation, selection: Selection) -> PartRecord | None:
+    if not (part := federation.divide(selection)):
+        return None
+    removed = federation.sites[part.name]
+    events.note(f"{part.name} has {removed.size:,} of the site's images, {removed.train_size:,} in training.")
+    return PartRecord(
+        selection=fingerprint(selection),
+        described=describe(selection),
+        part=part,
+        removed=removed.unnamed(),
+        rest=federation.sites[part.site].unnamed(),
+    )
+
+
+def _holders_of_copies(
+    leaving: tuple[str, ...], sites: Mapping[str, SiteRecord], remaining: Mapping[str, str]
+) -> tuple[str, ...]:
+    copies = sum((Counter(sites[site].copies) for site in leaving), Counter[str]())
+    if holders := {site: count for site, count in copies.items() if site in remaining}:
+        listing = abridged([f"{count:,} at {site}" for site, count in holders.items()])
+        events.note(
+            f"Warning: copies of {in_words(leaving)}'s images remain at other sites ({listing}), where the "
+            "model can go on learning from them. `iff-fcu inspect` lists them."
+        )
+    return tuple(holders)

@@ -1,0 +1,1 @@
+"""The PyTorch code: models, batches, the training step and, in `unlearning`, the methods' maths."""

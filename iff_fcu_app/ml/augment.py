@@ -1,0 +1,81 @@
+"""Augmentations, drawn per sample and applied to a whole batch on its device.
+
+Images are (n, 3, size, size), from 0 to 1. The strengths are those of FCU's released code.
+"""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from iff_fcu_app.ml.device import sent
+
+Random = np.random.Generator
+
+
+def augment(images: Tensor, names: Collection[str], random: Random) -> Tensor:
+    for name, transform in TRANSFORMS.items():
+        if name in names:
+            images = transform(images, random)
+    return images
+
+
+def per_sample(values: ArrayLike, images: Tensor) -> Tensor:
+    """One value for each image, shaped to broadcast over it."""
+    return _like(values, images).view(-1, 1, 1, 1)
+
+
+def _like(values: ArrayLike, images: Tensor) -> Tensor:
+    return sent(torch.as_tensor(values, dtype=images.dtype), images.device)
+
+
+def _sometimes(chance: float, changed: Tensor, images: Tensor, random: Random) -> Tensor:
+    return torch.where(per_sample(random.random(len(images)), images) < chance, changed, images)
+
+
+def _flip(images: Tensor, random: Random) -> Tensor:
+    for axis in (2, 3):
+        images = _sometimes(0.5, images.flip(axis), images, random)
+    return images
+
+
+def _transpose(images: Tensor, random: Random) -> Tensor:
+    return _sometimes(0.5, images.transpose(2, 3), images, random)
+
+
+def _brightness(images: Tensor, random: Random) -> Tensor:
+    shift = per_sample(random.uniform(-0.2, 0.2, len(images)), images)
+    return _sometimes(0.75, (images + shift).clamp(0, 1), images, random)
+
+
+def _blur(images: Tensor, random: Random) -> Tensor:
+    sigma = random.uniform(0.5, 1.1, (len(images), 1))
+    taps = np.exp(-0.5 * (np.arange(-2, 3) / sigma) ** 2)
+    kernel = _like(np.repeat(taps / taps.sum(axis=1, keepdims=True), 3, axis=0), images)
+    # Every channel of every image becomes one group of a separable convolution.
+    planes = functional.pad(images, (2, 2, 2, 2), mode="reflect").flatten(0, 1)
+    planes = functional.conv2d(planes, kernel.view(-1, 1, 5, 1), groups=len(kernel))
+    planes = functional.conv2d(planes, kernel.view(-1, 1, 1, 5), groups=len(kernel))
+    return _sometimes(0.7, planes.reshape(images.shape), images, random)
+
+
+def _affine(images: Tensor, random: Random) -> Tensor:
+    count = len(images)
+    angle, scale = np.radians(random.uniform(-15, 15, count)), random.uniform(0.9, 1.1, count)
+    x, y = random.uniform(-0.2, 0.2, (2, count))  # a tenth of the image, which spans -1 to 1
+    cos, sin = np.cos(angle) / scale, np.sin(angle) / scale
+    matrices = _like(np.stack([cos, -sin, x, sin, cos, y], axis=1), images).view(count, 2, 3)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return _sometimes(0.85, functional.grid_sample(images, grid, align_corners=False), images, random)
+
+
+TRANSFORMS: dict[str, Callable[[Tensor, Random], Tensor]] = {
+    "flip": _flip,
+    "transpose": _transpose,
+    "brightness": _brightness,
+    "blur": _blur,
+    "affine": _affine,
+}

@@ -1,0 +1,178 @@
+"""Builds timm's models or the user's, and moves weights in and out of them."""
+
+import copy
+import difflib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import timm
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from iff_fcu_app.core.config import SMALL_RESNET, Settings
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.plugins import failing_clearly, look_in
+from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.ml import custom_model
+from iff_fcu_app.ml.features import features
+
+SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
+MAX_MODEL_BYTES = 2**30
+
+
+def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
+    name, size = settings.model.name, settings.data.image_size
+    look_in(settings.model.path)
+    architecture = "resnet18" if name == SMALL_RESNET else name
+    config = timm.models.PretrainedCfg() if ":" in name else _timm_config(architecture)
+    if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
+        raise InputError(
+            f"'{name}' has no pretrained weights. Set model.pretrained=false, "
+            "or choose a timm model that has some, such as resnet18.a1_in1k."
+        )
+    arguments: dict[str, Any] = {"num_classes": len(classes)}
+    if name == SMALL_RESNET:
+        arguments |= SMALL_RESNET_SHAPE
+    if config.fixed_input_size and config.input_size[1:] != (size, size):
+        arguments["img_size"] = size
+    return ModelSpec(
+        architecture=architecture,
+        arguments=arguments,
+        classes=tuple(classes),
+        image_size=size,
+        mean=settings.model.mean or config.mean,
+        std=settings.model.std or config.std,
+        dicom=settings.data.dicom,
+    )
+
+
+def _timm_config(name: str) -> Any:
+    if not timm.is_model(name):
+        nearest = difflib.get_close_matches(name.lower(), [SMALL_RESNET, *timm.list_models()], n=5)
+        raise InputError(
+            f"Unknown model '{name}'. Choose {SMALL_RESNET}, your own as module:function, or a name from "
+            f"timm.list_models(), such as {', '.join(nearest or ['resnet18', 'densenet121'])}."
+        )
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        choices = ", ".join([name.partition(".")[0], *tagged])
+        raise InputError(f"Unknown weights tag in model '{name}'. Choose from: {choices}.") from None
+
+
+def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
+    """The weights before any training. Also proves that the model runs at the image size."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(seed, "initial"))
+        model = _checked_own_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
+    if (size := sum(tensor.nbytes for tensor in model.state_dict().values())) > MAX_MODEL_BYTES:
+        raise InputError(
+            f"Model '{spec.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of 1 GiB. "
+            "Choose a smaller one."
+        )
+    return get_weights(model)
+
+
+def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    try:
+        model: nn.Module = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
+        with torch.no_grad():
+            features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
+    except OSError as error:
+        raise InputError(
+            f"Cannot get the pretrained weights of '{spec.architecture}' from the Hugging Face Hub or "
+            f"its cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
+        ) from None
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+        raise InputError(
+            f"Model '{spec.architecture}' does not run at data.image-size = {spec.image_size} "
+            f"({error}). Use the size that it was designed for, or another model."
+        ) from None
+    return model
+
+
+def _checked_own_model(spec: ModelSpec) -> nn.Module:
+    model = custom_model.create(spec.architecture, spec.arguments)
+    images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
+    action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
+    with failing_clearly(action, "It must take RGB images of data.image-size."):
+        in_use = model.eval()(images)
+        learns = features(model, images).requires_grad
+        # On a second model, since this moves BatchNorm's statistics.
+        in_training = custom_model.create(spec.architecture, spec.arguments).train()(images)
+    for output in (in_use, in_training):
+        if (found := tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__) != wanted:
+            raise InputError(
+                f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
+                f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
+            )
+    if not learns:
+        raise InputError(
+            f"{spec.architecture} has no trainable layer below its classifier, so its features cannot "
+            "unlearn. Add or unfreeze one."
+        )
+    return model
+
+
+def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
+    """A list holds the arrays sorted by name, as a NumPyClient gets them."""
+    model = _create(spec)
+    if isinstance(weights, list):
+        weights = dict(zip(sorted(model.state_dict()), weights, strict=True))
+    try:
+        model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    except RuntimeError as error:
+        raise InputError(
+            f"'{spec.architecture}' no longer builds the model that the run was trained with. Restore its "
+            f"earlier code. {' '.join(str(error).split())[:500]}"
+        ) from None
+    return model
+
+
+def _create(spec: ModelSpec) -> nn.Module:
+    if spec.is_own:
+        return custom_model.create(spec.architecture, spec.arguments)
+    return copy.deepcopy(_blank(spec.architecture, json.dumps(spec.arguments)))
+
+
+@lru_cache(maxsize=1)
+def _blank(architecture: str, arguments: str) -> nn.Module:
+    """A worker builds a model for every message, and to copy one is quicker than to draw its weights."""
+    with torch.random.fork_rng(devices=[]):  # so that a worker's first message draws as its later ones do
+        return timm.create_model(architecture, **json.loads(arguments))
+
+
+def trainable_names(spec: ModelSpec) -> list[str]:
+    return sorted(n for n, p in _create(spec).named_parameters(remove_duplicate=False) if p.requires_grad)
+
+
+def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
+    """The convolutional and linear layers, with every name of their weights. A model may have several."""
+    names = defaultdict[int, tuple[str, ...]](tuple)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)] += (name,)
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    return {layer: names[id(layer.weight)] for layer in layers}
+
+
+@torch.no_grad()
+def kernel_names(spec: ModelSpec) -> list[tuple[str, ...]]:
+    """Those names, of the trainable weights, in the order in which they first run."""
+    model, order = _create(spec).eval(), dict[tuple[str, ...], None]()
+    for layer, names in kernels(model).items():
+        if names and layer.weight.requires_grad:
+            layer.register_forward_pre_hook(lambda *_, names=names: order.setdefault(names))
+    model(torch.zeros(2, 3, spec.image_size, spec.image_size))
+    return list(order)
+
+
+def get_weights(model: nn.Module) -> Weights:
+    # The copy also undoes channels-last, which safetensors would write in the wrong order.
+    return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in model.state_dict().items()}

@@ -1,0 +1,1 @@
+"""The maths of unlearning: IFF-FCU's losses, mixup and FGMP, and what other methods compute."""

@@ -1,0 +1,1 @@
+"""How a Strategy reaches the sites: node discovery, retries, the quorum and the sites' consent."""

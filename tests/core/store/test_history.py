@@ -1,0 +1,109 @@
+"""The history of the sites' updates, and the public split."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from iff_fcu_app import api
+from iff_fcu_app.core.config_io import PRESETS, load_settings
+from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.stage import Stage
+from iff_fcu_app.ml import models
+from tests.conftest import FULL_WIDTH
+from tests.support.helpers import EQUIPPED, do, lay_out, model_bytes, of_clinic, snapshot, tiny
+
+SITES = ("site-1", "site-2", "site-3")
+
+
+def test_the_sums_add_up_to_the_training_and_the_size_is_stated(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)  # beside which the buffers are slight
+    do("train", tmp_path / "run", *EQUIPPED)
+    run = RunFolder(tmp_path / "run")
+    initial, final, sums = (
+        run.initial_weights(),
+        run.origin.model(),
+        [run.history.summed_update(s) for s in SITES],
+    )
+    assert sums[0].keys() == {name for name in final if "running" not in name and "tracked" not in name}
+    for name in sums[0]:
+        np.testing.assert_allclose(initial[name] + sum(each[name] for each in sums), final[name], atol=1e-6)
+    size = sum(map(len, snapshot(run.history.folder).values()))
+    assert (
+        api.status(run.path).history_bytes == size == pytest.approx(9 * len(model_bytes(run.path)), rel=0.02)
+    )
+    assert f"History of the sites' updates: {size / 1e6:.1f} MB" in command("status", run.path)[1]
+
+
+@pytest.mark.parametrize("dies_in", [1, 3, 4])
+def test_a_round_that_dies_before_its_checkpoint_is_counted_once(training, tmp_path, monkeypatch, dies_in):
+    def save(self, weights, progress, metrics=None, original=Stage.save):
+        if progress.rounds == dies_in:
+            raise StopIteration
+        original(self, weights, progress, metrics)
+
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(Stage, "save", save)
+        do("train", tmp_path, *EQUIPPED)
+    do("train", tmp_path, *EQUIPPED)
+    assert snapshot(RunFolder(tmp_path).history.folder) == snapshot(RunFolder(training[0]).history.folder)
+
+
+def test_without_it_the_model_is_the_same_and_a_full_disk_names_that_remedy(origin, tmp_path, monkeypatch):
+    do("train", tmp_path / "run", "train.history=false")
+    assert (
+        model_bytes(tmp_path / "run") == model_bytes(origin)
+        and api.status(tmp_path / "run").history_bytes == 0
+    )
+    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**7))
+    with pytest.raises(InputError, match=r"10\.0 MB are free.*train\.history=false"):
+        do("train", tmp_path / "full")
+
+
+def test_a_run_from_before_these_settings_resumes_without_a_history(origin, tmp_path):
+    with pytest.raises(JobError):
+        do(
+            "train",
+            tmp_path,
+            tamper=lambda e: None if (tmp_path / "origin/rounds.jsonl").exists() else e.reply,
+        )
+    shutil.rmtree(RunFolder(tmp_path).history.folder)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    old = manifest["settings"]
+    del old["options"], old["compare"], old["sites"]["public-share"], old["unlearn"]["public-path"]
+    del old["train"]["history"], old["train"]["strategy"]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    do("train", tmp_path, "sites.public-share=0.1")  # as its preset now has it
+    assert model_bytes(tmp_path) == model_bytes(origin) and not RunFolder(tmp_path).history.complete
+    assert RunFolder(tmp_path).manifest().settings.sites.public_share == 0
+
+
+def test_the_public_split_shares_no_patient_with_any_site(clinic):
+    layout = lay_out(tiny(*of_clinic(clinic), "sites.split=iid", "sites.public-share=0.2"))
+    at_sites = np.concatenate(list(layout.rows.values()))
+    assert len(layout.public) == 18 and sorted([*layout.public, *at_sites]) == list(range(90))
+    assert not set(layout.dataset.groups[layout.public]) & set(layout.dataset.groups[at_sites])
+
+
+def test_an_unreadable_public_image_is_named_too(clinic):
+    overrides = [*of_clinic(clinic), "sites.split=iid", "sites.public-share=0.2", "sites.min-size=2"]
+    layout = lay_out(load_settings("digits", overrides))
+    (broken := layout.dataset.sources[layout.public[0]]).write_bytes(b"?")
+    found = api.inspect(overrides=overrides, progress=False)
+    assert [each.path for each in found.unreadable] == [str(broken)] and (found.images, found.public) == (
+        72,
+        17,
+    )
+
+
+def test_the_demo_and_the_cpu_presets_set_one_aside_but_the_demo_takes_none_of_real_data():
+    assert [name for name in PRESETS if load_settings(name).sites.public_share] == [
+        "digits",
+        "isic2018-cpu",
+        "rsna-ich-cpu",
+    ]
+    assert not load_settings("digits", ["data.format=folder"]).sites.public_share

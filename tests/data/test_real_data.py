@@ -1,0 +1,26 @@
+"""Each real data set passes through all four stages."""
+
+import pytest
+
+from iff_fcu_app import api
+from tests.support.helpers import SHARED, do
+
+SETS = {
+    "isic2018": (10_015, "isic2018", "sites.split=column", "unlearn.site=rosendahl"),
+    "isic2018-full-size": (21, "isic2018", "sites.split=iid"),
+    "rsna-ich": (60, "rsna-ich"),
+    "rsna-ich-slices": (3689, "folder"),
+    "breastmnist.npz": (780, "medmnist"),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_real_set_passes_through_run(tmp_path, name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs ../shared/data/{name}")
+    images, kind, *more = SETS[name]
+    data = (f"data.format={kind}", f"data.path={SHARED / name}", "data.max-images=0", "sites.min-size=2")
+    do("run", tmp_path, *data, *more, nodes=4 if name == "isic2018" else 3, report=True)
+    summary = api.status(tmp_path)
+    assert sum(site.train + site.validation + site.test for site in summary.sites) == images
+    assert summary.forgotten == ("rosendahl" if name == "isic2018" else "site-1")

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from iff_fcu_app.ml.device import Device
+
+
+@pytest.mark.parametrize(
+    ("side", "kernel", "stride"), [(1, 3, 2), (2, 7, 3), (3, 5, 4), (2, 3, 2), (1, 3, 1)]
+)
+def test_bf16_gradients_match_float64_on_inputs_narrower_than_the_stride(side, kernel, stride):
+    torch.manual_seed(0)
+    layer, images = torch.nn.Conv2d(64, 96, kernel, stride, kernel // 2), torch.randn(16, 64, side, side)
+    (expected,) = torch.autograd.grad(layer.double()(images.double()).square().sum(), layer.weight)
+    device = Device(torch.device("cpu"), bf16=True)
+    layer = device.place(layer.float(), channels_last=True)
+    for _ in range(5):
+        torch.full((500_000,), torch.nan)  # for memory that is never initialised to hold
+        with device.autocast():
+            output = layer(images)
+        (gradient,) = torch.autograd.grad(output.float().square().sum(), layer.weight)
+        assert (gradient - expected).norm() < 0.02 * expected.norm()

@@ -1,0 +1,169 @@
+"""What holds for every method, and what each declares."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from iff_fcu_app import api
+from iff_fcu_app.core import registry
+from iff_fcu_app.core.config import METHODS
+from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.store.run_folder import RunFolder
+from tests.support import plain
+from tests.support.helpers import (
+    EQUIPPED,
+    ROOT,
+    TINY,
+    do,
+    flags,
+    model_bytes,
+    noise,
+    of_clinic,
+    snapshot,
+    tiny,
+)
+
+NPO = f"{ROOT}/examples/npo:Npo"
+
+
+@pytest.mark.parametrize(
+    ("method", "rate"),
+    [*((name, 3e-4) for name in METHODS if name != "auto"), (NPO, 3e-4), ("iff-fcu", "auto")],
+)
+def test_contract(training, tmp_path, method, rate):
+    needs, origin = registry.find("method", method).needs, training[0]
+    settings = (*EQUIPPED, f"unlearn.method={method}", f"unlearn.learning-rate={rate}", "recover.rounds=2")
+    settings += ("options.npo.steps=2",) * (method == NPO)
+    if "ffmu-training" in needs:
+        settings += ("train.strategy=ffmu",)
+        do("train", origin := tmp_path / "origin", *settings)
+    run, twin = (shutil.copytree(origin, tmp_path / name) for name in ("run", "twin"))
+    if "history" not in needs:
+        shutil.rmtree(run / "origin" / "history")
+    exchanges = do("unlearn", run, *settings).exchanges
+
+    # The same bytes again, although the twin is interrupted in its recovery.
+    stage = twin / "requests" / "0001"
+    with pytest.raises(JobError):
+        do(
+            "unlearn",
+            twin,
+            *settings,
+            tamper=lambda e: None if (stage / "rounds.jsonl").exists() else e.reply,
+        )
+    do("unlearn", twin, *settings)
+    assert model_bytes(run) == model_bytes(twin) != model_bytes(origin)
+
+    before, after = RunFolder(origin).current_model(), RunFolder(run).current_model()
+    assert {k: (v.dtype, v.shape) for k, v in after.items()} == {
+        k: (v.dtype, v.shape) for k, v in before.items()
+    }
+    assert all(np.isfinite(array).all() for array in after.values())
+    assert all((array > 0).all() for name, array in after.items() if name.endswith("running_var"))
+    assert plain.load(run).eval()(torch.randn(4, 3, 16, 16, generator=torch.manual_seed(0))).isfinite().all()
+
+    training_at = [e for e in exchanges if e.kind == "train"]
+    training_at = training_at[2:] if rate == "auto" else training_at  # which begins with fresh statistics
+    removed = next(
+        n for n, e in enumerate(training_at) if e.client == "RecalibrateClient" or "validate" in e.config
+    )
+    assert any(e.site == "site-2" for e in training_at[:removed]) == ("leaving-site" in needs)
+    assert {e.site for e in training_at[removed:]} == {"site-1", "site-3"}
+    assert sum("validate" in e.config for e in training_at) == 2 * (4 if method == "retrain" else 2)
+    assert any(e.client == "DonorClient" for e in exchanges) == (method == "iff-fcu")
+
+
+@pytest.mark.parametrize("method", ["federaser", "mode", "puf"])
+def test_a_removed_site_never_trains_in_a_later_request(equipped, method):
+    do("unlearn", equipped, *EQUIPPED, "unlearn.site=site-1", "unlearn.method=finetune")
+    grid = do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}", "options.puf.mode=regular")
+    assert [e.kind for e in grid.exchanges if e.site == "site-1"] == ["query"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--method", "fukd"], ["public images", "unlearn.public-path=FOLDER", "sites.public-share"]),
+        (["--method", "fukd", "--set", "unlearn.public-path=nowhere"], ["nowhere"]),
+        (["--method", "fukd", "--set", "unlearn.public-path=run"], ["holds 0 JPEG"]),
+        (["--method", "ffmu"], ["its own scheme", "train.strategy=ffmu"]),
+        (["--method", "not", "--set", "recover.rounds=0"], ["until it has recovered"]),
+        (["--method", "puf", "--set", "options.puf.rte=1"], ["Did you mean 'options.puf.rate'"]),
+        (["--method", "puf", "--set", "options.puf.rate=-1"], ["options.puf.rate = -1", "at least 0"]),
+        (["--method", "puf", "--set", "options.puf.rate=true"], ["not an on/off setting"]),
+        (["--method", "puf", "--set", "options.puf.rate=nan"], ["finite"]),
+        (["--method", "puf", "--set", "options.puf=2"], ["options.METHOD.KEY"]),
+        (["--method", "puf", "--set", "options.pfu.rate=1"], ["options.pfu", "Unknown method"]),
+        (["--set", "options.iff-fcu.alpha=1"], ["no options", "under 'unlearn'"]),
+        (["--set", "train.strategy=ffmu"], ["train.strategy = 'fedavg' (not 'ffmu')"]),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused_before_any_work(command, trained, arguments, words):
+    before = snapshot(trained)
+    status, out, err = command("unlearn", trained, "--site", "site-1", *arguments)
+    assert (status, out) == (2, "") and all(word in err for word in words), err
+    assert snapshot(trained) == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["unlearn.method=upga", "train.history=false"], "train.history = true"),
+        (["unlearn.method=federaser", "model.checkpoint=best.pt"], "trained elsewhere"),
+        (["unlearn.method=ffmu"], "train.strategy=ffmu"),
+        (["train.strategy=fedprox"], "Choose from: fedavg, ffmu"),
+    ],
+)
+def test_run_refuses_an_unmet_need_before_it_trains(command, tmp_path, overrides, words):
+    status, _, err = command("run", *flags(*TINY, *overrides))
+    assert status == 2 and words in err and not list(tmp_path.iterdir())
+
+
+def test_what_needs_origin_or_its_history_is_refused_once_that_is_gone(equipped):
+    do("unlearn", equipped, *EQUIPPED, "unlearn.site=site-1", "unlearn.method=finetune")
+    for method in ("fukd", "upga"):
+        with pytest.raises(InputError, match="a site has left since"):
+            do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}")
+    shutil.rmtree(equipped / "origin" / "history")  # as in a run from before there was one
+    with pytest.raises(InputError, match="the run keeps none"):
+        do("unlearn", equipped, *EQUIPPED, "unlearn.method=federaser")
+
+
+def test_named_sites_give_no_public_image_so_fukd_takes_a_folder(clinic, tmp_path):
+    settings = (*of_clinic(clinic), "sites.public-share=0.3", "unlearn.method=fukd", "unlearn.insist=true")
+    do("train", run := tmp_path / "run", *settings)
+    assert sum(site.train + site.validation + site.test for site in api.status(run).sites) == 90
+    with pytest.raises(InputError, match=r"public-path=FOLDER\.$"):
+        do("unlearn", run, *settings)
+    with pytest.raises(InputError, match="holds 90 of the sites' own images"):
+        do("unlearn", run, *settings, f"unlearn.public-path={clinic.parent}")
+    models = []
+    for seed in (100, 200):
+        folder = noise(tmp_path / str(seed) / "a.png", seed).parent
+        do("unlearn", run, *settings, f"unlearn.public-path={folder}")
+        models.append(model_bytes(run))
+    assert models[0] != models[1]
+
+
+def test_the_record_spells_out_the_options_and_only_they_redo_a_request(equipped):
+    settings = (*EQUIPPED, "unlearn.method=puf")
+    do("unlearn", equipped, *settings)
+    assert RunFolder(equipped).latest().record.settings.options["puf"].keys() == {"rate", "mode"}
+    same = ("options.puf.mode=special", "options.not.layers=2", "unlearn.alpha=2")
+    assert not do("unlearn", equipped, *settings, *same).exchanges
+    assert do("unlearn", equipped, *settings, "options.puf.rate=0.01").exchanges
+    assert tiny("options.puf.rate=1e-2").options["puf"]["rate"] == 0.01
+
+
+def test_the_manual_gives_every_methods_needs_and_options():
+    page, needs, options = (ROOT / "docs/rivals.md").read_text(), {}, []
+    for names, listed in re.findall(r"^\| (`[a-z`, -]+`) \| [^|\n]+ \|([a-z`, -]+)\|$", page, re.MULTILINE):
+        needs |= dict.fromkeys(re.findall("`(.+?)`", names), tuple(re.findall("`(.+?)`", listed)))
+    classes = {name: registry.find("method", name) for name in METHODS}
+    assert needs == {name: kind.needs for name, kind in classes.items()}
+    for name, kind in classes.items():
+        options += [f"{name}.{field.alias}" for field in kind.Options.model_fields.values()]
+    assert re.findall(r"^\| `([a-z]+\.[a-z-]+)` \|", page, re.MULTILINE) == options

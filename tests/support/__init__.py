@@ -1,0 +1,1 @@
+"""What the tests share: tiny settings, generated data, test hosts and plain PyTorch references."""
