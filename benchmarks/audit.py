@@ -19,9 +19,9 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.ml.models import initial_weights
-from strategies.method import Method, Supplies
+from strategies.method import Method, MethodContext
 from strategies.retrain import Retrain
 from strategies.transport.federation import Federation
 from tests.support.grid import LocalGrid
@@ -48,10 +48,10 @@ class Reinitialised(Untouched):
 class Independent(Retrain):
     """One more retrain, which shares no seed with Origin or with the references."""
 
-    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
+    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
         seed = derive_seed(settings.seed, "independent")
         initial = initial_weights(federation.spec, pretrained=settings.model.pretrained, seed=seed)
-        super().__init__(federation, settings.model_copy(update={"seed": seed}), Supplies(initial))
+        super().__init__(federation, settings.model_copy(update={"seed": seed}), MethodContext(initial))
 
 
 CONTROLS = {
@@ -85,7 +85,7 @@ def main() -> None:
                 method, *more = candidate.split(":")
                 request = [f"unlearn.method={method}", "unlearn.insist=true", *more]
                 settings = load_settings(arguments.conf, [*drawn, *arguments.overrides, *request])
-                carry_out("run", settings, run, LocalGrid(settings.sites.count, record=False))
+                run_job("run", settings, run, LocalGrid(settings.sites.count, record=False))
                 summary = api.status(run.path)
                 verdicts[candidate][summary.audit.verdict] += 1
                 values = {
@@ -99,7 +99,7 @@ def main() -> None:
             if arguments.marker_cost:
                 settings = load_settings(arguments.conf, [*drawn, *arguments.overrides, "marker.sites=[]"])
                 plain = RunFolder(Path(scratch) / "plain")
-                carry_out("train", settings, plain, LocalGrid(settings.sites.count, record=False))
+                run_job("train", settings, plain, LocalGrid(settings.sites.count, record=False))
                 for name, row in (("with", summary.rows[0]), ("without", api.status(plain.path).rows[0])):
                     print(f"{seed} Origin {name} marker: accuracy {row.accuracy:.2f}, F1 {row.macro_f1:.2f}")
     for candidate, counts in verdicts.items():

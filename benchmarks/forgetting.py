@@ -23,14 +23,14 @@ from clients.site import SiteClient
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings, overridden
 from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites, Split
 from iff_fcu_app.jobs.apply_method import apply_method
 from iff_fcu_app.jobs.auditing import Auditor
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.auto_method import chosen
 from iff_fcu_app.ml.batches import Batcher
 from iff_fcu_app.ml.device import Device
@@ -95,7 +95,7 @@ class Triggered:
         self.probes = triggered(np.concatenate([h.images[h.labels != self.label] for h in held]), trigger)
 
         self.run = RunFolder(keep / f"{leaving.name}-{trigger}-{settings.seed}")
-        carry_out("train", self.settings, self.run, self._grid())
+        run_job("train", self.settings, self.run, self._grid())
         self.remaining = {n: s.record.digest for n, s in self.sites.items() if s is not leaving}
 
     def _grid(self) -> LocalGrid:
@@ -107,7 +107,7 @@ class Triggered:
         federation.spec = self.run.spec()
         return federation
 
-    def retrains(self, count: int) -> list[Stage]:
+    def retrains(self, count: int) -> list[CheckpointFolder]:
         self.run.retrains_folder = self.run.path.parent / "retrains"  # they owe nothing to seed or trigger
         settings = self.settings.model_copy(update={"seed": 0})
         return Auditor(self.federation(settings), settings, self.run, self.remaining).retrains(count)
@@ -118,33 +118,40 @@ class Triggered:
         answers = infer(model, Batcher(spec, device, 64).in_order(self.probes), device).argmax(1).numpy()
         return 100 * np.mean(answers == self.label)
 
-    def f1(self, stage: Stage, split: str = "") -> float:
-        return scores(over_sites(stage.result().evaluation, self.remaining, split or self.split))["macro_f1"]
+    def f1(self, checkpoint: CheckpointFolder, split: str = "") -> float:
+        return scores(over_sites(checkpoint.result().evaluation, self.remaining, split or self.split))[
+            "macro_f1"
+        ]
 
-    def measure(self, candidate: str, retrains: Sequence[Stage], further: bool = True) -> dict[str, float]:
+    def measure(
+        self, candidate: str, retrains: Sequence[CheckpointFolder], further: bool = True
+    ) -> dict[str, float]:
         settings, train = overridden(self.settings.table(), candidate.split()), self.settings.train
         applied, _ = chosen(settings, self.run, self.sites)
         with tempfile.TemporaryDirectory() as scratch:
-            stage, onward = Stage(Path(scratch) / "served"), Stage(Path(scratch) / "onward")
+            checkpoint, further_training = (
+                CheckpointFolder(Path(scratch) / "served"),
+                CheckpointFolder(Path(scratch) / "onward"),
+            )
             with counting() as passes:
-                apply_method(self.federation(applied), applied, self.run, self.run.origin, stage)
-            figures = {"trigger": self.fires(stage.model()), "macro-F1": self.f1(stage)}
+                apply_method(self.federation(applied), applied, self.run, self.run.origin, checkpoint)
+            figures = {"trigger": self.fires(checkpoint.model()), "macro-F1": self.f1(checkpoint)}
             if further:
                 training = FedAvg(self.federation(settings), settings)
                 training.sites, training.past = list(self.remaining), train.rounds
                 training.rounds = train.rounds // 2
-                figures["trigger later"] = self.fires(training.run(stage.model(), onward)[0])
+                figures["trigger later"] = self.fires(training.run(checkpoint.model(), further_training)[0])
             whole = train.rounds * train.local_steps * train.batch_size * len(self.remaining)
             figures |= {"trained": passes[True], "forward only": passes[False]}
             figures["% of Retrain"] = 100 * (passes[True] + passes[False] / 3) / whole
-            figures |= {"rounds": stage.result().rounds, "seconds": stage.result().seconds}
+            figures |= {"rounds": checkpoint.result().rounds, "seconds": checkpoint.result().seconds}
             if retrains:
-                goal = self.f1(stage, "validation")
+                goal = self.f1(checkpoint, "validation")
                 figures["Retrain as good after"] = fmean(first_reaches(each, goal) for each in retrains)
-            return figures | stage.result().details
+            return figures | checkpoint.result().details
 
 
-def first_reaches(retrain: Stage, goal: float) -> float:
+def first_reaches(retrain: CheckpointFolder, goal: float) -> float:
     """In seconds, by validation macro-F1. All of its time, if it never does."""
     log = retrain.log()
     ends = zip([0, *(line["seconds"] for line in log)], log, strict=False)

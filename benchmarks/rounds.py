@@ -23,7 +23,7 @@ from benchmarks.timing import Figures, alternate
 from clients.train import TrainClient
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
-from iff_fcu_app.core.messages import Briefing
+from iff_fcu_app.core.messages import CallHeader
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.sites import PreparedSites
@@ -37,8 +37,8 @@ def settle(settings: Settings, sites: PreparedSites, ready: multiprocessing.Barr
     """In each process, before the clock starts."""
     global clients, model
     spec = describe_model(settings, sites.classes)
-    briefing = Briefing(client="", settings=settings, spec=spec, roster=None)
-    clients = [TrainClient(n, sites.names, cache(partial(sites.open, n)), briefing, {}) for n in sites.names]
+    header = CallHeader(client="", settings=settings, spec=spec, site_registry=None)
+    clients = [TrainClient(n, sites.names, cache(partial(sites.open, n)), header, {}) for n in sites.names]
     model = clients[0].load(initial_weights(spec, pretrained=False, seed=0))
     for site in range(len(clients)):
         visit(site)

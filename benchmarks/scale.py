@@ -17,7 +17,7 @@ from PIL import Image
 from benchmarks.timing import alone
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.readers.rsna_ich import KINDS, read_labels
 from iff_fcu_app.data.sites import PreparedSites
@@ -42,14 +42,14 @@ def peak_mb() -> float:
 
 def preparation(settings: Settings) -> tuple[float, float, PreparedSites]:
     began = time.monotonic()
-    sites = prepare(Layout(settings.data, settings.sites, None, lambda *_: None), lambda *_: None).sites
+    sites = prepare(Assignment(settings.data, settings.sites, None, lambda *_: None), lambda *_: None).sites
     return time.monotonic() - began, peak_mb(), sites
 
 
 def site_memory(settings: Settings, sites: PreparedSites) -> float:
     """The most memory that no file backs, in MB, while a site trains a round and scores its images."""
     from clients.train import TrainClient
-    from iff_fcu_app.core.messages import Briefing
+    from iff_fcu_app.core.messages import CallHeader
     from iff_fcu_app.ml.models import describe_model, initial_weights
 
     samples, finished = [], threading.Event()
@@ -60,9 +60,9 @@ def site_memory(settings: Settings, sites: PreparedSites) -> float:
 
     spec = describe_model(settings, sites.classes)
     weights = [array for _, array in sorted(initial_weights(spec, pretrained=False, seed=0).items())]
-    briefing = Briefing(client="", settings=settings, spec=spec, roster=None)
+    header = CallHeader(client="", settings=settings, spec=spec, site_registry=None)
     threading.Thread(target=sample).start()
-    client = TrainClient("A", sites.names, lambda: sites.open("A"), briefing, {})
+    client = TrainClient("A", sites.names, lambda: sites.open("A"), header, {})
     client.evaluate(
         client.fit(weights, {"seed": 0, "learning-rate": 1e-3, "steps": settings.train.local_steps})[0], {}
     )

@@ -10,7 +10,7 @@ from benchmarks import baseline
 from benchmarks.timing import Figures
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.metrics import confusion_matrix, pooled, scores
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.dataset import SPLITS
 
 
@@ -22,15 +22,20 @@ class Study:
 
     @classmethod
     def of(cls, settings: Settings) -> "Study":
-        layout = Layout(settings.data, settings.sites, None, lambda *_: None)
+        assignment = Assignment(settings.data, settings.sites, None, lambda *_: None)
 
         def images(rows: np.ndarray, split: str) -> baseline.Jpegs:
-            rows = rows[layout.split_of[rows] == SPLITS.index(split)]
-            files, labels = [layout.dataset.sources[row] for row in rows], layout.dataset.labels.codes[rows]
+            rows = rows[assignment.split_of[rows] == SPLITS.index(split)]
+            files, labels = (
+                [assignment.dataset.sources[row] for row in rows],
+                assignment.dataset.labels.codes[rows],
+            )
             return baseline.Jpegs(files, labels, settings.data.image_size, augment=split == "train")
 
         return cls(
-            settings, len(layout.classes), [{s: images(r, s) for s in SPLITS} for r in layout.rows.values()]
+            settings,
+            len(assignment.classes),
+            [{s: images(r, s) for s in SPLITS} for r in assignment.rows.values()],
         )
 
     def model(self) -> nn.Module:

@@ -23,7 +23,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.jobs.apply_method import apply_method
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.trials import plan_trials
 from iff_fcu_app.jobs.training import train_origin
 from iff_fcu_app.ml.batches import Batcher
@@ -55,7 +55,7 @@ class Bench:
 
     def __init__(self, settings: Settings, run: RunFolder) -> None:
         self.settings, self.run = settings, run
-        carry_out("train", settings, run, LocalGrid(settings.sites.count, record=False))
+        run_job("train", settings, run, LocalGrid(settings.sites.count, record=False))
         self.federation = Federation(LocalGrid(settings.sites.count, record=False), settings)
         self.federation.spec, self.federation.markers = run.spec(), run.manifest().markers
         prepared = prepare_sites(settings.data, settings.sites, None, lambda *_: None)[0]
@@ -74,16 +74,19 @@ class Bench:
         try:
             if not trial.before.finished:
                 train_origin(federation, trial.settings, trial.source)
-            apply_method(federation, trial.settings, trial.source, trial.before, trial.stage)
+            apply_method(federation, trial.settings, trial.source, trial.before, trial.checkpoint)
         except DivergedError:
             return 100, 0
         spec, device = self.run.spec(), Device.choose(self.settings.compute)
-        model, batcher = device.place(build_model(spec, trial.stage.model()), True), Batcher(spec, device, 64)
+        model, batcher = (
+            device.place(build_model(spec, trial.checkpoint.model()), True),
+            Batcher(spec, device, 64),
+        )
         plain, marked = (
             infer(model, batcher.in_order(images), device).argmax(1).numpy() == self.label
             for images in (self.probes, stamped(self.probes, self.tile))
         )
-        validation = over_sites(trial.stage.result().evaluation, trial.remaining, "validation")
+        validation = over_sites(trial.checkpoint.result().evaluation, trial.remaining, "validation")
         return 100 * marked[~plain].mean() if not plain.all() else 100, scores(validation)["macro_f1"]
 
 

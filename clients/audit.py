@@ -12,7 +12,14 @@ from torch import nn
 
 from clients.site import SiteClient
 from iff_fcu_app.audit.marker import Marker, stamped
-from iff_fcu_app.audit.probes import Attack, Floats, among_themselves, cka, confidence, js_divergence
+from iff_fcu_app.audit.probes import (
+    Floats,
+    MembershipAttack,
+    among_themselves,
+    cka,
+    confidence,
+    js_divergence,
+)
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.messages import Scalars, audited_names
@@ -78,7 +85,7 @@ class AuditClient(SiteClient):
         self, members: Split, held_out: Split, inside: list[Floats], outside: list[Floats]
     ) -> dict[str, Measure]:
         labels = np.concatenate([members.labels, held_out.labels])
-        attack = Attack(labels, np.arange(len(labels)) < len(members))
+        attack = MembershipAttack(labels, np.arange(len(labels)) < len(members))
         if min(attack.members, attack.held_out) < self.settings.audit.min_count:
             return {}
 

@@ -11,12 +11,12 @@ from clients.site import SiteClient
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.ml.batches import shuffled_rows
-from iff_fcu_app.ml.unlearning.frozen import Frozen
+from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 
 
-class Partners:
+class MixupSamples:
     def __init__(
-        self, client: SiteClient, config: Scalars, trained: Frozen, random: np.random.Generator
+        self, client: SiteClient, config: Scalars, trained: FrozenModel, random: np.random.Generator
     ) -> None:
         self._client, self._trained, self._random = client, trained, random
         self._own_rows: Rows | None = None  # of the pool, if it is made of forget images
@@ -34,9 +34,9 @@ class Partners:
 
     def _draw_pool(self, config: Scalars) -> Pixels:
         client, site = self._client, self._client.site
-        if config["partners"] == "brokered":
+        if config["mixup-source"] == "brokered":
             return client.arrays["pool"]["images"]
-        if config["partners"] == "public":
+        if config["mixup-source"] == "public":
             from iff_fcu_app.data.public import public_images  # which imports every decoder
 
             images = public_images(client.settings, json.loads(str(config["digests"])))
@@ -44,7 +44,7 @@ class Partners:
             images = (site.host or site).train.images
         size = min(len(images), client.settings.unlearn.pool_size)
         rows = np.sort(self._random.choice(len(images), size, replace=False))
-        if config["partners"] == "local" and not site.host:  # a site that leaves whole retains nothing
+        if config["mixup-source"] == "local" and not site.host:  # a site that leaves whole retains nothing
             self._own_rows = rows
             return client.as_trained(rows)
         return images[rows]

@@ -19,7 +19,7 @@ MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
 MOST_ROWS = 2**14  # of one batch, for one layer
 
 
-class MomentsClient(SiteClient):
+class CovarianceClient(SiteClient):
     @torch.no_grad()
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         """In each kernel's place, the second moments of its inputs. All other arrays are empty."""
@@ -48,8 +48,8 @@ class MomentsClient(SiteClient):
         for images, _ in batches:
             self.device.logits(model, images)
 
-        moments = {name: (sums[names] / counts[names]).cpu().numpy() for names in sums for name in names}
-        arrays = [moments.get(name, np.empty(0, np.float32)) for name in sorted(self.arrays[MODEL])]
+        covariances = {name: (sums[names] / counts[names]).cpu().numpy() for names in sums for name in names}
+        arrays = [covariances.get(name, np.empty(0, np.float32)) for name in sorted(self.arrays[MODEL])]
         return arrays, len(self.site.train), {}
 
 

@@ -7,11 +7,11 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import Scalars
 
 
-class DonorClient(SiteClient):
+class ShareImagesClient(SiteClient):
     def get_properties(self, config: Scalars) -> Scalars:
         """Training images as the cache holds them, with no label, file name or metadata."""
         data, count = self.site.train, int(config["count"])
-        if (limit := self.site.lends) is not None:
+        if (limit := self.site.share_limit) is not None:
             if count > limit:  # the server asks first, but the site's word is the one that counts
                 raise InputError(f"It is asked for {count:,} images, and its share-images is {limit:,}.")
             logging.getLogger("flwr").info("Sharing %d images, for %s.", count, self.settings.unlearn.site)

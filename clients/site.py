@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.messages import Briefing, Scalars
+from iff_fcu_app.core.messages import CallHeader, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import look_in
@@ -33,13 +33,13 @@ class SiteClient(NumPyClient):
         name: str,
         all_names: tuple[str, ...],
         open_site: Callable[[], Site] | None,
-        briefing: Briefing,
+        header: CallHeader,
         arrays: dict[str, Weights],
     ) -> None:
-        self.name, self._open_site, self._spec = name, open_site, briefing.spec
-        self._all_names, self._marker_label = all_names, briefing.marker_label
-        self.settings, self.roster = briefing.settings, briefing.roster
-        self.options = SimpleNamespace(**briefing.options)
+        self.name, self._open_site, self._spec = name, open_site, header.spec
+        self._all_names, self._marker_label = all_names, header.marker_label
+        self.settings, self.site_registry = header.settings, header.site_registry
+        self.options = SimpleNamespace(**header.options)
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
         look_in(self.settings.model.path)
@@ -52,9 +52,9 @@ class SiteClient(NumPyClient):
     @cached_property
     def marker(self) -> Marker | None:
         # Once a site's data has changed, nothing tells which of a part's images carried the marker.
-        if self._marker_label is None or (self.site.host and not self.site.among):
+        if self._marker_label is None or (self.site.host and not self.site.original_training):
             return None
-        labels, places = self.site.among or (self.site.train.labels, None)
+        labels, places = self.site.original_training or (self.site.train.labels, None)
         marker = Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share)
         if places is not None:
             marker.keep(places)
@@ -77,8 +77,8 @@ class SiteClient(NumPyClient):
         }
         if self._open_site is None:  # it has been removed, and its images may have been deleted since
             return answer
-        if self.site.lends is not None:
-            answer |= {"lends": self.site.lends, "files": self.site.files}
+        if self.site.share_limit is not None:
+            answer |= {"share-limit": self.site.share_limit, "files": self.site.files}
         return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),

@@ -19,7 +19,7 @@ from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, printable
 from iff_fcu_app.core.store.audit_record import Audit, Check
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs import prediction, purging
-from iff_fcu_app.jobs.comparison_files import publish_comparison
+from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.planning import run_settings
 from iff_fcu_app.jobs.planning.forget_set import answering
@@ -212,7 +212,7 @@ def purge(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     run_settings.latest_request(folder)
-    with folder.held():
+    with folder.locked():
         purging.purge(folder)
         write_report(folder, folder.report)
     return _summary(folder)
@@ -294,7 +294,7 @@ def _compared(
     }
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
     launch(job, settings, folder, progress)
-    return publish_comparison(folder, resolved(job, settings, folder), sweep=job == "sweep")
+    return write_comparison_files(folder, resolved(job, settings, folder), sweep=job == "sweep")
 
 
 def _sent_to(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:
@@ -315,7 +315,7 @@ def _override(key: str, value: object) -> str:
 
 
 def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
-    return summarise(folder, leaving).model_copy(update={"leftovers": purging.find_leftovers(folder)})
+    return summarise(folder, leaving).model_copy(update={"leftovers": purging.find_stale_files(folder)})
 
 
 def _with_arguments(

@@ -277,14 +277,14 @@ def purge(
 ) -> None:
     """Delete the models and caches that still hold a removed site. The record and the current model stay."""
     before = api.status(run, overrides=overrides or ())
-    if before.forgotten and any(leftover.kind != "checkpoint" for leftover in before.leftovers):
+    if before.forgotten and any(stale_file.kind != "checkpoint" for stale_file in before.leftovers):
         print(purge_warning(before), file=sys.stderr)
         if not yes:
             print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise api.InputError("Nothing was deleted. Answer y, or add --yes.")
     summary = api.purge(run)
-    _print(summary, status_page(summary), as_json, leftovers=True)
+    _print(summary, status_page(summary), as_json, show_stale_files=True)
 
 
 @app.command()
@@ -306,7 +306,7 @@ def predict(
 def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
     """Show what has happened in a run folder."""
     summary = api.status(run, overrides=overrides or ())
-    _print(summary, status_page(summary), as_json, leftovers=True)
+    _print(summary, status_page(summary), as_json, show_stale_files=True)
 
 
 @app.command()
@@ -352,12 +352,12 @@ def site(
     api.site(folder)
 
 
-def _print(summary: api.Summary, page: RenderableType, as_json: bool, leftovers: bool = False) -> None:
+def _print(summary: api.Summary, page: RenderableType, as_json: bool, show_stale_files: bool = False) -> None:
     if as_json:
         print(summary.model_dump_json(indent=2))
         return
     Console().print(Group(page, Text()))
-    print(locations(summary, leftovers))
+    print(locations(summary, show_stale_files))
 
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:

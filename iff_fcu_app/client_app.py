@@ -18,10 +18,10 @@ from iff_fcu_app.core.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.core.messages import (
     MODEL,
     SILENT,
-    Briefing,
+    CallHeader,
     Reply,
-    briefing_of,
     code_of,
+    header_of,
     pack_failure,
     pack_reply,
     seat_of,
@@ -41,7 +41,7 @@ def answer(message: Message, context: Context) -> Message:
     replies = SimpleQueue[Message]()
     Thread(target=lambda: replies.put(_reply_to(message, context)), daemon=True).start()
     try:
-        return replies.get(timeout=briefing_of(message).settings.compute.timeout)
+        return replies.get(timeout=header_of(message).settings.compute.timeout)
     except Empty:
         return pack_failure("It gave up at compute.timeout.", message, SILENT)
 
@@ -61,7 +61,7 @@ def _reply_to(message: Message, context: Context) -> Message:
         if _is_simulated(context):
             return pack_failure(str(error), message, code_of(error))
         logging.getLogger("flwr").error("%s", error)
-        return pack_failure(error.discreet, message, code_of(error))
+        return pack_failure(error.redacted, message, code_of(error))
     except Exception as error:
         logging.getLogger("flwr").exception("A client failed")
         text = (
@@ -71,15 +71,15 @@ def _reply_to(message: Message, context: Context) -> Message:
 
 
 def _call_client(message: Message, context: Context) -> Reply:
-    briefing, config, arrays = unpack_call(message)
-    host = (node.simulated if _is_simulated(context) else node.deployed)(context, briefing)
-    briefing = briefing.model_copy(update={"settings": host.settings})
-    record = host.prepared.records.get(own := briefing.part or host.name)
-    if record and briefing.digest not in (None, record.digest):
+    header, config, arrays = unpack_call(message)
+    host = (node.simulated if _is_simulated(context) else node.deployed)(context, header)
+    header = header.model_copy(update={"settings": host.settings})
+    record = host.prepared.records.get(own := header.part or host.name)
+    if record and header.digest not in (None, record.digest):
         raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
     open_site = partial(host.open, own) if record else None
     _take_idle_cores(message)
-    client = _client_class(briefing)(host.name, host.prepared.names, open_site, briefing, arrays)
+    client = _client_class(header)(host.name, host.prepared.names, open_site, header, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
     names = sorted(arrays[MODEL])
@@ -109,12 +109,12 @@ def _imported(module: str) -> ModuleType:
         gc.enable()
 
 
-def _client_class(briefing: Briefing) -> Any:
-    for users in (briefing.settings.unlearn.method, briefing.settings.train.strategy):
+def _client_class(header: CallHeader) -> Any:
+    for users in (header.settings.unlearn.method, header.settings.train.strategy):
         look_in(folder_of(users))
-    module, _, kind = briefing.client.partition(":")  # which may be no identifier, as in my-method
+    module, _, kind = header.client.partition(":")  # which may be no identifier, as in my-method
     try:
         return attrgetter(kind)(_imported(module))
     except ModuleNotFoundError as error:
-        place = "the code-path of its node config" if briefing.settings.deployed else "every Ray node"
+        place = "the code-path of its node config" if header.settings.deployed else "every Ray node"
         raise InputError(f"It lacks the module '{error.name}'. Install that, or put it in {place}.") from None

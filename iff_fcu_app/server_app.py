@@ -14,8 +14,8 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.errors import InputError, unknown
 from iff_fcu_app.core.events import Event, emit, note, reporting
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.comparison_files import publish_comparison
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.comparison_files import write_comparison_files
+from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.plan import (
     COMPARING,
     DEFAULT_PRESET,
@@ -56,14 +56,14 @@ def main(grid: Grid, context: Context) -> None:
                 "The server cannot see the command's files. Run the command on the SuperLink's machine, "
                 "as the same user."
             ) from None
-    serve(grid, context.run_config)
+    run_server_job(grid, context.run_config)
 
 
-def serve(grid: Grid, config: UserConfig) -> None:
+def run_server_job(grid: Grid, config: UserConfig) -> None:
     with reporting(str(config["launcher"])):
         emit(Event(kind="started"))
         job, settings, run = _read_run_config(config)
-        carry_out(job, settings, run, grid)
+        run_job(job, settings, run, grid)
         if not config["launcher"]:  # which prints the table itself
             note(f"Results\n{_results(job, settings, run)}")
     emit(Event(kind="done"))
@@ -71,7 +71,7 @@ def serve(grid: Grid, config: UserConfig) -> None:
 
 def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
     if job in COMPARING:
-        return as_terminal(publish_comparison(run, resolved(job, settings, run), sweep=job == "sweep"))
+        return as_terminal(write_comparison_files(run, resolved(job, settings, run), sweep=job == "sweep"))
     return as_text(summarise(run))
 
 

@@ -51,7 +51,7 @@ def main(run_config: dict[str, str]) -> None:
     flower_patches.replace_failed_workers()
     flower_patches.dispatch_at_once()
     server = ServerApp()
-    server.main()(lambda grid, context: server_app.serve(grid, dict(run_config)))
+    server.main()(lambda grid, context: server_app.run_server_job(grid, dict(run_config)))
     shares: dict[str, Any] = {"num_cpus": resources.cpus_each, "num_gpus": resources.gpus_each}
     run_simulation(server, client_app.app, resources.sites, backend_config={"client_resources": shares})
 

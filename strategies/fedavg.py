@@ -24,8 +24,8 @@ from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import look_in
 from iff_fcu_app.core.registry import Role
 from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
 from iff_fcu_app.core.store.history import History
-from iff_fcu_app.core.store.stage import Progress, Result, Stage
 from iff_fcu_app.core.weights import (
     Vector,
     Weights,
@@ -71,17 +71,19 @@ class FedAvg(Strategy):
         """The next global model, from the last one and the sites' `models`."""
         return self.average(models)
 
-    def run(self, weights: Weights, stage: Stage, history: History | None = None) -> tuple[Weights, Result]:
+    def run(
+        self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
+    ) -> tuple[Weights, Result]:
         """As Flower's `start`, with a checkpoint after each round and one evaluation at the end."""
-        if checkpoint := stage.resume():
-            weights, progress = checkpoint
+        if saved := checkpoint.resume():
+            weights, progress = saved
             events.note(f"{self.title} resumes after round {progress.rounds} of {self.rounds}.")
         else:
             began, sent = time.monotonic(), self.federation.bytes_sent
             weights = self.prepare(weights)
             sent = self.federation.bytes_sent - sent
             progress = Progress(seconds=time.monotonic() - began, bytes_sent=sent, details=self.details)
-            stage.save(weights, progress)
+            checkpoint.save(weights, progress)
 
         began, sent = (
             time.monotonic() - progress.seconds,
@@ -103,7 +105,7 @@ class FedAvg(Strategy):
             if rounds != announced:
                 events.progress(self.title, progress.rounds, announced := rounds)
             weights, metrics, absent = self._round(number, rounds, weights, history)
-            stage.save(weights, progress := after(number, absent), dict(metrics))
+            checkpoint.save(weights, progress := after(number, absent), dict(metrics))
             events.progress(self.title, number, rounds, f"loss {metrics['loss']:.3f}")
         progress = after(progress.rounds)  # `length` may have asked the sites
         if history:
@@ -115,7 +117,7 @@ class FedAvg(Strategy):
         self, number: int, rounds: int, weights: Weights, history: History | None
     ) -> tuple[Weights, MetricRecord, list[str]]:
         calls = self.configure_train(number, to_record(weights), ConfigRecord(), self.federation.grid)
-        replies, absent = self.federation.convene(calls, weights, self.quorum)
+        replies, absent = self.federation.send_with_quorum(calls, weights, self.quorum)
         everyone, self.sites = self.sites, [site for site in self.sites if site not in absent]
         arrays, metrics = self.aggregate_train(number, replies)
         if history:
@@ -132,7 +134,7 @@ class FedAvg(Strategy):
 
     def scored(self, weights: Weights, progress: Progress) -> Result:
         calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)
-        evaluation = self._evaluation(*self.federation.convene(calls, None, self.quorum))
+        evaluation = self._evaluation(*self.federation.send_with_quorum(calls, None, self.quorum))
         return Result.model_validate(progress.model_dump() | {"evaluation": evaluation})
 
     def configure_train(

@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from iff_fcu_app.core.config import Rate, Section
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.history import History
-from iff_fcu_app.core.store.stage import Result, Stage
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
 from strategies.method import Method
 
@@ -21,9 +21,11 @@ class FedOsd(Method):
         rounds: int = Field(default=10, ge=1, le=10_000)
         learning_rate: Rate = 4e-3  # with the rounds, the product of the authors' 100 and 4e-4
 
-    def run(self, weights: Weights, stage: Stage, history: History | None = None) -> tuple[Weights, Result]:
+    def run(
+        self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
+    ) -> tuple[Weights, Result]:
         self._trained = self.vector(weights)  # here, since a resumed recovery does not pass through `forget`
-        return super().run(weights, stage, history)
+        return super().run(weights, checkpoint, history)
 
     def forget(self, weights: Weights) -> Weights:
         rate = self.options.learning_rate

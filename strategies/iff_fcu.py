@@ -10,24 +10,24 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Scalars, to_record, view_of
 from iff_fcu_app.core.weights import Weights, moved
-from strategies.method import Supplies
-from strategies.projected import Guarded
+from strategies.method import MethodContext
+from strategies.projected import ProjectedMethod
 from strategies.recovery_budget import FORWARD
 from strategies.transport.consent import pool_counts
 from strategies.transport.federation import Federation
 
 ALPHAS = (0.2, 0.7, 2)  # the paper's default, its peak, and its largest
 # The guarded step finds a direction, and the search then scales it.
-GUARDED_RATE, GUARDED_SHARE, FEWEST_STEPS = 0.01, 0.01, 10  # the share is of Retrain's steps
+PROJECTED_RATE, PROJECTED_SHARE, FEWEST_STEPS = 0.01, 0.01, 10  # the share is of Retrain's steps
 STRENGTHS = (1 / 4, 1, 4, 16)
 
 
-class IffFcu(Guarded):
+class IffFcu(ProjectedMethod):
     needs = ("leaving-site",)
 
-    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
-        super().__init__(federation, settings, supplies)
-        self.nearly_whole = settings.unlearn.learning_rate == AUTO
+    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
+        super().__init__(federation, settings, context)
+        self.gentle_recovery = settings.unlearn.learning_rate == AUTO
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)
@@ -40,15 +40,15 @@ class IffFcu(Guarded):
         if options.learning_rate == AUTO:
             # The site's own statistics are about to go, and the step must not lean on them.
             weights = self.recalibrate(weights)
-            arrays["filters"] = to_record(self.filters(weights))
-            steps = round(GUARDED_SHARE * train.rounds * train.local_steps * len(self.sites))
-            config |= {"learning-rate": GUARDED_RATE, "steps": min(options.steps, max(FEWEST_STEPS, steps))}
+            arrays["projections"] = to_record(self.projections(weights))
+            steps = round(PROJECTED_SHARE * train.rounds * train.local_steps * len(self.sites))
+            config |= {"learning-rate": PROJECTED_RATE, "steps": min(options.steps, max(FEWEST_STEPS, steps))}
         if self.mixes():
-            config["partners"] = options.retain_source
-        if config.get("partners") == "brokered":
-            arrays["pool"] = to_record({"images": self.broker_pool()})
-        elif config.get("partners") == "public":
-            config["digests"] = json.dumps(sorted(self._supplies.digests))
+            config["mixup-source"] = options.retain_source
+        if config.get("mixup-source") == "brokered":
+            arrays["pool"] = to_record({"images": self.collect_mixup_samples()})
+        elif config.get("mixup-source") == "public":
+            config["digests"] = json.dumps(sorted(self._context.digests))
 
         alphas = (options.alpha,) if options.alpha != AUTO else ALPHAS if self.mixes() else ALPHAS[:1]
         tried = [self._step(weights, config | {"alpha": alpha}, arrays) for alpha in alphas]
@@ -63,15 +63,15 @@ class IffFcu(Guarded):
     def _step(
         self, weights: Weights, config: Scalars, arrays: dict[str, ArrayRecord]
     ) -> tuple[Weights, dict[str, float]]:
-        client = f"clients.iff_fcu:{'Guarded' * ('filters' in arrays)}UnlearnClient"
+        client = f"clients.iff_fcu:{'Projected' * ('projections' in arrays)}UnlearnClient"
         call = self.message(self.leaving, "train", client, config, model=to_record(weights), **arrays)
         replies = self.federation.exchange([call], weights)
         self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
         model = replies[self.leaving].weights
         details = {name: float(value) for name, value in replies[self.leaving].metrics.items()}
         details |= {key: float(config[key]) for key in ("steps", *["alpha"] * self.mixes())}
-        if "filters" in arrays:
-            change = {name: model[name] - weights[name] for name in view_of(arrays["filters"])}
+        if "projections" in arrays:
+            change = {name: model[name] - weights[name] for name in view_of(arrays["projections"])}
             details["strength"] = self.search(weights, change, STRENGTHS)
             model = moved(weights, change, details["strength"])
         return model, details
@@ -85,7 +85,7 @@ class IffFcu(Guarded):
     def mixes(self) -> bool:
         return self.settings.unlearn.p_mixup > 0
 
-    def broker_pool(self) -> NDArray[np.uint8]:
+    def collect_mixup_samples(self) -> NDArray[np.uint8]:
         """Retain images from the remaining sites, in proportion to their sizes. Never written down."""
         counts, size = (
             pool_counts(self.federation, self.settings, self.sites),
@@ -97,7 +97,10 @@ class IffFcu(Guarded):
             )
         replies = self.federation.exchange(
             self.message(
-                site, "query", "clients.share_images:DonorClient", self.seed("pool", site) | {"count": count}
+                site,
+                "query",
+                "clients.share_images:ShareImagesClient",
+                self.seed("pool", site) | {"count": count},
             )
             for site, count in counts.items()
         )

@@ -7,15 +7,15 @@ from pydantic import Field
 
 from iff_fcu_app.core.config import AUTO, OR_AUTO, Section
 from iff_fcu_app.core.weights import Vector, Weights, moved
-from iff_fcu_app.ml.unlearning.projection import filtered
-from strategies.projected import Guarded
+from iff_fcu_app.ml.unlearning.projection import project
+from strategies.projected import ProjectedMethod
 
 STRENGTHS = {"filtered": (2, 8, 32, 128), "plain": (1 / 16, 1 / 4, 1, 4)}
 
 
-class Ledger(Guarded):
+class Ledger(ProjectedMethod):
     needs = ("history", "trained-weights")
-    nearly_whole = True
+    gentle_recovery = True
 
     class Options(Section):
         form: Literal["filtered", "plain"] = "filtered"
@@ -25,7 +25,7 @@ class Ledger(Guarded):
         self.report(0, 1)
         own = self.history.summed_update(self.leaving)
         if self.options.form == "filtered":
-            change = {name: -filtered(own[name], each) for name, each in self.filters(weights).items()}
+            change = {name: -project(own[name], each) for name, each in self.projections(weights).items()}
         else:
             change = self.with_vector(own, self._fair_share() - self.vector(own))
         if (strength := self.options.strength) == AUTO:
@@ -38,9 +38,7 @@ class Ledger(Guarded):
         """Of all that the sites have taught. Adding it back stands for the training that the others lose."""
         equal = self.settings.train.weighting == "equal"
         gone = self.settings.leaving[: self.settings.leaving.index(self.leaving)]  # earlier in this request
-        sizes = {
-            site: 1 if equal else size for site, size in self._supplies.sizes.items() if site not in gone
-        }
+        sizes = {site: 1 if equal else size for site, size in self._context.sizes.items() if site not in gone}
         total = np.sum([self.vector(self.history.summed_update(site)) for site in sizes], axis=0)
         share: Vector = total * sizes[self.leaving] / sum(sizes.values())
         return share

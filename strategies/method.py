@@ -21,9 +21,9 @@ from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.store.checkpoint_folder import Progress
 from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.store.request import in_words
-from iff_fcu_app.core.store.stage import Progress
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
 from strategies import recovery_budget
 from strategies.fedavg import Client, FedAvg
@@ -31,7 +31,7 @@ from strategies.transport.federation import SITE_CLIENT, Federation
 
 
 @dataclass(frozen=True)
-class Supplies:
+class MethodContext:
     """What the server holds, beside the current model."""
 
     initial: Weights  # from before any training
@@ -48,11 +48,11 @@ class Method(FedAvg):
     needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a registry.Need
     in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
     client: Client = ""  # for `fit`; by default the training's
-    nearly_whole = False  # after `forget`, so that an automatic recovery is gentle
+    gentle_recovery = False  # after `forget`, so that an automatic recovery is gentle
 
-    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
+    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
         super().__init__(federation, settings)
-        self.initial, self._supplies = supplies.initial, supplies
+        self.initial, self._context = context.initial, context
         self.leaving = next(iter(settings.leaving), "")
         self.sites = [site for site in self.sites if site not in settings.leaving]
         self.rounds = settings.recovery_rounds
@@ -92,20 +92,22 @@ class Method(FedAvg):
             return self.rounds
         train, training = self.settings.train, self.training
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
-        leg = recovery_budget.first_leg(train, len(self.sites), images, progress.details.get("spent", 0))
+        phase = recovery_budget.first_phase(train, len(self.sites), images, progress.details.get("spent", 0))
         # From the checkpoint alone, so that a resumed recovery decides alike.
-        if progress.rounds < leg.rounds or (progress.rounds == leg.rounds and self._has_recovered(weights)):
-            training.rounds = leg.rounds
-            training.settings = self.settings.changed("train", local_steps=leg.steps)
-            rate = train.learning_rate * (leg.gentle_rate if self.nearly_whole else 1)
+        if progress.rounds < phase.rounds or (
+            progress.rounds == phase.rounds and self._has_recovered(weights)
+        ):
+            training.rounds = phase.rounds
+            training.settings = self.settings.changed("train", local_steps=phase.steps)
+            rate = train.learning_rate * (phase.gentle_rate if self.gentle_recovery else 1)
             training.learning_rate = self.settings.recover.learning_rate or rate
         else:
-            training.rounds, training.restarts = self.rounds, [leg.rounds]
+            training.rounds, training.restarts = self.rounds, [phase.rounds]
             training.settings, training.learning_rate = self.settings, self.learning_rate
         return training.rounds
 
     def _has_recovered(self, weights: Weights) -> bool:
-        was = scores(over_sites(self._supplies.before, self.sites, "validation")).get("macro_f1", 0)
+        was = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
         if (now := self.validation_f1(weights)) < was - recovery_budget.TOLERANCE:
             events.note(f"Validation macro-F1 is {now:.1f}, and was {was:.1f}, so recovery goes on.")
         return now >= was - recovery_budget.TOLERANCE
@@ -200,14 +202,14 @@ class Method(FedAvg):
 
     @property
     def history(self) -> History:
-        if not ("history" in self.needs and self._supplies.history):
+        if not ("history" in self.needs and self._context.history):
             raise self._undeclared("history")
-        return self._supplies.history
+        return self._context.history
 
     def public_images(self) -> NDArray[np.uint8]:
-        if not ("public-data" in self.needs and self._supplies.public_images):
+        if not ("public-data" in self.needs and self._context.public_images):
             raise self._undeclared("public-data")
-        return self._supplies.public_images()
+        return self._context.public_images()
 
     def _undeclared(self, need: Need) -> JobError:
         return JobError(f"{type(self).__name__} uses what it does not declare. Add '{need}' to its needs.")

@@ -11,18 +11,18 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.errors import DivergedError, JobError, abridged
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights, weighted_average
-from iff_fcu_app.ml.unlearning.projection import filter_of, strength_at
+from iff_fcu_app.ml.unlearning.projection import projection_matrix, strength_at
 from strategies.method import Method
 from strategies.recovery_budget import FORWARD
 
 BATCHES = 2  # at each site, for each measurement
 
 
-class Guarded(Method, ABC):
-    def filters(self, weights: Weights) -> Weights:
+class ProjectedMethod(Method, ABC):
+    def projections(self, weights: Weights) -> Weights:
         """For each kernel that may change."""
         client, config, record = (
-            "clients.projection:MomentsClient",
+            "clients.projection:CovarianceClient",
             Scalars(steps=BATCHES),
             to_record(weights),
         )
@@ -32,12 +32,18 @@ class Guarded(Method, ABC):
         )
         self.spend(FORWARD * BATCHES * len(self.sites))
         pooled = weighted_average(_checked({s: r.weights for s, r in replies.items()}), [1] * len(replies))
-        if not (filters := {name: filter_of(moments) for name, moments in pooled.items() if moments.size}):
+        if not (
+            projections := {
+                name: projection_matrix(covariances)
+                for name, covariances in pooled.items()
+                if covariances.size
+            }
+        ):
             raise JobError(
                 "The model has no Conv2d or Linear layer that an automatic strength could guard. "
                 "Choose iff-fcu with a number for unlearn.learning-rate, or another method."
             )
-        return filters
+        return projections
 
     def drifts(
         self, weights: Weights, change: Weights, strengths: Sequence[float], sites: Sequence[str]
@@ -68,14 +74,14 @@ class Guarded(Method, ABC):
         return strength
 
 
-def _checked(moments: Mapping[str, Weights]) -> list[Weights]:
+def _checked(covariances: Mapping[str, Weights]) -> list[Weights]:
     """The server does not know their shapes, so the sites must agree."""
-    shapes = {site: tuple((name, a.shape) for name, a in own.items()) for site, own in moments.items()}
+    shapes = {site: tuple((name, a.shape) for name, a in own.items()) for site, own in covariances.items()}
     usual = mode(shapes.values())
     if odd := [site for site, own in shapes.items() if own != usual]:
         raise JobError(
             f"{abridged(odd)} returned moments of other shapes than the rest. Check its model's code."
         )
-    if broken := [s for s, own in moments.items() if not all(np.isfinite(a).all() for a in own.values())]:
+    if broken := [s for s, own in covariances.items() if not all(np.isfinite(a).all() for a in own.values())]:
         raise DivergedError(f"The model has NaN or infinite activations at {abridged(broken)}.")
-    return list(moments.values())
+    return list(covariances.values())

@@ -12,7 +12,7 @@ RECALIBRATION_BATCHES = 2
 
 
 @dataclass(frozen=True)
-class Leg:
+class Phase:
     rounds: int
     steps: int  # in each
 
@@ -22,10 +22,10 @@ class Leg:
         return min(0.3, 0.1 * self.rounds)
 
 
-def first_leg(train: TrainSettings, sites: int, validation_images: int, spent: float) -> Leg:
+def first_phase(train: TrainSettings, sites: int, validation_images: int, spent: float) -> Phase:
     """What the budget leaves after `spent` training steps' worth of compute."""
     check = FORWARD * validation_images / train.batch_size  # in each round, and after the last
     left = BUDGET * train.rounds * train.local_steps * sites - spent - check
     rounds = max(1, round(left / (sites * train.local_steps + check)))
     steps = math.floor((left / rounds - check) / sites)
-    return Leg(rounds, min(max(steps, math.ceil(train.local_steps / 4)), train.local_steps))
+    return Phase(rounds, min(max(steps, math.ceil(train.local_steps / 4)), train.local_steps))

@@ -3,9 +3,9 @@
 from itertools import accumulate
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.store.stage import Progress
+from iff_fcu_app.core.store.checkpoint_folder import Progress
 from iff_fcu_app.core.weights import Weights
-from strategies.method import Method, Supplies
+from strategies.method import Method, MethodContext
 from strategies.transport.federation import Federation
 
 
@@ -13,9 +13,9 @@ class Retrain(Method):
     needs = ()
     in_turn = False
 
-    def __init__(self, federation: Federation, settings: Settings, supplies: Supplies) -> None:
-        super().__init__(federation, settings, supplies)
-        *restarts, self.rounds = accumulate([settings.train.rounds, *supplies.further])
+    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
+        super().__init__(federation, settings, context)
+        *restarts, self.rounds = accumulate([settings.train.rounds, *context.further])
         self.restarts, self.learning_rate = restarts, settings.train.learning_rate
         self.phase, self.title = "train", "Retraining"
 

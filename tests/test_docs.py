@@ -11,7 +11,7 @@ import torch
 
 from iff_fcu_app import api
 from iff_fcu_app.core.config_io import load_settings
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.ml.models import describe_model, initial_weights
 from iff_fcu_app.runtime import launcher
 from tests.support.grid import LocalGrid
@@ -56,7 +56,7 @@ def desk(command, monkeypatch, tmp_path):
         nodes = len(SITES) if settings.sites.split == "column" else settings.sites.count
         if settings.deployed:
             nodes = {site: {"site": site, "data-path": str(tmp_path / f"{site}.csv")} for site in SITES}
-        carry_out(job, settings, run, LocalGrid(nodes, record=False))
+        run_job(job, settings, run, LocalGrid(nodes, record=False))
 
     monkeypatch.setattr(api, "load_settings", lambda conf, own: load_settings(conf, [*SMALL, *own]))
     monkeypatch.setattr(launcher, "_run_on_flower", in_this_process)

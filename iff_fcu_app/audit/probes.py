@@ -22,7 +22,7 @@ def confidence(logits: Floats, labels: Labels) -> Floats:
     return phi
 
 
-class Attack:
+class MembershipAttack:
     """Tells members from held-out images by a score, within each class, so that class shares give nothing."""
 
     def __init__(self, labels: Labels, is_member: NDArray[np.bool_]) -> None:

@@ -336,7 +336,7 @@ class Settings(Section):
         return self.changed("unlearn", site=site, **dict.fromkeys(SELECTORS))
 
     @property
-    def partners(self) -> str | None:
+    def mixup_source(self) -> str | None:
         """Where the images come from that a request mixes in, if it does."""
         mixes = self.unlearn.method == "iff-fcu" and self.unlearn.p_mixup > 0
         return self.unlearn.retain_source if mixes else None

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 class IffFcuError(Exception):
     """The base of both kinds. The text names the cause and the remedy."""
 
-    def __init__(self, text: str, discreet: str = "") -> None:
-        """Where the text can name a patient's files, `discreet` is what a real site tells the server."""
+    def __init__(self, text: str, redacted: str = "") -> None:
+        """Where the text can name a patient's files, `redacted` is what a real site tells the server."""
         super().__init__(printable(text))
         start, _, listing = str(self).partition(":\n")
-        self.discreet = discreet or (f"{start}. The site's own log lists them." if listing else str(self))
+        self.redacted = redacted or (f"{start}. The site's own log lists them." if listing else str(self))
 
 
 class InputError(IffFcuError):

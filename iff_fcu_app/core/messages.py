@@ -11,7 +11,7 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import DivergedError, IffFcuError, InputError
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.packing import pack, view
-from iff_fcu_app.core.sites import Roster
+from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.core.weights import Weights, copied
 
 Scalars = dict[str, bool | bytes | float | int | str]
@@ -22,13 +22,13 @@ MODEL, OF_PART, PACKED = "model", "part", "packed"
 REFUSED, DIVERGED, SILENT = 100, 101, 102
 
 
-class Briefing(BaseModel, frozen=True):
+class CallHeader(BaseModel, frozen=True):
     """What a site needs to build its client. Every message has it, since sites keep nothing."""
 
     client: str  # module:Class
     settings: Settings
     spec: ModelSpec | None  # unknown until the sites have named their classes
-    roster: Roster | None  # None in a run's first job
+    site_registry: SiteRegistry | None  # None in a run's first job
     part: str | None = None  # the part that the site is to answer for
     digest: str | None = None  # of the data that the site must still have
     marker_label: int | None = None  # if this site plants a marker
@@ -57,14 +57,14 @@ def view_of(record: ArrayRecord) -> Weights:
 
 
 def pack_call(
-    node: int, kind: Kind, briefing: Briefing, config: Scalars, arrays: Mapping[str, ArrayRecord]
+    node: int, kind: Kind, header: CallHeader, config: Scalars, arrays: Mapping[str, ArrayRecord]
 ) -> Message:
-    header = ConfigRecord({"json": briefing.model_dump_json(by_alias=True)})
-    content = RecordDict({"briefing": header, "config": ConfigRecord(dict(config)), **arrays})
+    header_record = ConfigRecord({"json": header.model_dump_json(by_alias=True)})
+    content = RecordDict({"header": header_record, "config": ConfigRecord(dict(config)), **arrays})
     # The server's own timeout must come first, because it names the site.
-    ttl = briefing.settings.compute.timeout + 60
+    ttl = header.settings.compute.timeout + 60
     # A reply keeps the group, which tells a part's from its site's.
-    return Message(content, node, kind, ttl=ttl, group_id=OF_PART if briefing.part else "")
+    return Message(content, node, kind, ttl=ttl, group_id=OF_PART if header.part else "")
 
 
 def again(call: Message, node: int, longer: float = 0) -> Message:
@@ -80,21 +80,21 @@ def audited_names(retrains: int) -> list[str]:
 
 def seat(call: Message, position: int, count: int) -> None:
     """Tells a call where it stands in its exchange, by which a simulation shares out the cores."""
-    call.content.config_records["briefing"]["seat"] = [position, count]
+    call.content.config_records["header"]["seat"] = [position, count]
 
 
 def seat_of(call: Message) -> tuple[int, int]:
-    position, count = cast(list[int], call.content.config_records["briefing"]["seat"])
+    position, count = cast(list[int], call.content.config_records["header"]["seat"])
     return position, count
 
 
-def briefing_of(message: Message) -> Briefing:
-    return Briefing.model_validate_json(str(message.content.config_records["briefing"]["json"]))
+def header_of(message: Message) -> CallHeader:
+    return CallHeader.model_validate_json(str(message.content.config_records["header"]["json"]))
 
 
-def unpack_call(message: Message) -> tuple[Briefing, Scalars, dict[str, Weights]]:
+def unpack_call(message: Message) -> tuple[CallHeader, Scalars, dict[str, Weights]]:
     return (
-        briefing_of(message),
+        header_of(message),
         cast(Scalars, dict(message.content.config_records["config"])),
         {name: to_weights(record) for name, record in message.content.array_records.items()},
     )

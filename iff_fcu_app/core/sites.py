@@ -28,12 +28,12 @@ class SiteRecord(BaseModel, frozen=True):
     def size(self) -> int:
         return sum(map(sum, self.counts.values()))
 
-    def unnamed(self) -> "SiteRecord":
+    def redacted(self) -> "SiteRecord":
         """A skipped file's name can be a patient's. The count stays."""
         return self.model_copy(update={"skipped": ("",) * len(self.skipped)})
 
 
-class Selection(BaseModel, frozen=True):
+class ForgetSetQuery(BaseModel, frozen=True):
     """A part of a site, as a request names it. It goes to that site alone, and is never stored."""
 
     name: str  # the part's
@@ -43,11 +43,11 @@ class Selection(BaseModel, frozen=True):
     classes: tuple[str, ...]
     changed: bool = False  # the site's data is no longer that of the training
 
-    def at(self, changed: Iterable[str]) -> "Selection":
+    def at(self, changed: Iterable[str]) -> "ForgetSetQuery":
         return self.model_copy(update={"changed": self.site in changed})
 
 
-class Part(BaseModel, frozen=True):
+class ForgetSet(BaseModel, frozen=True):
     """Images that have left a site that stays. The site makes this, and gets it back in every later job.
 
     With it, the site's other images keep their splits and their marker after these have been deleted.
@@ -68,7 +68,7 @@ class Part(BaseModel, frozen=True):
         return len(self.images) // 32
 
 
-class Roster(BaseModel, frozen=True):
+class SiteRegistry(BaseModel, frozen=True):
     """What a begun run has fixed. Its data must fit this, even after a removed site's rows are deleted.
 
     While a part is being removed or audited, it acts as a site of its own.
@@ -76,20 +76,20 @@ class Roster(BaseModel, frozen=True):
 
     classes: tuple[str, ...]
     sites: tuple[str, ...]
-    parts: tuple[Part, ...] = ()
+    parts: tuple[ForgetSet, ...] = ()
     gone: tuple[str, ...] = ()  # removed, so their images are never opened
     audited: tuple[str, ...] = ()  # removed too, but asked for evidence while they still have their images
 
-    def without(self, names: Iterable[str]) -> "Roster":
+    def without(self, names: Iterable[str]) -> "SiteRegistry":
         return self.model_copy(update={"gone": (*self.gone, *names)})
 
-    def seen_by(self, site: str) -> "Roster":
+    def seen_by(self, site: str) -> "SiteRegistry":
         """A deployed site learns nothing of the others' parts."""
         parts = tuple(part for part in self.parts if part.site == site)
         gone, audited = (
             tuple(part.name for part in parts if part.name in names) for names in (self.gone, self.audited)
         )
-        return Roster(classes=self.classes, sites=(site,), parts=parts, gone=gone, audited=audited)
+        return SiteRegistry(classes=self.classes, sites=(site,), parts=parts, gone=gone, audited=audited)
 
-    def with_part(self, part: Part) -> "Roster":
+    def with_part(self, part: ForgetSet) -> "SiteRegistry":
         return self.model_copy(update={"parts": (*self.parts, part)})

@@ -8,17 +8,17 @@ import numpy as np
 
 from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.sites import Roster
+from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Named, Progress
-from iff_fcu_app.data.fingerprints import Prints, path_prints, pinned_splits, prints_of
+from iff_fcu_app.data.fingerprints import Fingerprints, fingerprints_of, path_fingerprints, pinned_splits
 from iff_fcu_app.data.partition import PUBLIC, partition
 
 
-class Layout:
+class Assignment:
     """Which image belongs to which site and split. No image has been opened yet."""
 
     def __init__(
-        self, data: DataSettings, sites: SiteSettings, roster: Roster | None, progress: Progress
+        self, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None, progress: Progress
     ) -> None:
         self.data, self.sites = data, sites
         # Imported by name, so that a format pays only for its own libraries.
@@ -28,15 +28,17 @@ class Layout:
         try:
             dataset: Dataset = reader.read(data, sites.split == "column" and not self._alone, progress)
         except InputError as error:  # which may quote any cell or file
-            error.discreet = f"Its data cannot be read in the format '{data.format}'. Its own log says why."
+            error.redacted = f"Its data cannot be read in the format '{data.format}'. Its own log says why."
             raise
-        self.classes = roster.classes if roster else data.classes or dataset.labels.names
+        self.classes = site_registry.classes if site_registry else data.classes or dataset.labels.names
         self.names: tuple[str, ...]
         if isinstance(sites, OwnSite):
             self.names = (sites.name,)
             dataset = replace(dataset, sites=Named(self.names, np.zeros_like(dataset.labels.codes)))
         else:
-            self.names = roster.sites if roster else sites.generated_names or _own_sites(dataset, data)
+            self.names = (
+                site_registry.sites if site_registry else sites.generated_names or _own_sites(dataset, data)
+            )
         self.dataset = replace(
             dataset,
             labels=dataset.labels.reordered(self.classes),
@@ -50,20 +52,20 @@ class Layout:
         self.rows = {
             name: order[edges[position] : edges[position + 1]]
             for position, name in enumerate(self.names)
-            if not (roster and name in roster.gone)
+            if not (site_registry and name in site_registry.gone)
         }
-        self.parts = roster.parts if roster else ()
+        self.parts = site_registry.parts if site_registry else ()
         for site in self.rows.keys() & {part.site for part in self.parts}:
-            self._take_parts_from(site, roster.gone if roster else ())
+            self._take_parts_from(site, site_registry.gone if site_registry else ())
         self.check_sizes(self.rows)
-        self._check_classes(roster)
+        self._check_classes(site_registry)
 
     def rows_of(self, site: str) -> Integers:
         """With those of its removed parts."""
         return np.flatnonzero(self._site_of == self.names.index(site))
 
-    def prints(self, rows: Integers, depth: int) -> Prints:
-        return path_prints([self.dataset.sources[row] for row in rows], self.data, depth)
+    def fingerprints(self, rows: Integers, depth: int) -> Fingerprints:
+        return path_fingerprints([self.dataset.sources[row] for row in rows], self.data, depth)
 
     def _take_parts_from(self, site: str, gone: Collection[str]) -> None:
         def by_split(rows: Integers) -> Integers:
@@ -72,17 +74,17 @@ class Layout:
         rows, depth = np.sort(self.rows[site]), 0
         for part in (part for part in self.parts if part.site == site):
             if part.depth != depth:
-                prints = self.prints(rows, depth := part.depth)
-            own = np.isin(prints, prints_of(part)[0])
+                fingerprints = self.fingerprints(rows, depth := part.depth)
+            own = np.isin(fingerprints, fingerprints_of(part)[0])
             if part.name not in gone:
                 if not own.any():
                     raise InputError(f"The images of {part.name} are no longer in the data.")
                 if part.unsplit:
                     self.split_of[rows[own]] = 0
                 self.rows[part.name] = by_split(rows[own])
-            rows, prints = rows[~own], prints[~own]
+            rows, fingerprints = rows[~own], fingerprints[~own]
             # Once the part's rows are deleted, the draw would put trained images into the test split.
-            if (splits := pinned_splits(part, prints)) is not None:
+            if (splits := pinned_splits(part, fingerprints)) is not None:
                 self.split_of[rows] = splits
         self.rows[site] = by_split(rows)
 
@@ -126,18 +128,18 @@ class Layout:
                     )
                 raise InputError(f"No site gets a {split} image. {remedy}")
 
-    def _check_classes(self, roster: Roster | None) -> None:
+    def _check_classes(self, site_registry: SiteRegistry | None) -> None:
         labels = self.dataset.labels
         used = np.unique(labels.codes[np.concatenate(list(self.rows.values()))])
         if others := [labels.names[code] for code in used if code >= len(self.classes)]:
             known, remedy = "data.classes", "Add them there, or correct the labels."
-            if roster:
+            if site_registry:
                 known, remedy = "the run's classes", "Restore the labels that it was trained on."
             raise InputError(
                 f"The data has classes ({abridged(others)}) that are not among {known} "
                 f"({abridged(self.classes)}). {remedy}"
             )
-        if len(used) < 2 and not (roster or self._alone):
+        if len(used) < 2 and not (site_registry or self._alone):
             raise InputError(
                 f"The data has one class, '{self.classes[used[0]]}', and needs two. "
                 "Check data.path and the labels."

@@ -74,7 +74,7 @@ class Entry:
         self.labels = self.folder / "labels"
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with writing(), FileLock(self.folder.with_suffix(".lock"), timeout=LOCK_SECONDS):
             yield
 

@@ -15,15 +15,15 @@ Rows = list[tuple[str, int]]
 
 
 @dataclass(frozen=True)
-class Copies:
+class Duplicates:
     across_sites: list[Rows]
     across_splits: list[Rows]  # in training, and in validation or test
     by_site: dict[str, dict[str, int]]  # how many of a site's images each other site holds
 
 
-def find_copies(
+def find_duplicates(
     rows: Mapping[str, Integers], pictures: Mapping[str, NDArray[Any]], split_of: Integers
-) -> Copies:
+) -> Duplicates:
     names = list(rows)
     all_rows = np.concatenate(list(rows.values()))
     site_of = np.repeat(range(len(names)), [len(each) for each in rows.values()])
@@ -47,4 +47,4 @@ def find_copies(
                 )
         if len({split_of[row] == 0 for _, row in same}) > 1:
             across_splits.append(same)
-    return Copies(across_sites, across_splits, {site: dict(others) for site, others in by_site.items()})
+    return Duplicates(across_sites, across_splits, {site: dict(others) for site, others in by_site.items()})

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.core.config import MAX_IMAGES, DataSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data import cache_index
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.files import FORMATS, walk
@@ -26,8 +26,8 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
                 f"Name a folder that has from 1 to {MAX_IMAGES:,}."
             )
     else:
-        layout = Layout(settings.data, settings.sites, None, lambda *_: None)
-        sources = [layout.dataset.sources[row] for row in layout.public.tolist()]
+        assignment = Assignment(settings.data, settings.sites, None, lambda *_: None)
+        sources = [assignment.dataset.sources[row] for row in assignment.public.tolist()]
     entry, faults = decode_public(sources, settings.data, lambda count: None)
     # Those of the split have been reported with the sites' own.
     if folder and faults and not settings.data.skip_unreadable:
@@ -38,7 +38,7 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
             "There is no public image. Name a folder of some with --set unlearn.public-path=FOLDER or, "
             "for a new run, raise sites.public-share."
         )
-    with entry.held():
+    with entry.locked():
         if folder and (count := cache_index.count_shared(entry, site_digests)):
             raise InputError(
                 f"unlearn.public-path: {folder} holds {count:,} of the sites' own images, which are not "
@@ -56,5 +56,5 @@ def decode_public(
     )
     entry, keys = Entry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
     check_room(len(entry.missing(keys)) * entry.image_bytes)
-    with entry.held():
+    with entry.locked():
         return entry, entry.fill(sources, keys, data.dicom, advance)

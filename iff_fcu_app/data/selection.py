@@ -10,64 +10,73 @@ import numpy as np
 
 from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.sites import MAX_PART_IMAGES, Part, Roster, Selection
+from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSet, ForgetSetQuery, SiteRegistry
 from iff_fcu_app.data import fingerprints
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import Entry
 from iff_fcu_app.data.dataset import Dataset, Integers, Progress
 from iff_fcu_app.data.preparation import prepare
 
 
-def select(
-    data: DataSettings, sites: SiteSettings, roster: Roster, selection: Selection, progress: Progress
-) -> Part | None:
+def find_forget_set(
+    data: DataSettings,
+    sites: SiteSettings,
+    site_registry: SiteRegistry,
+    query: ForgetSetQuery,
+    progress: Progress,
+) -> ForgetSet | None:
     """None if all of those images have left already."""
-    preparation, site = prepare(layout := Layout(data, sites, roster, progress), progress), selection.site
+    preparation, site = (
+        prepare(assignment := Assignment(data, sites, site_registry, progress), progress),
+        query.site,
+    )
     rows, entry = preparation.rows[site], Entry(preparation.sites.entries[site], data.image_size)
-    with entry.held():
+    with entry.locked():
         records = entry.records()
-    contents = fingerprints.content_prints(records)
+    contents = fingerprints.content_fingerprints(records)
     # The same file under another name would go on teaching the same.
-    chosen = np.isin(contents, contents[np.isin(rows, named := _named_rows(layout, selection))])
+    chosen = np.isin(contents, contents[np.isin(rows, named := _named_rows(assignment, query))])
     if not chosen.any():
         return None
-    training = layout.split_of[rows] == 0
+    training = assignment.split_of[rows] == 0
     if chosen[training].all():
         raise InputError(
             f"That would leave {site} with no training image. To remove the whole site, give --site alone."
         )
-    if (total := chosen.sum() + sum(part.size for part in roster.parts)) > MAX_PART_IMAGES:
+    if (total := chosen.sum() + sum(part.size for part in site_registry.parts)) > MAX_PART_IMAGES:
         raise InputError(
             f"That makes {total:,} images removed from sites that stay, over the limit of "
             f"{MAX_PART_IMAGES:,}. Remove the whole site, or train a new run without them."
         )
-    unreadable = np.setdiff1d(np.intersect1d(named, layout.rows[site]), rows)
+    unreadable = np.setdiff1d(np.intersect1d(named, assignment.rows[site]), rows)
     leaving, places = np.concatenate([rows[chosen], unreadable]), np.flatnonzero(chosen & training)
-    rest = np.setdiff1d(layout.rows[site], leaving)
-    depth = fingerprints.telling_depth([layout.dataset.sources[row] for row in layout.rows_of(site)])
-    return Part(
-        name=selection.name,
+    rest = np.setdiff1d(assignment.rows[site], leaving)
+    depth = fingerprints.distinguishing_depth(
+        [assignment.dataset.sources[row] for row in assignment.rows_of(site)]
+    )
+    return ForgetSet(
+        name=query.name,
         site=site,
-        images=fingerprints.pack_prints(
-            layout.prints(leaving, depth), np.pad(contents[chosen], (0, len(unreadable)))
+        images=fingerprints.pack_fingerprints(
+            assignment.fingerprints(leaving, depth), np.pad(contents[chosen], (0, len(unreadable)))
         ),
         depth=depth,
-        unsplit=selection.changed,
-        gaps=tuple(zip(places.tolist(), layout.dataset.labels.codes[rows[places]].tolist(), strict=True)),
+        unsplit=query.changed,
+        gaps=tuple(zip(places.tolist(), assignment.dataset.labels.codes[rows[places]].tolist(), strict=True)),
         key=fingerprints.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
-        **fingerprints.pin(layout.prints(rest, depth), layout.split_of[rest]),
+        **fingerprints.pin(assignment.fingerprints(rest, depth), assignment.split_of[rest]),
     )
 
 
-def _named_rows(layout: Layout, selection: Selection) -> Integers:
+def _named_rows(assignment: Assignment, query: ForgetSetQuery) -> Integers:
     """Among all of the site's rows, so that to name what has left already is no fault."""
-    dataset, site = layout.dataset, selection.site
-    own = layout.rows_of(site)
+    dataset, site = assignment.dataset, query.site
+    own = assignment.rows_of(site)
     labels = dataset.labels.codes[own]
     kinds = {
-        "image of the class": {name: own[labels == layout.classes.index(name)] for name in selection.classes},
-        "patient": _of_patients(dataset, own, selection.patients),
-        "image": _of_images(dataset, own, selection.images),
+        "image of the class": {name: own[labels == assignment.classes.index(name)] for name in query.classes},
+        "patient": _of_patients(dataset, own, query.patients),
+        "image": _of_images(dataset, own, query.images),
     }
     for kind, found in kinds.items():
         if missing := [f"'{name}'" for name, rows in found.items() if not len(rows)]:

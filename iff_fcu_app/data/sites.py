@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from iff_fcu_app.core.errors import JobError
-from iff_fcu_app.core.sites import Part, SiteRecord
+from iff_fcu_app.core.sites import ForgetSet, SiteRecord
 from iff_fcu_app.data.cache import Entry
 from iff_fcu_app.data.dataset import Integers
 from iff_fcu_app.data.fingerprints import as_first_trained, secret_of
@@ -36,12 +36,12 @@ class Site:
     record: SiteRecord
     secret: bytes  # from its files, and not to be had from anything that leaves the site
     # If a part has left: the site's training labels before any did, and where among them these are.
-    among: tuple[Integers, Integers] | None = None
+    original_training: tuple[Integers, Integers] | None = None
     host: "Site | None" = None  # if this is such a part, the site that stays
     # Its training images on a GPU, by the label of the marker that they carry.
     kept: dict[int | None, Any] = field(default_factory=dict, compare=False)
     # Of a deployed site:
-    lends: int | None = None  # the images that it lets a request broker
+    share_limit: int | None = None  # the images that it lets a request broker
     files: str = ""  # a hash of them all, whatever their order and their splits
 
     @property
@@ -55,7 +55,7 @@ class PreparedSites(BaseModel, frozen=True):
     classes: tuple[str, ...]
     image_size: int
     names: tuple[str, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[ForgetSet, ...]
     records: dict[str, SiteRecord]  # of those that are not gone
     entries: dict[str, str]
 
@@ -66,7 +66,7 @@ class PreparedSites(BaseModel, frozen=True):
     def open(self, name: str) -> Site:
         record, entry = self.records[name], Entry(self.entries[name], self.image_size)
         sizes = [sum(counts) for counts in record.counts.values()]
-        with entry.held():
+        with entry.locked():
             labels = np.fromfile(entry.labels, np.int64) if entry.labels.exists() else np.empty(0, np.int64)
             cached = entry.records()
             if site_digest(cached, labels, sizes) != record.digest:
@@ -84,9 +84,9 @@ class PreparedSites(BaseModel, frozen=True):
             return Site(name, self.classes, splits, record, host.secret, host=host)
         first, owners = as_first_trained((host.train if host else splits["train"]).labels, parts)
         # Only the latest part is ever opened.
-        among = first, np.flatnonzero(owners == (len(parts) if host else 0))
+        original_training = first, np.flatnonzero(owners == (len(parts) if host else 0))
         secret = host.secret if host else secret_of(cached, bytes.fromhex(parts[-1].key))
-        return Site(name, self.classes, splits, record, secret, among, host)
+        return Site(name, self.classes, splits, record, secret, original_training, host)
 
 
 def site_digest(records: NDArray[Any], labels: Integers, split_sizes: list[int]) -> str:

@@ -5,38 +5,40 @@ from functools import partial
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Result, Stage
 from iff_fcu_app.data.public import public_images
 from strategies.fedavg import FedAvg
-from strategies.method import Supplies
+from strategies.method import MethodContext
 from strategies.transport.federation import Federation
 
 
-def complete_scores(federation: Federation, settings: Settings, stage: Stage, sites: Collection[str]) -> None:
+def complete_scores(
+    federation: Federation, settings: Settings, checkpoint: CheckpointFolder, sites: Collection[str]
+) -> None:
     """A quorum may have ended the model's training without some of these sites."""
-    result = stage.result()
+    result = checkpoint.result()
     if missing := (federation.sites.keys() & sites) - result.evaluation.keys():
         late = FedAvg(federation.under(settings, federation.sites.keys() - missing), settings)
-        evaluation = result.evaluation | late.scored(stage.model(), result).evaluation
-        stage.note(result.model_copy(update={"evaluation": evaluation}))
+        evaluation = result.evaluation | late.scored(checkpoint.model(), result).evaluation
+        checkpoint.save_result(result.model_copy(update={"evaluation": evaluation}))
 
 
 def apply_method(
     federation: Federation,
     settings: Settings,
     run: RunFolder,
-    before: Stage,
-    stage: Stage,
+    before: CheckpointFolder,
+    checkpoint: CheckpointFolder,
     rescored: Result | None = None,
 ) -> None:
     """The method is not `auto`. `rescored` has the scores of `before`, if the sites were divided since."""
-    if not stage.finished:
+    if not checkpoint.finished:
         digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
         public = partial(public_images, settings, digests)
         past = run.timeline(settings.leaving)
         sizes = {name: s.train_size for name, s in past.trained_on().items() if name not in past.removed()}
-        supplies = Supplies(
+        context = MethodContext(
             run.initial_weights(),
             run.history,
             public,
@@ -45,7 +47,7 @@ def apply_method(
             (rescored or before.result()).evaluation,
             sizes,
         )
-        method = registry.find("method", settings.unlearn.method)(federation, settings, supplies)
+        method = registry.find("method", settings.unlearn.method)(federation, settings, context)
         if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
-            federation.dispensable.difference_update(settings.leaving)
-        stage.finish(*method.run(before.model(), stage))
+            federation.droppable.difference_update(settings.leaving)
+        checkpoint.finish(*method.run(before.model(), checkpoint))

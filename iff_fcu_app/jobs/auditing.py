@@ -11,12 +11,12 @@ from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import look_in
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import Audit, Measure, State
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from strategies.fedavg import FedAvg
 from strategies.finetune import Finetune
-from strategies.method import Supplies
+from strategies.method import MethodContext
 from strategies.retrain import Retrain
 from strategies.transport.federation import Federation
 
@@ -32,21 +32,21 @@ class Auditor:
 
     def audit_request(self, request: Request, retrains: int) -> Audit:
         """The sites have been removed, so this goes on without them if it must."""
-        self.federation.dispensable = set(self.leaving)
+        self.federation.droppable = set(self.leaving)
         past, known = self.run.timeline(self.leaving), self.run.timeline().trained_on()
         for site in self.leaving:
             if site in self.federation.sites and self.federation.sites[site].digest != known[site].digest:
-                self.federation.dismiss(site, f"The data of {site} is not what the model was trained on.")
-        candidate = request.stage.tip()
+                self.federation.drop(site, f"The data of {site} is not what the model was trained on.")
+        candidate = request.checkpoint.latest_model()
         if self.federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
-            candidate.note(
+            candidate.save_result(
                 FedAvg(self.federation, self.settings).scored(candidate.model(), candidate.result())
             )
         audit = self.audit(
-            past.tip(),
+            past.latest_model(),
             candidate,
             retrains,
-            collapsed=request.record.collapse is not None and candidate is request.stage,
+            collapsed=request.record.collapse is not None and candidate is request.checkpoint,
             record=request.record,
             before=past.scores_before(request).evaluation,
         )
@@ -54,8 +54,8 @@ class Auditor:
 
     def audit(
         self,
-        start: Stage,
-        candidate: Stage,
+        start: CheckpointFolder,
+        candidate: CheckpointFolder,
         retrains: int,
         collapsed: bool,
         record: RequestRecord | None = None,
@@ -97,32 +97,34 @@ class Auditor:
             effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
         )
 
-    def _measures(self, start: Stage, before: Evaluation, stages: list[Stage]) -> dict[str, Measures]:
-        """By leaving site. `stages` are the candidate and then the retrains."""
+    def _measures(
+        self, start: CheckpointFolder, before: Evaluation, checkpoints: list[CheckpointFolder]
+    ) -> dict[str, Measures]:
+        """By leaving site. `checkpoints` are the candidate and then the retrains."""
         options = self.settings.audit
-        models: dict[State, list[Stage]] = {"served": stages}
-        if any(name.endswith("running_mean") for name in stages[0].array_names()):
-            models["recalibrated"] = self._trained_on(stages, 0, "Estimating BatchNorm afresh")
+        models: dict[State, list[CheckpointFolder]] = {"served": checkpoints}
+        if any(name.endswith("running_mean") for name in checkpoints[0].array_names()):
+            models["recalibrated"] = self._trained_on(checkpoints, 0, "Estimating BatchNorm afresh")
         if options.rounds:
-            models["continued"] = self._trained_on(stages, options.rounds, "Training further")
+            models["continued"] = self._trained_on(checkpoints, options.rounds, "Training further")
 
         measures: dict[str, Measures] = {site: {} for site in self.leaving}
         for done, (state, each) in enumerate(models.items()):
             events.progress("Auditing", done, len(models))
-            evaluations = [before, *(stage.result().evaluation for stage in each)]
+            evaluations = [before, *(checkpoint.result().evaluation for checkpoint in each)]
             for site, own in measures.items():
                 own[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
                 own[state] |= self._ask(site, start, each)
         events.progress("Auditing", len(models), len(models))
         return measures
 
-    def retrains(self, count: int) -> list[Stage]:
+    def retrains(self, count: int) -> list[CheckpointFolder]:
         return [self._retrain(number, count) for number in range(1, count + 1)]
 
-    def _retrain(self, number: int, count: int) -> Stage:
+    def _retrain(self, number: int, count: int) -> CheckpointFolder:
         retrains = self.run.retrains(self.remaining)
-        stage = retrains.open(number)
-        if not stage.finished:
+        checkpoint = retrains.open(number)
+        if not checkpoint.finished:
             # Only new weights need PyTorch at the server, so a request is spared its import.
             from iff_fcu_app.ml.models import initial_weights
 
@@ -132,33 +134,42 @@ class Auditor:
             strategy = Retrain(
                 self.federation,
                 self.settings.model_copy(update={"seed": seed}),
-                Supplies(initial, further=retrains.further),
+                MethodContext(initial, further=retrains.further),
             )
             strategy.title = f"Reference retrain {number} of {count}"
-            stage.finish(*strategy.run(initial, stage))
-        return stage
+            checkpoint.finish(*strategy.run(initial, checkpoint))
+        return checkpoint
 
-    def _trained_on(self, stages: Sequence[Stage], rounds: int, title: str) -> list[Stage]:
+    def _trained_on(
+        self, checkpoints: Sequence[CheckpointFolder], rounds: int, title: str
+    ) -> list[CheckpointFolder]:
         """Each model after the same treatment: fresh BatchNorm statistics, and `rounds` without the site."""
         changes = {
             "seed": derive_seed(self.settings.seed, "durability"),
             "recover": RecoverSettings(rounds=rounds),
         }
-        treated = [Stage(stage.folder / f"after-{rounds}") for stage in stages]
-        for number, (stage, result) in enumerate(zip(stages, treated, strict=True), 1):
+        treated = [CheckpointFolder(checkpoint.folder / f"after-{rounds}") for checkpoint in checkpoints]
+        for number, (checkpoint, result) in enumerate(zip(checkpoints, treated, strict=True), 1):
             if not result.finished:
-                strategy = Finetune(self.federation, self.settings.model_copy(update=changes), Supplies({}))
-                strategy.title = f"{title}, model {number} of {len(stages)}"
-                result.finish(*strategy.run(stage.model(), result))
+                strategy = Finetune(
+                    self.federation, self.settings.model_copy(update=changes), MethodContext({})
+                )
+                strategy.title = f"{title}, model {number} of {len(checkpoints)}"
+                result.finish(*strategy.run(checkpoint.model(), result))
                 if not rounds:
-                    events.progress(title, number, len(stages))
+                    events.progress(title, number, len(checkpoints))
         return treated
 
-    def _ask(self, site: str, start: Stage, stages: Sequence[Stage]) -> dict[str, Measure]:
+    def _ask(
+        self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder]
+    ) -> dict[str, Measure]:
         if site not in self.federation.sites:
             return {}
-        names = audited_names(len(stages) - 1)
-        arrays = {n: to_record(stage.model()) for n, stage in zip(names, [start, *stages], strict=True)}
+        names = audited_names(len(checkpoints) - 1)
+        arrays = {
+            n: to_record(checkpoint.model())
+            for n, checkpoint in zip(names, [start, *checkpoints], strict=True)
+        }
         config = {"seed": derive_seed(self.settings.seed, "audit", site)}
         message = self.federation.message(site, "evaluate", "clients.audit:AuditClient", {**config}, arrays)
         return {

@@ -10,8 +10,8 @@ from iff_fcu_app.report.comparison import Comparison, tabulate
 from iff_fcu_app.report.page import write_report
 
 
-def publish_comparison(run: RunFolder, settings: Settings, sweep: bool) -> Comparison:
-    with run.held():
+def write_comparison_files(run: RunFolder, settings: Settings, sweep: bool) -> Comparison:
+    with run.locked():
         trials = plan_trials(settings, run, sweep)
         if any(trial.pending() for trial in trials):
             raise JobError("A method's file or the run changed while the job ran. Repeat the command.")

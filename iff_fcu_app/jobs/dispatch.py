@@ -24,23 +24,25 @@ from iff_fcu_app.jobs.planning.plan import (
     with_leaving_site,
 )
 from iff_fcu_app.jobs.training import train_more, train_origin
-from iff_fcu_app.jobs.unlearning import serve
+from iff_fcu_app.jobs.unlearning import run_request
 from iff_fcu_app.report.page import write_report
 from strategies.transport.consent import pool_counts
 from strategies.transport.federation import Federation
 
 
-def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
+def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
     settings = resolved(job, settings, run)
     plan(job, settings, run)  # before the lock, which would create the folder
-    with run.held():
+    with run.locked():
         if not (todo := plan(job, settings, run)):
             return
         events.progress("Starting the sites", 0, 1)
         if todo.train or todo.retrains or todo.trials:
             import_module("iff_fcu_app.ml.models")  # takes seconds, which pass anyway while Ray starts
-        federation = Federation(grid, settings := todo.settings, todo.roster, _spare(job, todo, run))
-        if not todo.roster:
+        federation = Federation(
+            grid, settings := todo.settings, todo.site_registry, _optional_sites(job, todo, run)
+        )
+        if not todo.site_registry:
             settings = with_leaving_site(job, settings, federation.names)
         changed = changed_sites(run, todo, federation.sites)
         events.progress("Starting the sites", 1, 1)
@@ -50,7 +52,7 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         if edit := edited_training(run, settings):
             events.note(f"Warning: {edit}")
         for each in requests_of(replace(todo, settings=settings)):  # before any training or any record
-            if each.partners == "brokered":
+            if each.mixup_source == "brokered":
                 pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
         if todo.train:
             train_origin(federation, settings, run, quorum=settings.compute.quorum)
@@ -60,7 +62,7 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
         try:
             if todo.more:
                 train_more(federation, settings, run)
-            if todo.unlearn and not serve(federation, settings, run, todo.selection, changed):
+            if todo.unlearn and not run_request(federation, settings, run, todo.query, changed):
                 return events.note(DONE_ALREADY)
             if todo.audit and (request := run.latest()):
                 # A request must not wait for retraining, but uses what earlier audits have left.
@@ -74,9 +76,9 @@ def carry_out(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> N
                 write_report(run, run.report)
 
 
-def _spare(job: JobName, todo: Plan, run: RunFolder) -> dict[str, SiteRecord]:
+def _optional_sites(job: JobName, todo: Plan, run: RunFolder) -> dict[str, SiteRecord]:
     """The sites as the run knows them, if a quorum may begin without some."""
-    if not (job in ("train", "train-more") and todo.settings.compute.quorum and todo.roster):
+    if not (job in ("train", "train-more") and todo.settings.compute.quorum and todo.site_registry):
         return {}
     known, remaining = run.timeline().trained_on(), run.timeline().remaining()
     return {site: known[site].model_copy(update={"digest": digest}) for site, digest in remaining.items()}

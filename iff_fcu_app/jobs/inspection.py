@@ -7,7 +7,7 @@ import numpy as np
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.events import Event, as_progress
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import RECORD, cache_folder
 from iff_fcu_app.data.dataset import SPLITS
 from iff_fcu_app.data.duplicates import Rows
@@ -16,9 +16,9 @@ from iff_fcu_app.report.inspection import ImagePlace, Inspection, SiteContents, 
 
 
 def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspection:
-    layout = Layout(settings.data, settings.sites, None, as_progress(show))
-    preparation = prepare(layout, as_progress(show))
-    dataset, records = layout.dataset, preparation.sites.records
+    assignment = Assignment(settings.data, settings.sites, None, as_progress(show))
+    preparation = prepare(assignment, as_progress(show))
+    dataset, records = assignment.dataset, preparation.sites.records
     groups = dataset.groups if settings.data.keep_groups else None
     try:
         preparation.usable()
@@ -30,23 +30,25 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         return printable(str(dataset.sources[row]))
 
     def places(same: Rows) -> list[ImagePlace]:
-        return [ImagePlace(path=path(r), site=site, split=SPLITS[layout.split_of[r]]) for site, r in same]
+        return [ImagePlace(path=path(r), site=site, split=SPLITS[assignment.split_of[r]]) for site, r in same]
 
     sites = [
         SiteContents(
             name=name,
-            classes=dict(zip(layout.classes, np.sum(list(record.counts.values()), 0).tolist(), strict=True)),
+            classes=dict(
+                zip(assignment.classes, np.sum(list(record.counts.values()), 0).tolist(), strict=True)
+            ),
             groups=None if groups is None else len(np.unique(groups[preparation.rows[name]])),
             **{split: sum(counts) for split, counts in record.counts.items()},
         )
         for name, record in records.items()
     ]
     images = sum(record.size for record in records.values())
-    public = len(set(layout.public.tolist()) - preparation.unreadable.keys())
+    public = len(set(assignment.public.tolist()) - preparation.unreadable.keys())
     return Inspection(
         images=images,
         public=public,
-        classes=list(layout.classes),
+        classes=list(assignment.classes),
         sites=sites,
         copies_across_sites=[places(same) for same in preparation.copies.across_sites],
         copies_across_splits=[places(same) for same in preparation.copies.across_splits],
@@ -59,7 +61,7 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
             for row, reason in sorted(preparation.unreadable.items())
         ],
         repaired=preparation.repaired,
-        notes=[printable(note) for note in layout.notes() + preparation.notes()],
+        notes=[printable(note) for note in assignment.notes() + preparation.notes()],
         refusal=refusal,
         cache=cache_folder(),
         cache_bytes=(images + public) * (3 * settings.data.image_size**2 + RECORD.itemsize) + 8 * images,

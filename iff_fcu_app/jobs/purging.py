@@ -5,29 +5,29 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.request import now
 from iff_fcu_app.core.store.retrains import all_retrains
 from iff_fcu_app.core.store.run_folder import HISTORY, ORIGINS, TRIALS, RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.data import cache_index
-from iff_fcu_app.report.summary import Leftover
+from iff_fcu_app.report.summary import StaleFile
 
 Versions = set[tuple[str, str]]  # names, with the digests of their data
 
 
-def find_leftovers(run: RunFolder) -> list[Leftover]:
+def find_stale_files(run: RunFolder) -> list[StaleFile]:
     if not run.served():
         return []
     manifest, (removed, kept) = run.manifest(), _versions(run)
-    caches = cache_index.holding({digest for _, digest in removed}, {digest for _, digest in kept})
+    caches = cache_index.entries_of_sites({digest for _, digest in removed}, {digest for _, digest in kept})
     if caches or not run.served()[-1].record.purged:  # the remaining sites' jobs write this file anew
         roots = {manifest.settings.data.path, *(r.record.settings.data.path for r in run.requests())}
         caches += [cache_index.patients_file(Path(root)) for root in sorted(roots)]
-    checkpoint = [Path(manifest.settings.model.checkpoint)] if manifest.settings.model.checkpoint else []
+    imported = [Path(manifest.settings.model.checkpoint)] if manifest.settings.model.checkpoint else []
     return [
-        Leftover.model_validate({"path": path, "kind": kind, "bytes": size_of(path)})
-        for kind, paths in (("model", _models(run, removed)), ("cache", caches), ("checkpoint", checkpoint))
+        StaleFile.model_validate({"path": path, "kind": kind, "bytes": size_of(path)})
+        for kind, paths in (("model", _models(run, removed)), ("cache", caches), ("checkpoint", imported))
         for path in paths
         if path.exists()
     ]
@@ -40,17 +40,17 @@ def purge(run: RunFolder) -> None:
         run.discard(last)
     if mismatch := run.mismatch():
         raise InputError(mismatch)
-    leftovers = find_leftovers(run)
+    stale_files = find_stale_files(run)
     for request in served:
         if not request.record.purged:
             request.amended(purged=now())
-    roster = run.timeline().roster()
-    run.unname_skipped([*roster.gone, *(part.site for part in roster.parts)])
-    for leftover in leftovers:
-        if leftover.kind == "model":
-            (shutil.rmtree if leftover.path.is_dir() else Path.unlink)(leftover.path)
-        elif leftover.kind == "cache":
-            cache_index.delete(leftover.path)
+    site_registry = run.timeline().site_registry()
+    run.redact_skipped_files([*site_registry.gone, *(part.site for part in site_registry.parts)])
+    for stale_file in stale_files:
+        if stale_file.kind == "model":
+            (shutil.rmtree if stale_file.path.is_dir() else Path.unlink)(stale_file.path)
+        elif stale_file.kind == "cache":
+            cache_index.delete(stale_file.path)
 
 
 def _versions(run: RunFolder) -> tuple[Versions, Versions]:
@@ -72,11 +72,11 @@ def _versions(run: RunFolder) -> tuple[Versions, Versions]:
 def _models(run: RunFolder, removed: Versions) -> Iterator[Path]:
     *earlier, current = run.served()
     served, folders = [request.leaving for request in (*earlier, current)], [run.origin.folder]
-    folders += [r.stage.folder for r in run.requests() if r.leaving in served]
-    folders.remove(current.stage.folder)
+    folders += [r.checkpoint.folder for r in run.requests() if r.leaving in served]
+    folders.remove(current.checkpoint.folder)
     folders += [each.folder for each in all_retrains(run.retrains_folder) if removed & each.sites.items()]
     for folder in folders:
-        stages = [folder, *(stage.folder for stage in Stage(folder).further())]
-        whole = [stage / name for stage in stages for name in (HISTORY, ORIGINS, TRIALS)]
+        checkpoints = [folder, *(checkpoint.folder for checkpoint in CheckpointFolder(folder).further())]
+        whole = [checkpoint / name for checkpoint in checkpoints for name in (HISTORY, ORIGINS, TRIALS)]
         files = sorted(folder.rglob("*.safetensors*"))  # half-written ones too
         yield from [*(file for file in files if not any(map(file.is_relative_to, whole))), *whole]

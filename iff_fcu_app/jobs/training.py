@@ -27,7 +27,7 @@ def train_origin(
     strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
     strategy.title, strategy.quorum = title, quorum
     weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
-    run.publish(weights)
+    run.promote_model(weights)
     run.origin.finish(weights, result)
 
 
@@ -35,17 +35,17 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
     if (requests := run.requests()) and requests[-1].open:  # a redo that was given up
         run.discard(requests[-1])
     now = run.timeline()
-    last = now.stages()[-1]
-    stage = last.onward(settings.train_more.to_round)
+    last = now.checkpoints()[-1]
+    checkpoint = last.further_training(settings.train_more.to_round)
     for other in last.further():
-        if not other.finished and other.folder != stage.folder:
+        if not other.finished and other.folder != checkpoint.folder:
             shutil.rmtree(other.folder)
     strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
     strategy.title, strategy.past = "Training further", now.rounds()
     strategy.rounds, strategy.quorum = settings.train_more.to_round - strategy.past, settings.compute.quorum
-    weights, result = strategy.run(now.tip().model(), stage)
-    run.publish(weights)
-    stage.finish(weights, result)
+    weights, result = strategy.run(now.latest_model().model(), checkpoint)
+    run.promote_model(weights)
+    checkpoint.finish(weights, result)
 
 
 def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weights:

@@ -7,10 +7,10 @@ from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import JobError, abridged
-from iff_fcu_app.core.sites import Selection, SiteRecord
-from iff_fcu_app.core.store.request import PartRecord, RequestRecord, in_words, now
+from iff_fcu_app.core.sites import ForgetSetQuery, SiteRecord
+from iff_fcu_app.core.store.checkpoint_folder import Progress
+from iff_fcu_app.core.store.request import ForgetSetRecord, RequestRecord, in_words, now
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Progress
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.planning.auto_method import chosen
 from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
@@ -18,23 +18,23 @@ from strategies.fedavg import FedAvg
 from strategies.transport.federation import Federation
 
 
-def serve(
+def run_request(
     federation: Federation,
     settings: Settings,
     run: RunFolder,
-    selection: Selection | None,
+    query: ForgetSetQuery | None,
     changed: tuple[str, ...],
 ) -> bool:
     """False if all that it names has been removed before."""
-    part = _divide(federation, selection.at(changed)) if selection else None
-    if selection and not part:
+    part = _find_forget_set(federation, query.at(changed)) if query else None
+    if query and not part:
         return False
     leaving, options, past = settings.leaving, settings.unlearn, run.timeline(settings.leaving)
     if absent := [site for site in leaving if site not in federation.sites]:
         events.note(f"Going on without {in_words(absent)}, whose images are not all there, or who is silent.")
     if changed:
         events.note(f"Warning: going on with changed data at {abridged(changed)}. The request records that.")
-    before, attempts = past.tip(), [r.record for r in run.requests() if r.leaving == leaving]
+    before, attempts = past.latest_model(), [r.record for r in run.requests() if r.leaving == leaving]
     remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
     applied, reason = chosen(settings, run, federation.sites)
     request = run.open_request(
@@ -54,17 +54,17 @@ def serve(
         )
     )
     if part and not request.rescored.finished:
-        request.rescored.note(FedAvg(federation, settings).scored(before.model(), Progress()))
+        request.rescored.save_result(FedAvg(federation, settings).scored(before.model(), Progress()))
     if part and not part.removed.train_size:
         events.note("The model was not trained on any of these images, so its weights stay as they are.")
-        request.stage.finish(before.model(), request.rescored.result())
+        request.checkpoint.finish(before.model(), request.rescored.result())
     if not part:
         complete_scores(federation, settings, before, past.remaining())
     scores = past.scores_before(request)
-    apply_method(federation, applied, run, before, request.stage, scores)
+    apply_method(federation, applied, run, before, request.checkpoint, scores)
 
-    fall = collapse(scores.evaluation, request.stage.result().evaluation, remaining)
-    outcome = {"model_after": request.stage.digest(), "collapse": fall}
+    fall = collapse(scores.evaluation, request.checkpoint.result().evaluation, remaining)
+    outcome = {"model_after": request.checkpoint.digest(), "collapse": fall}
     if fall and not options.insist:
         request.amended(**outcome)
         raise JobError(
@@ -74,22 +74,22 @@ def serve(
             "To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.
-    run.publish(request.stage.model())
+    run.promote_model(request.checkpoint.model())
     request.amended(**outcome, served=now())
     return True
 
 
-def _divide(federation: Federation, selection: Selection) -> PartRecord | None:
-    if not (part := federation.divide(selection)):
+def _find_forget_set(federation: Federation, query: ForgetSetQuery) -> ForgetSetRecord | None:
+    if not (part := federation.split_off_forget_set(query)):
         return None
     removed = federation.sites[part.name]
     events.note(f"{part.name} has {removed.size:,} of the site's images, {removed.train_size:,} in training.")
-    return PartRecord(
-        selection=fingerprint(selection),
-        described=describe(selection),
+    return ForgetSetRecord(
+        selection=fingerprint(query),
+        described=describe(query),
         part=part,
-        removed=removed.unnamed(),
-        rest=federation.sites[part.site].unnamed(),
+        removed=removed.redacted(),
+        rest=federation.sites[part.site].redacted(),
     )
 
 

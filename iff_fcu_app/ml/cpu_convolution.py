@@ -12,7 +12,7 @@ from torch.nn import functional
 LARGE_KERNEL, TINY_MAP = 2**19, 4  # weights, and output positions
 
 
-def mend_convolutions(model: nn.Module, channels_last: bool, bf16: bool) -> None:
+def replace_convolutions(model: nn.Module, channels_last: bool, bf16: bool) -> None:
     for layer in (layer for layer in model.modules() if isinstance(layer, nn.Conv2d)):
         if (large := channels_last and _is_plain_and_large(layer)) or (bf16 and layer.stride[-1] > 1):
             # A weak reference, so that the model is freed at once.

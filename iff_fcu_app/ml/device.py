@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.ml.cpu_convolution import mend_convolutions
+from iff_fcu_app.ml.cpu_convolution import replace_convolutions
 
 if TYPE_CHECKING:
     from iff_fcu_app.core.config import ComputeSettings
@@ -40,7 +40,7 @@ class Device:
             if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.target.type == "cpu":
-            mend_convolutions(model, channels_last, self.bf16)
+            replace_convolutions(model, channels_last, self.bf16)
         return model
 
     def can_keep(self, size: int) -> bool:

@@ -9,14 +9,14 @@ from iff_fcu_app.core.errors import InputError
 
 def features(model: Any, images: Tensor) -> Tensor:
     if not _is_timms(model):
-        return _overheard(model, images)[0]
+        return _from_hooks(model, images)[0]
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled
 
 
 def features_and_logits(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     if not _is_timms(model):
-        return _overheard(model, images)
+        return _from_hooks(model, images)
     maps = model.forward_features(images)
     return model.forward_head(maps, pre_logits=True), model.forward_head(maps)
 
@@ -25,7 +25,7 @@ def _is_timms(model: object) -> bool:
     return hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")
 
 
-def _overheard(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+def _from_hooks(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
     """Features are the input of the last linear or convolutional layer to run, averaged over positions."""
     last: list[Tensor] = []
 

@@ -71,7 +71,7 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     """The weights before any training. Also proves that the model runs at the image size."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "initial"))
-        model = _checked_own_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
+        model = _checked_custom_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
     if (size := sum(tensor.nbytes for tensor in model.state_dict().values())) > MAX_MODEL_BYTES:
         raise InputError(
             f"Model '{spec.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of 1 GiB. "
@@ -98,7 +98,7 @@ def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
     return model
 
 
-def _checked_own_model(spec: ModelSpec) -> nn.Module:
+def _checked_custom_model(spec: ModelSpec) -> nn.Module:
     model = custom_model.create(spec.architecture, spec.arguments)
     images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
     action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"

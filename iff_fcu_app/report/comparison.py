@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Verdict
+from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Result
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.report.summary import Scores
 
@@ -109,7 +109,7 @@ class _Audited:
         self.trial, self.seed = trial, trial.settings.seed
         self.marker = next((c for c in audit.checks if (c.name, c.state) == ("marker", "served")), None)
         references = run.retrains(trial.remaining, audit.further).finished()[: audit.retrains]
-        results = [stage.result() for stage in (trial.before, trial.stage, *references)]
+        results = [checkpoint.result() for checkpoint in (trial.before, trial.checkpoint, *references)]
         errors = [self._scores(result).get("error_forget") for result in results[2:]]
         self._baseline = fmean(e for e in errors if e is not None) if set(errors) - {None} else None
         rates = [self.marker.before, self.marker.candidate, *self.marker.retrains] if self.marker else []

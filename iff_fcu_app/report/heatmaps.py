@@ -18,12 +18,12 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Heatmap:
     classes: list[str]
     rows: dict[str, list[Cell]]
 
 
-class Grids:
+class Heatmaps:
     """Of a large federation, the largest sites and classes are shown."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Grids:
         self._labels = sorted(np.argsort(-totals, kind="stable")[:MOST_CLASSES].tolist())
         self.cut = len(sites) > MOST_SITES or len(classes) > MOST_CLASSES
 
-    def counts(self, min_count: int) -> list[Grid]:
+    def counts(self, min_count: int) -> list[Heatmap]:
         """The others are rounded, or a total would give a hidden count away."""
         most = max(counts.max() for counts in self._counts.values())
         cells = {}
@@ -49,9 +49,9 @@ class Grids:
                 cells[site, label] = (
                     hidden if count < min_count else Cell(f"{rounded:,}", (rounded / most) ** 0.5)
                 )
-        return self._grids(cells)
+        return self._heatmaps(cells)
 
-    def changes(self, effects: Sequence[Effect]) -> list[Grid]:
+    def changes(self, effects: Sequence[Effect]) -> list[Heatmap]:
         change = {(each.site, each.label): each.after - each.before for each in effects}
         cells = {
             (site, label): Cell(f"{round(change[key]):+}" if round(change[key]) else "0", change[key] / 30)
@@ -59,13 +59,13 @@ class Grids:
             for label in self._labels
             if (key := (site, self._classes[label])) in change
         }
-        return self._grids(cells) if cells else []
+        return self._heatmaps(cells) if cells else []
 
-    def _grids(self, cells: Mapping[tuple[str, int], Cell]) -> list[Grid]:
+    def _heatmaps(self, cells: Mapping[tuple[str, int], Cell]) -> list[Heatmap]:
         """As many as a page's width needs."""
         parts = (self._labels[start : start + COLUMNS] for start in range(0, len(self._labels), COLUMNS))
         return [
-            Grid(
+            Heatmap(
                 [self._classes[label] for label in part],
                 {site: [cells.get((site, label), Cell("·")) for label in part] for site in self._sites},
             )

@@ -9,14 +9,14 @@ from iff_fcu_app.audit import wording
 from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.audit_record import Effect
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import read_record, write_bytes
 from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.report import terminal
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.export import Sheet
-from iff_fcu_app.report.heatmaps import Grids
+from iff_fcu_app.report.heatmaps import Heatmaps
 from iff_fcu_app.report.summary import Summary, references, summarise
 from iff_fcu_app.report.template import TEMPLATE
 
@@ -28,7 +28,7 @@ def write_report(run: RunFolder, path: Path) -> None:
 
     manifest, summary, request = run.manifest(), summarise(run), run.latest()
     leaving = request.leaving if request else ()
-    audit, grids = summary.audit, Grids(manifest.classes, run.timeline().trained_on(), leaving)
+    audit, heatmaps = summary.audit, Heatmaps(manifest.classes, run.timeline().trained_on(), leaving)
     min_count = audit.min_count if audit else manifest.settings.audit.min_count
     before = "Origin" if len(run.served()) < 2 else "Before"
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -43,9 +43,9 @@ def write_report(run: RunFolder, path: Path) -> None:
         # The closing table is pooled, but a small federation's pools are small too.
         scores=_large_enough(summary, leaving, min_count),
         comparisons=list(_comparisons(run, summary, min_count)),
-        counts=grids.counts(min_count),
-        changes=grids.changes(audit.effects) if audit else [],
-        cut=grids.cut,
+        counts=heatmaps.counts(min_count),
+        changes=heatmaps.changes(audit.effects) if audit else [],
+        cut=heatmaps.cut,
         plots=_plots(run, summary, request, before, min_count),
         wording=wording,
         terminal=terminal,
@@ -88,11 +88,14 @@ def _plots(
 
     drawn, audit = {}, summary.audit
     retrains = (
-        [_history(stage, request.leaving) for stage in references(run, run.timeline(), request)]
+        [_history(checkpoint, request.leaving) for checkpoint in references(run, run.timeline(), request)]
         if request
         else []
     )
-    training, recovery = _history(run.origin), _history(request.stage, request.leaving) if request else []
+    training, recovery = (
+        _history(run.origin),
+        _history(request.checkpoint, request.leaving) if request else [],
+    )
     with plots.style():
         if training or recovery:
             validation = sum(site.validation for site in summary.sites if not site.removed)
@@ -117,10 +120,10 @@ def _plots(
     return drawn
 
 
-def _history(stage: Stage, leaving: Sequence[str] = ()) -> list[dict[str, float]]:
+def _history(checkpoint: CheckpointFolder, leaving: Sequence[str] = ()) -> list[dict[str, float]]:
     """With the finished model's validation score, as one more round would have logged it."""
-    if (history := stage.log()) and stage.finished:
-        evaluation = stage.result().evaluation
+    if (history := checkpoint.log()) and checkpoint.finished:
+        evaluation = checkpoint.result().evaluation
         last = scores(over_sites(evaluation, evaluation.keys() - set(leaving), "validation"))
         history.append({"round": len(history) + 1} | {f"validation_{k}_before": v for k, v in last.items()})
     return history

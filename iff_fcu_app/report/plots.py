@@ -46,7 +46,7 @@ def style() -> Iterator[None]:
 
 
 def new_figure(height: float) -> Figure:
-    return Figure((WIDTH, height), layout=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
+    return Figure((WIDTH, height), assignment=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
 
 
 def data_url(figure: Figure) -> str:

@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.store.audit_record import Audit, Verdict
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.request import RECORD, Request
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Progress, Result, Stage
 from iff_fcu_app.core.store.timeline import Timeline
 
 Role = Literal["origin", "reference", "candidate"]
@@ -49,19 +49,19 @@ class SiteStatus(BaseModel, frozen=True):
     removed: bool
 
 
-class StageStatus(BaseModel, frozen=True):
+class TrainingStatus(BaseModel, frozen=True):
     finished: bool
     rounds_done: int
     rounds: int
     absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
 
 
-class FurtherStatus(StageStatus, frozen=True):
+class FurtherStatus(TrainingStatus, frozen=True):
     to_round: int
     after: str | None  # the removal that it followed
 
 
-class RequestStatus(StageStatus, frozen=True):
+class RequestStatus(TrainingStatus, frozen=True):
     site: str  # in words
     sites: list[str]  # each one that leaves, or the part's name
     part: str | None  # what a part was made of
@@ -79,7 +79,7 @@ class RequestStatus(StageStatus, frozen=True):
     changed: list[str]  # the sites whose data was no longer that of the training
 
 
-class Leftover(BaseModel, frozen=True):
+class StaleFile(BaseModel, frozen=True):
     """Something on disk that still holds a removed site."""
 
     path: Path
@@ -90,7 +90,7 @@ class Leftover(BaseModel, frozen=True):
 class Summary(BaseModel, frozen=True):
     run: Path
     busy: bool  # a job is working in the folder
-    training: StageStatus
+    training: TrainingStatus
     further: list[FurtherStatus]
     sites: list[SiteStatus]
     requests: list[RequestStatus]
@@ -99,7 +99,7 @@ class Summary(BaseModel, frozen=True):
     audit: Audit | None
     warning: str | None  # if the verdict is not about model.safetensors
     history_bytes: int  # of what training has kept of the sites' updates
-    leftovers: list[Leftover] = []  # api adds them: the server knows nothing of the sites' caches
+    leftovers: list[StaleFile] = []  # api adds them: the server knows nothing of the sites' caches
     report: Path | None
 
     @property
@@ -112,14 +112,14 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
     """The rows describe the removal of `leaving`, or else the latest one."""
     now, requests = run.timeline(), run.requests()
     manifest, removed = now.manifest, now.removed()
-    standing = {request.stage.folder for request in now.served}
+    standing = {request.checkpoint.folder for request in now.served}
     shown = next((r for r in now.served if r.leaving == tuple(leaving)), run.latest())
     rests = {divided.part.site: divided.rest for r in now.served if (divided := r.record.part)}
     stale = shown and shown.record.audit and not _is_audited_as_it_is(now, shown)
     return Summary(
         run=run.path,
         busy=run.busy(),
-        training=_stage_status(run.origin, manifest.settings.origin_rounds),
+        training=_training_status(run.origin, manifest.settings.origin_rounds),
         further=list(_further_statuses(now)),
         sites=[
             SiteStatus(
@@ -131,7 +131,7 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
             for name, record in (now.trained_on() | rests).items()
         ],
         requests=[
-            _request_status(run, now, request, request.stage.folder in standing) for request in requests
+            _request_status(run, now, request, request.checkpoint.folder in standing) for request in requests
         ],
         forgotten=shown.site if shown else None,
         rows=_rows(run, now, shown) if run.origin.finished or requests else [],
@@ -142,34 +142,36 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
     )
 
 
-def _stage_status(stage: Stage, rounds: int) -> StageStatus:
-    progress = stage.progress() or Progress()
-    return StageStatus(
-        finished=stage.finished, rounds_done=progress.rounds, rounds=rounds, absent=progress.absent
+def _training_status(checkpoint: CheckpointFolder, rounds: int) -> TrainingStatus:
+    progress = checkpoint.progress() or Progress()
+    return TrainingStatus(
+        finished=checkpoint.finished, rounds_done=progress.rounds, rounds=rounds, absent=progress.absent
     )
 
 
 def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
     done = now.manifest.settings.origin_rounds
-    for after, start in zip([None, *(request.site for request in now.served)], now.stages(), strict=True):
-        for stage in start.further():
+    for after, start in zip(
+        [None, *(request.site for request in now.served)], now.checkpoints(), strict=True
+    ):
+        for checkpoint in start.further():
             # One that a request has cut short can never be resumed.
-            if stage.finished or start is now.stages()[-1]:
-                end = int(stage.folder.name)
-                status = _stage_status(stage, end - done).model_dump()
+            if checkpoint.finished or start is now.checkpoints()[-1]:
+                end = int(checkpoint.folder.name)
+                status = _training_status(checkpoint, end - done).model_dump()
                 yield FurtherStatus(**status, to_round=end, after=after)
-                done = end if stage.finished else done
+                done = end if checkpoint.finished else done
 
 
 def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
     record, settings = request.record, request.record.settings
-    rounds = request.stage.result().rounds if request.stage.finished else settings.recovery_rounds
-    if request.method == "retrain" and not request.stage.finished:
+    rounds = request.checkpoint.result().rounds if request.checkpoint.finished else settings.recovery_rounds
+    if request.method == "retrain" and not request.checkpoint.finished:
         rounds = settings.train.rounds + sum(now.before(request.leaving).further())
     unserved: RequestState = "open" if request.open else "withheld"
     return RequestStatus(
         finished=record.served is not None,
-        rounds_done=_stage_status(request.stage, rounds).rounds_done,
+        rounds_done=_training_status(request.checkpoint, rounds).rounds_done,
         rounds=rounds,
         site=request.site,
         sites=list(request.leaving),
@@ -182,14 +184,14 @@ def _request_status(run: RunFolder, now: Timeline, request: Request, stands: boo
         collapse=record.collapse,
         verdict=record.audit.verdict if record.audit else None,
         purged=record.purged is not None,
-        record=request.stage.folder / RECORD,
+        record=request.checkpoint.folder / RECORD,
         retrains=len(references(run, now, request)),
         copies=list(record.copies),
         changed=list(record.changed),
     )
 
 
-def references(run: RunFolder, now: Timeline, request: Request) -> list[Stage]:
+def references(run: RunFolder, now: Timeline, request: Request) -> list[CheckpointFolder]:
     audit = request.record.audit
     retrains = run.retrains(request.record.remaining, _further_after(now, request))
     return retrains.finished()[: audit.retrains if audit else None]
@@ -207,11 +209,15 @@ def _rows(run: RunFolder, now: Timeline, request: Request | None) -> list[Row]:
     """Each model's seconds are those of its own stage, although its scores are after further training."""
     trained = {"seconds": run.origin.result().seconds}
     if request is None:
-        origin = run.origin.tip().result().model_copy(update=trained)
+        origin = run.origin.latest_model().result().model_copy(update=trained)
         return [_row("origin", "origin", [origin], origin.evaluation, ())]
     origin = now.before(request.leaving).scores_before(request).model_copy(update=trained)
-    candidate = request.stage.tip().result().model_copy(update={"seconds": request.stage.result().seconds})
-    retrains = [stage.result() for stage in references(run, now, request)]
+    candidate = (
+        request.checkpoint.latest_model()
+        .result()
+        .model_copy(update={"seconds": request.checkpoint.result().seconds})
+    )
+    retrains = [checkpoint.result() for checkpoint in references(run, now, request)]
     # Every row is measured on the same sites: those that scored every one of the models.
     sites = [s for s in candidate.evaluation if all(s in each.evaluation for each in (origin, *retrains))]
     rows = [

@@ -13,7 +13,7 @@ from rich.text import Text
 from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, SHORT_STATES, title, verdict_word
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.store.audit_record import Check
-from iff_fcu_app.report.summary import Row, StageStatus, Summary
+from iff_fcu_app.report.summary import Row, Summary, TrainingStatus
 
 COLUMNS = {
     "accuracy": "Acc.",
@@ -76,8 +76,8 @@ def _scores(summary: Summary) -> RenderableType:
 
 def absences(summary: Summary) -> list[str]:
     missed = defaultdict[str, list[int]](list)
-    for stage in (summary.training, *summary.further):
-        for site, rounds in stage.absent.items():
+    for checkpoint in (summary.training, *summary.further):
+        for site, rounds in checkpoint.absent.items():
             missed[site] += rounds
     return [
         f"A quorum trained without {site} in round{'s' * (len(rounds) > 1)} {abridged(rounds)}."
@@ -98,16 +98,16 @@ def _verdict(summary: Summary) -> RenderableType:
     return Group(*warning, Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), points)
 
 
-def locations(summary: Summary, leftovers: bool = False) -> str:
+def locations(summary: Summary, show_stale_files: bool = False) -> str:
     text = ""
-    if leftovers and summary.leftovers:
-        text = f"These still hold a removed site. `iff-fcu purge` deletes them:\n{leftover_lines(summary)}"
-    elif leftovers and summary.forgotten:
+    if show_stale_files and summary.leftovers:
+        text = "These still hold a removed site. `iff-fcu purge` deletes them:\n" + stale_file_lines(summary)
+    elif show_stale_files and summary.forgotten:
         text = "No earlier model and no cache holds a removed site.\n"
     return text + (f"Report: {summary.report}\n" if summary.report else "") + f"Run folder: {summary.run}"
 
 
-def leftover_lines(summary: Summary) -> str:
+def stale_file_lines(summary: Summary) -> str:
     """Plain lines, so that no path is wrapped."""
     kinds = {"model": "an earlier model", "cache": "in the cache", "checkpoint": "yours to delete"}
     return "".join(
@@ -121,7 +121,7 @@ def purge_warning(summary: Summary) -> str:
         f"The latest verdict is '{summary.audit.verdict}'." if summary.audit else "It is not audited yet."
     )
     return (
-        f"These still hold a removed site:\n{leftover_lines(summary)}Without them, no request can be redone, "
+        f"These still hold a removed site:\n{stale_file_lines(summary)}Without them, no request can be redone, "
         f"and nothing more can be measured on {summary.forgotten}'s images. {verdict}"
     )
 
@@ -184,8 +184,8 @@ def _number(value: float | None, signed: bool = False) -> str:
     return "-" if value is None else f"{value:{'+' if signed else ''}.1f}"
 
 
-def _state(stage: StageStatus, busy: bool) -> str:
-    if stage.finished:
+def _state(checkpoint: TrainingStatus, busy: bool) -> str:
+    if checkpoint.finished:
         return "finished"
-    where = f"after round {stage.rounds_done} of {stage.rounds}"
+    where = f"after round {checkpoint.rounds_done} of {checkpoint.rounds}"
     return f"running, {where}" if busy else f"stopped {where}. To resume, repeat the command on this folder."

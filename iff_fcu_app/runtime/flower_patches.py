@@ -27,10 +27,10 @@ def replace_failed_workers() -> None:
     from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
     from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-    from iff_fcu_app.core.messages import SILENT, briefing_of, pack_failure
+    from iff_fcu_app.core.messages import SILENT, header_of, pack_failure
 
     def process(backend: Any, call: Any, context: Any) -> Any:
-        worker, limit = backend.pool.pool.pop(), briefing_of(call).settings.compute.timeout
+        worker, limit = backend.pool.pool.pop(), header_of(call).settings.compute.timeout
         try:
             return ray.get(worker.run.remote(backend.app_fn, call, "", context), timeout=limit)[1:]
         except RayTaskError:

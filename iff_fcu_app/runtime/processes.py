@@ -21,7 +21,7 @@ PR_SET_PDEATHSIG = 1
 
 
 @contextlib.contextmanager
-def holding(scratch: Path) -> Iterator[None]:
+def hold_launcher_lock(scratch: Path) -> Iterator[None]:
     """The launcher's end. The system drops the lock when its holder dies."""
     with (scratch / LOCK).open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -57,7 +57,7 @@ class Workspace:
             self._write(self.app / "pyproject.toml", tomli_w.dumps(project))
             self._write(conf := self.path / "settings.toml", tomli_w.dumps(settings.table()))
             self.events.touch()
-            with processes.holding(self.path):
+            with processes.hold_launcher_lock(self.path):
                 yield {"job": job, "conf": str(conf), "out": str(out), "set": "", "launcher": str(self.path)}
         finally:
             shutil.rmtree(self.path, ignore_errors=True)

@@ -21,9 +21,11 @@ def pool_counts(federation: Federation, settings: Settings, sites: Sequence[str]
     size = min(settings.unlearn.pool_size, total := sum(sizes))
     edges = [size * end // total for end in accumulate(sizes, initial=0)]
     counts = {site: b - a for site, (a, b) in zip(sites, pairwise(edges), strict=True) if b > a}
-    if over := [site for site, count in counts.items() if count > federation.lends.get(site, count)]:
-        limits = [f"{s} allows {federation.lends[s]:,} of the {counts[s]:,} asked for" for s in over]
-        most = min(federation.lends[site] * total // each for site, each in zip(sites, sizes, strict=True))
+    if over := [site for site, count in counts.items() if count > federation.share_limits.get(site, count)]:
+        limits = [f"{s} allows {federation.share_limits[s]:,} of the {counts[s]:,} asked for" for s in over]
+        most = min(
+            federation.share_limits[site] * total // each for site, each in zip(sites, sizes, strict=True)
+        )
         raise InputError(
             "iff-fcu would send other sites' images to the leaving one, and not all consent: "
             f"{abridged(limits, separator='; ')}. {WITHOUT_SHARING} Or else the sites can raise share-images "

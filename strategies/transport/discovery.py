@@ -9,7 +9,7 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import JobError, abridged
 from iff_fcu_app.core.messages import Scalars
-from iff_fcu_app.core.sites import Roster, in_natural_order
+from iff_fcu_app.core.sites import SiteRegistry, in_natural_order
 from strategies.transport import site_checks
 from strategies.transport.retries import Fault, raise_faults
 
@@ -26,13 +26,15 @@ def online(grid: Grid, names: Collection[str] | None = None) -> dict[str, int]:
     return {node.name: node.node_id for node in nodes}
 
 
-def of_deployment(grid: Grid, settings: Settings, roster: Roster | None, quorum: int, ask: Ask) -> Answers:
+def discover_real_sites(
+    grid: Grid, settings: Settings, site_registry: SiteRegistry | None, quorum: int, ask: Ask
+) -> Answers:
     """A site that is gone gets no message."""
-    if roster:
-        names = [name for name in roster.sites if name not in roster.gone]
+    if site_registry:
+        names = [name for name in site_registry.sites if name not in site_registry.gone]
     elif len(names := in_natural_order(set(settings.sites.names or online(grid)))) < 2:
         raise JobError("Fewer than two named nodes are online. List the sites to wait for in sites.names.")
-    audited = roster.audited if roster else ()
+    audited = site_registry.audited if site_registry else ()
     needed, compute = [name for name in names if name not in audited], settings.compute
     least = min(quorum or len(needed), len(needed))
     deadline, told = time.monotonic() + compute.reconnect, False
@@ -56,16 +58,20 @@ def of_deployment(grid: Grid, settings: Settings, roster: Roster | None, quorum:
     return {name: (nodes[name], answer) for name, answer in answers.items()}
 
 
-def of_simulation(grid: Grid, roster: Roster | None, ask: Ask) -> Answers:
+def discover_simulated_sites(grid: Grid, site_registry: SiteRegistry | None, ask: Ask) -> Answers:
     """Its nodes have no names. Where the data names the sites, only an answer tells how many there are."""
-    needed = set(roster.sites).difference(roster.gone, roster.audited) if roster else set()
+    needed = (
+        set(site_registry.sites).difference(site_registry.gone, site_registry.audited)
+        if site_registry
+        else set()
+    )
     answers: dict[int, Scalars] = {}
     count = 1
     while len(answers) < count:
         nodes = {f"node {node}": node for node in _wait_for_nodes(grid, count) if node not in answers}
         new, faults = ask(nodes)
         answers |= {nodes[name]: answer for name, answer in new.items()}
-        if roster and needed <= {answer["name"] for answer in answers.values()} and faults:
+        if site_registry and needed <= {answer["name"] for answer in answers.values()} and faults:
             break  # so the silent ones have been removed
         raise_faults(faults)
         count = max(int(answer["sites"]) for answer in answers.values())

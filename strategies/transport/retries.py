@@ -49,13 +49,13 @@ def raise_faults(faults: Mapping[str, Fault], remedy: str = "") -> None:
 
 
 @dataclass
-class _Errand:
+class _PendingCall:
     site: str
     call: Message
     retries: int
     deadline: float
     message_id: str | None = None  # while the node has the call
-    life: str = ""  # when that node last came online
+    session: str = ""  # when that node last came online
     reply: Message | None = None
 
     @property
@@ -63,44 +63,46 @@ class _Errand:
         return self.call.metadata.dst_node_id
 
 
-class Courier:
+class RetryingSender:
     def __init__(self, grid: Grid, compute: ComputeSettings) -> None:
         self._grid, self._compute = grid, compute
         self.bytes_sent = 0  # both ways
 
     def deliver(
-        self, calls: Sequence[tuple[str, Message]], like: Weights | None, hurried: Collection[str]
+        self, calls: Sequence[tuple[str, Message]], like: Weights | None, no_retry: Collection[str]
     ) -> list[Message]:
-        """A fault comes back as an error reply. Weights must be `like` these. The `hurried` get one try."""
+        """A fault comes back as an error reply. Weights must be `like` these. The `no_retry` get one try."""
         compute, now = self._compute, time.monotonic()
         for position, (_, call) in enumerate(calls):
             seat(call, position, len(calls))
-        errands = [
-            _Errand(site, call, 0, now)
-            if site in hurried
-            else _Errand(site, call, compute.retries, now + compute.reconnect)
+        pending_calls = [
+            _PendingCall(site, call, 0, now)
+            if site in no_retry
+            else _PendingCall(site, call, compute.retries, now + compute.reconnect)
             for site, call in calls
         ]
         # Simulated sites may have to wait for each other. Their own time is limited where they run.
         queued = 0 if compute.connection else (len(calls) - 1) * compute.timeout
-        lives, looked = dict[int, str](), -float("inf")
-        while unsettled := [errand for errand in errands if errand.reply is None]:
+        sessions, looked = dict[int, str](), -float("inf")
+        while unsettled := [pending for pending in pending_calls if pending.reply is None]:
             if time.monotonic() > looked + NODE_POLL_SECONDS:
-                lives = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
+                sessions = {node.node_id: node.last_activated_at for node in self._grid.get_nodes()}
                 looked = time.monotonic()
-            self._push([e for e in unsettled if e.message_id is None and e.node in lives], lives, queued)
-            sent = {errand.message_id: errand for errand in unsettled if errand.message_id is not None}
+            self._push(
+                [e for e in unsettled if e.message_id is None and e.node in sessions], sessions, queued
+            )
+            sent = {pending.message_id: pending for pending in unsettled if pending.message_id is not None}
             arrived = self._grid.pull_messages(list(sent)) if sent else ()
             replies = {reply.metadata.reply_to_message_id: reply for reply in arrived}
-            for errand in unsettled:
-                if reply := replies.get(errand.message_id or ""):
+            for pending in unsettled:
+                if reply := replies.get(pending.message_id or ""):
                     self.bytes_sent += payload_bytes(reply)
-                if outcome := _judged(errand, reply, like) if reply else self._overdue(errand, lives):
-                    self._settle(errand, outcome)
-                    looked = -float("inf") if errand.reply is None else looked
+                if outcome := _judged(pending, reply, like) if reply else self._overdue(pending, sessions):
+                    self._settle(pending, outcome)
+                    looked = -float("inf") if pending.reply is None else looked
             if not replies:
                 time.sleep(DEPLOYED_POLL_SECONDS if compute.connection else SIMULATED_POLL_SECONDS)
-        return [errand.reply for errand in errands if errand.reply]
+        return [pending.reply for pending in pending_calls if pending.reply]
 
     def fault(self, site: str, failure: Message | None) -> Fault:
         if failure is None or failure.error.code == SILENT:
@@ -112,46 +114,48 @@ class Courier:
         )
         return Fault(start + reason, code)
 
-    def _push(self, errands: Sequence[_Errand], lives: Mapping[int, str], queued: float) -> None:
-        calls = [again(errand.call, errand.node, queued) for errand in errands]
+    def _push(
+        self, pending_calls: Sequence[_PendingCall], sessions: Mapping[int, str], queued: float
+    ) -> None:
+        calls = [again(pending.call, pending.node, queued) for pending in pending_calls]
         self.bytes_sent += sum(map(payload_bytes, calls))
         taken = set(self._grid.push_messages(calls)) if calls else set()
-        for errand, call in zip(errands, calls, strict=True):
-            errand.message_id, errand.life = call.metadata.message_id, lives[errand.node]
-            errand.deadline = time.monotonic() + queued + self._compute.timeout
-            if errand.message_id not in taken:
-                errand.reply = pack_failure("Flower did not take the message for it.", call)
+        for pending, call in zip(pending_calls, calls, strict=True):
+            pending.message_id, pending.session = call.metadata.message_id, sessions[pending.node]
+            pending.deadline = time.monotonic() + queued + self._compute.timeout
+            if pending.message_id not in taken:
+                pending.reply = pack_failure("Flower did not take the message for it.", call)
 
-    def _overdue(self, errand: _Errand, lives: Mapping[int, str]) -> Message | None:
-        if errand.message_id is not None and lives.get(errand.node, errand.life) != errand.life:
-            return pack_failure("Its node was restarted.", errand.call)
-        if errand.reply or time.monotonic() < errand.deadline:
+    def _overdue(self, pending: _PendingCall, sessions: Mapping[int, str]) -> Message | None:
+        if pending.message_id is not None and sessions.get(pending.node, pending.session) != pending.session:
+            return pack_failure("Its node was restarted.", pending.call)
+        if pending.reply or time.monotonic() < pending.deadline:
             return None
-        if errand.message_id is not None:
-            return pack_failure("", errand.call, SILENT)
-        errand.retries = 0
-        return pack_failure("Its node is offline. Start it, or raise compute.reconnect.", errand.call)
+        if pending.message_id is not None:
+            return pack_failure("", pending.call, SILENT)
+        pending.retries = 0
+        return pack_failure("Its node is offline. Start it, or raise compute.reconnect.", pending.call)
 
-    def _settle(self, errand: _Errand, outcome: Message) -> None:
-        if not outcome.has_error() or outcome.error.code == REFUSED or not errand.retries:
-            errand.reply = outcome
+    def _settle(self, pending: _PendingCall, outcome: Message) -> None:
+        if not outcome.has_error() or outcome.error.code == REFUSED or not pending.retries:
+            pending.reply = outcome
             return
         # Sites keep nothing, and the call has the seed, so another try gives what the first should have.
-        events.note(f"{self.fault(errand.site, outcome).text.removesuffix('.')}. Trying again.")
-        errand.retries, errand.message_id = errand.retries - 1, None
-        errand.deadline = time.monotonic() + self._compute.reconnect
+        events.note(f"{self.fault(pending.site, outcome).text.removesuffix('.')}. Trying again.")
+        pending.retries, pending.message_id = pending.retries - 1, None
+        pending.deadline = time.monotonic() + self._compute.reconnect
 
 
-def _judged(errand: _Errand, reply: Message, like: Weights | None) -> Message:
+def _judged(pending: _PendingCall, reply: Message, like: Weights | None) -> Message:
     if reply.has_error():  # Flower's own come from the SuperLink, so they get the site's address here
         code = reply.error.code
         reason = REASONS.get(code, reply.error.reason or "")
-        return pack_failure(reason, errand.call, SILENT if code in EXPIRED else code)
+        return pack_failure(reason, pending.call, SILENT if code in EXPIRED else code)
     try:
         if like is not None:
-            check_weights(unpack_reply(reply).weights, like, errand.site)
+            check_weights(unpack_reply(reply).weights, like, pending.site)
     except JobError as error:
-        return pack_failure(str(error), errand.call, code_of(error))
+        return pack_failure(str(error), pending.call, code_of(error))
     except (KeyError, TypeError, ValueError):
-        return pack_failure("Its reply cannot be read.", errand.call)
+        return pack_failure("Its reply cannot be read.", pending.call)
     return reply

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import ortho_group
 from sklearn.metrics import roc_auc_score
 
-from iff_fcu_app.audit.probes import Attack, among_themselves, cka, confidence, js_divergence
+from iff_fcu_app.audit.probes import MembershipAttack, among_themselves, cka, confidence, js_divergence
 
 seeds = st.integers(0, 1000)
 
@@ -21,7 +21,7 @@ def test_confidence_is_the_logit_of_the_true_class_and_does_not_saturate():
 def test_the_auc_of_one_class_is_scikit_learns_with_ties(seed):
     random = np.random.default_rng(seed)
     member, scores = np.arange(50) < 30, random.integers(0, 6, 50).astype(float)
-    attack = Attack(np.zeros(50, int), member)
+    attack = MembershipAttack(np.zeros(50, int), member)
     assert attack.auc(scores) == pytest.approx(100 * roc_auc_score(member, scores))
     assert attack.error == pytest.approx(100 * np.sqrt(51 / (12 * 30 * 20)))
 
@@ -29,14 +29,14 @@ def test_the_auc_of_one_class_is_scikit_learns_with_ties(seed):
 def test_class_shares_give_the_attack_nothing_and_unmatched_classes_are_left_out():
     labels = np.repeat([0, 1, 2, 0, 1], [90, 10, 7, 10, 90])
     member = np.arange(207) < 107
-    attack = Attack(labels, member)
+    attack = MembershipAttack(labels, member)
     assert roc_auc_score(member, labels == 0) > 0.85
     assert (attack.auc(1.0 * (labels == 0)), attack.members, attack.held_out) == (50, 100, 100)
 
 
 def test_the_stated_error_is_the_aucs_scatter_when_nothing_leaks():
     random = np.random.default_rng(0)
-    attack = Attack(random.choice(4, 300, p=[0.7, 0.2, 0.07, 0.03]), np.arange(300) < 200)
+    attack = MembershipAttack(random.choice(4, 300, p=[0.7, 0.2, 0.07, 0.03]), np.arange(300) < 200)
     assert np.std([attack.auc(random.normal(size=300)) for _ in range(2000)]) == pytest.approx(
         attack.error, rel=0.05
     )

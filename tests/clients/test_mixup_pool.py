@@ -81,9 +81,9 @@ def test_only_brokering_puts_an_image_in_any_message(equipped, mixes, source, pa
     }[source]
     forget = own.images[np.isin(own.labels, [3, 4])] if part else own.images
     assert len(mixes) == 3
-    for images, partners, _ in mixes:
+    for images, mixup_samples, _ in mixes:
         assert found_in(images, forget, equipped).min() >= 0
-        assert found_in(partners, expected, equipped).min() >= 0
+        assert found_in(mixup_samples, expected, equipped).min() >= 0
 
 
 @pytest.mark.parametrize("source", ["public", "local"])
@@ -100,8 +100,8 @@ def test_nearest_pairs_by_the_trained_models_features_and_never_with_itself(
     cosines = torch.cosine_similarity(z[:, None], of_pool[None], dim=2).detach().numpy()
     if source == "local":
         np.fill_diagonal(cosines, -1)
-    for images, partners, _ in mixes:
-        rows, chosen = found_in(images, own, equipped), found_in(partners, pool, equipped)
+    for images, mixup_samples, _ in mixes:
+        rows, chosen = found_in(images, own, equipped), found_in(mixup_samples, pool, equipped)
         np.testing.assert_allclose(cosines[rows, chosen], cosines[rows].max(1), atol=1e-6)
     assert np.ptp(cosines[rows], axis=1).min() > 1e-4
 

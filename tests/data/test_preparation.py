@@ -19,10 +19,10 @@ from tests.support.dicom_files import dicom, save
 from tests.support.helpers import (
     CLINICS,
     TINY,
+    assign,
     do,
     edit,
     flags,
-    lay_out,
     noise,
     of_clinic,
     open_sites,
@@ -36,11 +36,11 @@ GRAZ, MARY, ZURICH = CLINICS
 
 def decoded(settings):
     """How many images a preparation decodes, once its cache is seen to hold the files' pixels."""
-    counts, layout = [0], lay_out(settings)
-    sites = prepare(layout, lambda task, done, total: counts.append(done)).sites
+    counts, assignment = [0], assign(settings)
+    sites = prepare(assignment, lambda task, done, total: counts.append(done)).sites
     size = (settings.data.image_size,) * 2
-    for name, rows in layout.rows.items():
-        files = (layout.dataset.sources[row] for row in rows)
+    for name, rows in assignment.rows.items():
+        files = (assignment.dataset.sources[row] for row in rows)
         cached = np.concatenate([split.images for split in sites.open(name).splits.values()])
         np.testing.assert_array_equal(cached, [Image.open(f).resize(size, Image.BILINEAR) for f in files])
     return counts[-1]
@@ -69,14 +69,14 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(clinic):
 
     settings = tiny(*of_clinic(clinic))
     with pytest.raises(KeyboardInterrupt):
-        prepare(lay_out(settings), interrupt)
+        prepare(assign(settings), interrupt)
     assert 0 < decoded(settings) < 50
 
 
 @pytest.mark.parametrize("name", ["index", "images.u8"])
 def test_a_cache_file_that_was_cut_is_mended(clinic, name):
     settings = tiny(*of_clinic(clinic))
-    entry = prepare(lay_out(settings), quiet).sites.entries[GRAZ]
+    entry = prepare(assign(settings), quiet).sites.entries[GRAZ]
     file = api.inspect(overrides=[*TINY, *of_clinic(clinic)]).cache / entry / name
     file.write_bytes(file.read_bytes()[:-10])
     assert decoded(settings) == 1
@@ -115,10 +115,10 @@ def test_every_bad_file_is_named_before_any_work(command, clinic, tmp_path):
 
 
 def test_copies_are_reported_and_a_request_warns_of_them(command, clinic, tmp_path, caplog):
-    layout = lay_out(tiny(*of_clinic(clinic)))
-    training, test = (layout.dataset.sources[row] for row in layout.rows[MARY][[0, -1]])
+    assignment = assign(tiny(*of_clinic(clinic)))
+    training, test = (assignment.dataset.sources[row] for row in assignment.rows[MARY][[0, -1]])
     shutil.copy(training, test)
-    first, second = (layout.dataset.sources[layout.rows[site][0]] for site in (GRAZ, ZURICH))
+    first, second = (assignment.dataset.sources[assignment.rows[site][0]] for site in (GRAZ, ZURICH))
     Image.open(first).save(second, compress_level=0)
 
     found = api.inspect(overrides=[*TINY, *of_clinic(clinic)])
@@ -190,8 +190,8 @@ def test_a_prediction_sees_what_training_saw(command, tmp_path):
         save(dicom(values), path) if path.suffix == ".dcm" else noise(path, number)
     overrides = ("data.format=folder", f"data.path={root}", "data.window-width=300", "sites.min-size=2")
     do("train", run, *overrides)
-    layout, sites = lay_out(tiny(*overrides)), open_sites(tiny(*overrides))
-    files = [layout.dataset.sources[row] for rows in layout.rows.values() for row in rows]
+    assignment, sites = assign(tiny(*overrides)), open_sites(tiny(*overrides))
+    files = [assignment.dataset.sources[row] for rows in assignment.rows.values() for row in rows]
     cached = np.concatenate([split.images for site in sites for split in site.splits.values()])
     header, *rows = csv.reader(io.StringIO(command("predict", run, *files)[1]))
     expected = plain.load(run).eval()(plain.normalise(run, cached)).softmax(1).detach()

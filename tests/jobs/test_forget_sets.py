@@ -12,21 +12,21 @@ from clients.site import SiteClient
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.messages import unpack_call
-from iff_fcu_app.core.sites import Part, Roster, Selection
+from iff_fcu_app.core.sites import ForgetSet, ForgetSetQuery, SiteRegistry
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.fingerprints import as_first_trained
 from iff_fcu_app.data.preparation import prepare_sites
-from iff_fcu_app.data.selection import select
+from iff_fcu_app.data.selection import find_forget_set
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.jobs.planning.run_settings import request_settings
 from tests.support import plain
 from tests.support.helpers import (
     CLINICS,
     EQUIPPED,
+    assign,
     do,
     edit,
     here,
-    lay_out,
     model_bytes,
     noise,
     of_clinic,
@@ -62,8 +62,8 @@ class Study:
         self.table, self.run = write_clinic(folder / "clinic"), folder / "run"
         self.settings = (*of_clinic(self.table), f"marker.sites=[{GRAZ}]", "marker.share=0.25")
         do("train", self.run, *self.settings)
-        layout, self.graz = lay_out(tiny(*self.settings)), open_sites(tiny(*self.settings))[0]
-        self.rows = layout.rows[GRAZ].tolist()
+        assignment, self.graz = assign(tiny(*self.settings)), open_sites(tiny(*self.settings))[0]
+        self.rows = assignment.rows[GRAZ].tolist()
         self.trained, self.held_out = self.rows[2] // 2, self.rows[-1] // 2
 
     def files(self, patient):
@@ -120,7 +120,7 @@ def test_a_patient_never_returns_and_is_named_nowhere(study, seen):
         for e in grid.exchanges
         if f'"{patient}"' in f"{e.config} {unpack_call(e.call)[0].model_dump_json()}"
     ]
-    assert [(e.site, e.client) for e in told] == [("site-1", "DivideClient")]
+    assert [(e.site, e.client) for e in told] == [("site-1", "ForgetSetClient")]
     assert not any(f'"{patient}"'.encode() in content for content in snapshot(study.run).values())
 
     grids = [grid, here(api.audit, study.run, retrains=1)[1], here(api.train_more, study.run, to_round=3)[1]]
@@ -323,16 +323,18 @@ def test_a_list_as_users_save_it(study, tmp_path, command):
 
 def test_a_lesion_is_isics_patient_and_its_files_may_go(isic):
     settings = tiny("data.format=isic2018", f"data.path={isic}", "sites.split=iid")
-    layout = lay_out(settings)
-    roster = Roster(classes=layout.classes, sites=layout.names)
-    lesion = int(layout.rows["site-1"][0]) // 2
-    chosen = Selection(name="part", site="site-1", patients=[f"HAM_{lesion:07}"], images=(), classes=())
-    roster = roster.with_part(select(settings.data, settings.sites, roster, chosen, quiet)).without(["part"])
-    before = prepare_sites(settings.data, settings.sites, roster, quiet)[0].records
+    assignment = assign(settings)
+    site_registry = SiteRegistry(classes=assignment.classes, sites=assignment.names)
+    lesion = int(assignment.rows["site-1"][0]) // 2
+    chosen = ForgetSetQuery(name="part", site="site-1", patients=[f"HAM_{lesion:07}"], images=(), classes=())
+    site_registry = site_registry.with_part(
+        find_forget_set(settings.data, settings.sites, site_registry, chosen, quiet)
+    ).without(["part"])
+    before = prepare_sites(settings.data, settings.sites, site_registry, quiet)[0].records
     for row in (2 * lesion, 2 * lesion + 1):
-        Path(layout.dataset.sources[row]).unlink()
-    assert prepare_sites(settings.data, settings.sites, roster, quiet)[0].records == before
-    assert before["site-1"].size == len(layout.rows["site-1"]) - 2
+        Path(assignment.dataset.sources[row]).unlink()
+    assert prepare_sites(settings.data, settings.sites, site_registry, quiet)[0].records == before
+    assert before["site-1"].size == len(assignment.rows["site-1"]) - 2
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), min_size=1))
@@ -341,6 +343,6 @@ def test_any_sequence_of_parts_can_be_put_back(images):
     parts, left = [], np.ones(len(labels), bool)
     for number in (1, 2, 3):
         places = np.flatnonzero(owners[left] == number)
-        parts.append(Part.model_construct(gaps=tuple(zip(places, labels[left][places], strict=True))))
+        parts.append(ForgetSet.model_construct(gaps=tuple(zip(places, labels[left][places], strict=True))))
         left &= owners != number
     np.testing.assert_equal(as_first_trained(labels[left], parts), (labels, owners))

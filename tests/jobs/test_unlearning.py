@@ -37,11 +37,11 @@ def test_several_sites_leave_in_one_request_whatever_their_order(origin, trained
         ("site-1", "UnlearnClient"),
         ("site-3", "UnlearnClient"),
     ]
-    assert {e.site for e in grid.exchanges if e.client == "DonorClient"} == {"site-2"}
+    assert {e.site for e in grid.exchanges if e.client == "ShareImagesClient"} == {"site-2"}
     assert (summary.forgotten, summary.requests[0].sites) == ("site-1 and site-3", ["site-1", "site-3"])
     assert [site.removed for site in summary.sites] == [True, False, True]
 
-    evaluation = RunFolder(trained).latest().stage.result().evaluation
+    evaluation = RunFolder(trained).latest().checkpoint.result().evaluation
     forgotten = np.add(evaluation["site-1"]["train"], evaluation["site-3"]["train"])
     assert summary.rows[-1].error_forget == pytest.approx(100 - 100 * forgotten.trace() / forgotten.sum())
     checks = [(check.name, check.site) for check in summary.audit.checks if check.state == "served"]
@@ -147,8 +147,8 @@ def test_further_training_goes_on_from_the_current_model_without_the_removed_sit
 
 def test_the_audit_and_its_retrains_follow_further_training(origin, trained, tmp_path):
     def reference(run):
-        (stage,) = RunFolder(run).retrains(RunFolder(run).latest().record.remaining).finished()
-        return stage
+        (checkpoint,) = RunFolder(run).retrains(RunFolder(run).latest().record.remaining).finished()
+        return checkpoint
 
     do("unlearn", trained, "unlearn.method=retrain")
     do("audit", trained, "unlearn.method=retrain", "audit.retrains=1")

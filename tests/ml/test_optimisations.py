@@ -19,7 +19,7 @@ from iff_fcu_app.core import weights
 from iff_fcu_app.core.packing import pack, view
 from iff_fcu_app.ml import cpu_convolution
 from iff_fcu_app.ml.device import Device
-from iff_fcu_app.ml.unlearning.frozen import Frozen
+from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 from tests.support.helpers import ROOT, do, model_bytes
 
 CPU = Device(torch.device("cpu"), bf16=False)
@@ -95,7 +95,7 @@ def test_a_frozen_model_answers_as_it_did_in_float64(name, left):
         timm.create_model(name, num_classes=3, **{"img_size": 32} if "vit" in name else {})
     )
     images, exact = torch.randn(3, 3, 32, 32), copy.deepcopy(model).double()
-    frozen = Frozen(CPU.place(model, channels_last=True), CPU, 32)
+    frozen = FrozenModel(CPU.place(model, channels_last=True), CPU, 32)
     expected = (
         exact.forward_head(exact.forward_features(images.double()), pre_logits=True),
         exact(images.double()),
@@ -109,7 +109,7 @@ def test_a_frozen_model_answers_in_bf16_too():
     torch.manual_seed(0)
     model, images = with_statistics(timm.create_model("resnet10t", num_classes=3)), torch.randn(2, 3, 16, 16)
     expected, device = model(images), Device(torch.device("cpu"), bf16=True)
-    logits = Frozen(device.place(model, channels_last=True), device, 16).features_and_logits(images)[1]
+    logits = FrozenModel(device.place(model, channels_last=True), device, 16).features_and_logits(images)[1]
     assert logits.dtype == torch.bfloat16 and (logits - expected).norm() < 0.02 * expected.norm()
 
 
@@ -130,7 +130,7 @@ def test_a_norm_stays_if_its_convolution_has_another_use():
     torch.manual_seed(0)
     forked, images = with_statistics(Forked()), torch.randn(2, 3, 8, 8)
     expected = forked(images)
-    torch.testing.assert_close(Frozen(forked, CPU, 8).features(images), expected)
+    torch.testing.assert_close(FrozenModel(forked, CPU, 8).features(images), expected)
     assert norms_in(forked) == 2
 
 

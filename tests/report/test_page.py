@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 from iff_fcu_app import api
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.report.heatmaps import Grids
+from iff_fcu_app.report.heatmaps import Heatmaps
 from tests.support.helpers import CLINICS, do, edit, here, of_clinic, write_clinic
 
 SITE = "<img src=x onerror=alert(1)>{{7*7}}"
@@ -120,6 +120,6 @@ def test_of_a_large_federation_the_largest_parts_and_the_leaving_site_are_shown(
     sites = {
         f"s{n}": SiteRecord(digest="", counts={"train": [n * c for c in range(100)]}) for n in range(1, 61)
     }
-    grids = Grids(list(map(str, range(100))), sites, "s1").counts(10)
-    assert [name for grid in grids for name in grid.classes] == list(map(str, range(76, 100)))
-    assert list(grids[0].rows) == ["s1", *(f"s{n}" for n in range(22, 61))]
+    heatmaps = Heatmaps(list(map(str, range(100))), sites, "s1").counts(10)
+    assert [name for grid in heatmaps for name in grid.classes] == list(map(str, range(76, 100)))
+    assert list(heatmaps[0].rows) == ["s1", *(f"s{n}" for n in range(22, 61))]

@@ -64,14 +64,16 @@ def test_images_are_brokered_only_with_consent_and_up_to_its_limit(nodes, tmp_pa
         unlearn(nodes, run)
     assert not api.status(run).requests
 
-    donors = [e.config["count"] for e in unlearn(nodes, run, "unlearn.pool-size=8")[1].exchanges if lends(e)]
+    donors = [
+        e.config["count"] for e in unlearn(nodes, run, "unlearn.pool-size=8")[1].exchanges if shares_images(e)
+    ]
     assert donors == [4, 4]
     nodes[MARY]["share-images"] = nodes[ZURICH]["share-images"] = 0
-    assert not any(map(lends, unlearn(nodes, run, method="auto")[1].exchanges))
+    assert not any(map(shares_images, unlearn(nodes, run, method="auto")[1].exchanges))
 
 
-def lends(exchange):
-    return exchange.client == "DonorClient"
+def shares_images(exchange):
+    return exchange.client == "ShareImagesClient"
 
 
 def test_a_site_holds_to_its_limit_whatever_the_server_asks(nodes, tmp_path):

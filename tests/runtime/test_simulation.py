@@ -356,7 +356,7 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
     assert [row["model"] for row in rows] == ["origin", "iff-fcu"]
     run = RunFolder(tmp_path / "runs" / "isic2018")
     assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
-    result = run.served()[0].stage.result()
+    result = run.served()[0].checkpoint.result()
     assert result.rounds == 1 and result.details["pool_size"] == 8
 
 

@@ -24,7 +24,7 @@ RATE, ROUNDS = "unlearn.learning-rate=auto", "recover.rounds=auto"
 
 
 def details(run):
-    return RunFolder(run).latest().stage.result().details
+    return RunFolder(run).latest().checkpoint.result().details
 
 
 def test_only_the_papers_presets_fix_the_strength():
@@ -41,10 +41,10 @@ def test_only_the_papers_presets_fix_the_strength():
 @given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 50), st.integers(0, 5000), st.floats(0, 200))
 def test_the_first_leg_keeps_to_the_budget_unless_it_is_the_shortest(rounds, steps, sites, images, spent):
     train = TrainSettings.model_validate({"rounds": rounds, "local-steps": steps})
-    leg = recovery_budget.first_leg(train, sites, images, spent)
-    cost = spent + leg.rounds * leg.steps * sites + (leg.rounds + 1) * images / 32 / 3
-    assert 1 <= leg.steps <= steps and 1 <= leg.rounds < max(3, rounds // 4)
-    assert cost <= rounds * steps * sites / 10 + 1e-6 or (leg.rounds, leg.steps) == (1, -(-steps // 4))
+    phase = recovery_budget.first_phase(train, sites, images, spent)
+    cost = spent + phase.rounds * phase.steps * sites + (phase.rounds + 1) * images / 32 / 3
+    assert 1 <= phase.steps <= steps and 1 <= phase.rounds < max(3, rounds // 4)
+    assert cost <= rounds * steps * sites / 10 + 1e-6 or (phase.rounds, phase.steps) == (1, -(-steps // 4))
 
 
 @pytest.mark.parametrize("method", ["ledger", "iff-fcu", "finetune"])
@@ -69,7 +69,7 @@ def test_recovery_goes_on_only_while_validation_lags_and_resumes_alike(equipped,
     with mock.patch.object(recovery_budget, "TOLERANCE", tolerance):
         grid = do("unlearn", equipped, *settings)
         for _ in range(rounds):  # it is cut off after each round
-            done = len(RunFolder(twin).requests()[0].stage.log()) if RunFolder(twin).requests() else 0
+            done = len(RunFolder(twin).requests()[0].checkpoint.log()) if RunFolder(twin).requests() else 0
             with pytest.raises(JobError):
                 do(
                     "unlearn",
@@ -77,7 +77,7 @@ def test_recovery_goes_on_only_while_validation_lags_and_resumes_alike(equipped,
                     *settings,
                     tamper=lambda e, done=done: (
                         None
-                        if any(len(r.stage.log()) > done for r in RunFolder(twin).requests())
+                        if any(len(r.checkpoint.log()) > done for r in RunFolder(twin).requests())
                         else e.reply
                     ),
                 )
@@ -120,7 +120,7 @@ def test_auto_takes_the_best_way_that_is_open_and_says_why(trained, tmp_path, hi
     assert model_bytes(trained) == model_bytes(twin) and request.method == same[0].partition("=")[2]
     assert why in request.choice and why in summary.report.read_text()
     assert json.loads(request.record.read_text())["settings"]["unlearn"]["method"] == "auto"
-    assert not any(e.client == "DonorClient" for e in grid.exchanges)
+    assert not any(e.client == "ShareImagesClient" for e in grid.exchanges)
 
     before = snapshot(trained)
     api.unlearn(trained, site="site-1", method="auto")
@@ -147,7 +147,7 @@ def test_a_site_that_falls_silent_in_its_own_step_stops_auto(trained):
 def test_a_parts_own_validation_images_have_no_say_in_recovery(trained):
     with mock.patch.object(Method, "length", autospec=True, return_value=0) as length:
         do("unlearn", trained, "unlearn.method=finetune", "unlearn.classes=[0,1,2,3,4]")
-    per_class = np.sum(length.call_args_list[0].args[0]._supplies.before["site-1"]["validation"], axis=1)
+    per_class = np.sum(length.call_args_list[0].args[0]._context.before["site-1"]["validation"], axis=1)
     assert not per_class[:5].any() and per_class.any()
 
 

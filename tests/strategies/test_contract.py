@@ -46,13 +46,13 @@ def test_contract(training, tmp_path, method, rate):
     exchanges = do("unlearn", run, *settings).exchanges
 
     # The same bytes again, although the twin is interrupted in its recovery.
-    stage = twin / "requests" / "0001"
+    checkpoint = twin / "requests" / "0001"
     with pytest.raises(JobError):
         do(
             "unlearn",
             twin,
             *settings,
-            tamper=lambda e: None if (stage / "rounds.jsonl").exists() else e.reply,
+            tamper=lambda e: None if (checkpoint / "rounds.jsonl").exists() else e.reply,
         )
     do("unlearn", twin, *settings)
     assert model_bytes(run) == model_bytes(twin) != model_bytes(origin)
@@ -73,7 +73,7 @@ def test_contract(training, tmp_path, method, rate):
     assert any(e.site == "site-2" for e in training_at[:removed]) == ("leaving-site" in needs)
     assert {e.site for e in training_at[removed:]} == {"site-1", "site-3"}
     assert sum("validate" in e.config for e in training_at) == 2 * (4 if method == "retrain" else 2)
-    assert any(e.client == "DonorClient" for e in exchanges) == (method == "iff-fcu")
+    assert any(e.client == "ShareImagesClient" for e in exchanges) == (method == "iff-fcu")
 
 
 @pytest.mark.parametrize("method", ["federaser", "mode", "puf"])

@@ -9,7 +9,7 @@ from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import to_record, to_weights
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from strategies.fedavg import FedAvg
 from strategies.transport import federation
 from tests.support import plain
@@ -68,7 +68,7 @@ def test_reported_scores_equal_those_of_plain_pytorch(trained):
 
 def test_a_wrong_number_of_nodes_names_the_flag(tmp_path):
     with pytest.raises(InputError, match="num-supernodes=3"):
-        carry_out("train", tiny(), RunFolder(tmp_path), LocalGrid(2))
+        run_job("train", tiny(), RunFolder(tmp_path), LocalGrid(2))
 
 
 def test_sites_smaller_than_a_batch_and_with_empty_splits_train(tmp_path):

@@ -140,11 +140,11 @@ def test_reference_retrains_differ_and_the_table_shows_their_mean(tmp_path):
     grid = do("run", tmp_path, "audit.retrains=2", "unlearn.method=retrain")
     (request,) = RunFolder(tmp_path).served()
     retrains = RunFolder(tmp_path).retrains(request.record.remaining).finished()
-    assert len({model_bytes(stage.folder) for stage in [request.stage, *retrains]}) == 3
-    assert model_bytes(tmp_path) == model_bytes(request.stage.folder)
+    assert len({model_bytes(checkpoint.folder) for checkpoint in [request.checkpoint, *retrains]}) == 3
+    assert model_bytes(tmp_path) == model_bytes(request.checkpoint.folder)
     assert sum(e.site == "site-1" and e.kind == "train" for e in grid.exchanges) == 2  # Origin's rounds
 
-    matrices = [np.array(stage.result().evaluation["site-1"]["train"]) for stage in retrains]
+    matrices = [np.array(checkpoint.result().evaluation["site-1"]["train"]) for checkpoint in retrains]
     baseline = np.mean([100 - 100 * matrix.trace() / matrix.sum() for matrix in matrices])
     rows = api.status(tmp_path).rows
     assert [row.role for row in rows] == ["origin", "reference", "candidate"]

@@ -17,8 +17,8 @@ from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.sites import PreparedSites, Split
 from iff_fcu_app.ml.batches import shuffled_rows
-from iff_fcu_app.ml.unlearning.contrastive import denial_loss
-from iff_fcu_app.ml.unlearning.projection import DAMPING, filter_of, filtered, strength_at
+from iff_fcu_app.ml.unlearning.contrastive import unlikelihood_loss
+from iff_fcu_app.ml.unlearning.projection import DAMPING, project, projection_matrix, strength_at
 from strategies import iff_fcu, ledger
 from strategies.projected import BATCHES
 from tests.support import plain
@@ -26,7 +26,7 @@ from tests.support.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
 from tests.support.plain import fuse
 
 LEDGER = (*EQUIPPED, "unlearn.method=ledger")
-GUARDED = (*EQUIPPED, "unlearn.learning-rate=auto")
+PROJECTED = (*EQUIPPED, "unlearn.learning-rate=auto")
 
 
 def calls(grid, client):
@@ -45,7 +45,7 @@ def assert_same_parameters(found, expected, atol):
 
 
 def details(run):
-    return RunFolder(run).latest().stage.result().details
+    return RunFolder(run).latest().checkpoint.result().details
 
 
 def batches(run, exchange, count=BATCHES, random=None):
@@ -63,18 +63,18 @@ def test_the_filter_is_a_ridge_regression_against_the_other_sites_inputs(seed, s
     """It is the nearest update that leaves their outputs alone: min |X d|^2 / n + damping |d - update|^2."""
     random = np.random.default_rng(seed)
     inputs, update = random.normal(size=(50, 4)) * [10, 1, 0.1, 0], random.normal(size=shape)
-    moments = inputs.T @ inputs / 50
-    root = np.sqrt(DAMPING * np.linalg.eigvalsh(moments).mean())
+    covariances = inputs.T @ inputs / 50
+    root = np.sqrt(DAMPING * np.linalg.eigvalsh(covariances).mean())
     columns = np.moveaxis(update, 1, 0).reshape(4, -1)
     system = np.vstack([inputs / np.sqrt(50), root * np.eye(4)])
     expected = np.linalg.lstsq(system, np.vstack([np.zeros((50, columns.shape[1])), root * columns]))[0]
-    found = filtered(update, filter_of(moments))
+    found = project(update, projection_matrix(covariances))
     np.testing.assert_allclose(np.moveaxis(found, 1, 0).reshape(4, -1), expected, atol=1e-6)
     np.testing.assert_allclose(found[:, 3], update[:, 3])  # an input that they never use
 
 
 def test_the_filter_of_a_dead_layer_passes_everything():
-    np.testing.assert_equal(filter_of(np.zeros((3, 3))), np.eye(3))
+    np.testing.assert_equal(projection_matrix(np.zeros((3, 3))), np.eye(3))
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_the_strength_is_where_the_drift_first_meets_the_tolerance(drifts, stren
 
 def test_the_denial_loss_by_hand_and_at_a_certain_answer():
     logits = torch.tensor([[0.5, 0.25, 0.25], [0.1, 0.75, 0.15]]).log()
-    assert denial_loss(logits, torch.tensor([0, 1])).item() == pytest.approx(np.log(2 * 4) / 2)
-    assert denial_loss(torch.tensor([[200.0, 0.0]]), torch.tensor([0])).item() == pytest.approx(200)
+    assert unlikelihood_loss(logits, torch.tensor([0, 1])).item() == pytest.approx(np.log(2 * 4) / 2)
+    assert unlikelihood_loss(torch.tensor([[200.0, 0.0]]), torch.tensor([0])).item() == pytest.approx(200)
 
 
 @pytest.mark.parametrize("s", [0, 0.4, 1])
@@ -111,7 +111,7 @@ def test_the_plain_form_rescales_the_training_without_the_sites_sum(equipped, s)
 def test_the_filtered_form_from_its_measurements(training, equipped):
     grid, origin = do("unlearn", equipped, *LEDGER), training[0]
     model, own = plain.load(origin).eval(), RunFolder(origin).history.summed_update("site-2")
-    reports, probes = calls(grid, "MomentsClient"), calls(grid, "DriftClient")
+    reports, probes = calls(grid, "CovarianceClient"), calls(grid, "DriftClient")
     assert [each.site for each in reports + probes] == ["site-1", "site-3"] * 2
 
     with torch.no_grad():
@@ -127,8 +127,8 @@ def test_the_filtered_form_from_its_measurements(training, equipped):
     change, returned = probes[0].arrays["change"], [each.returned for each in reports]
     assert change.keys() == {name for name, array in own.items() if array.ndim > 1}
     for name, step in change.items():
-        moments = np.mean([each[name] for each in returned], axis=0)
-        np.testing.assert_allclose(step, -filtered(own[name], filter_of(moments)), atol=1e-6)
+        covariances = np.mean([each[name] for each in returned], axis=0)
+        np.testing.assert_allclose(step, -project(own[name], projection_matrix(covariances)), atol=1e-6)
 
     def answers(strength):
         moved = plain.load(origin).train()
@@ -153,25 +153,25 @@ def test_no_moment_is_taken_of_whole_images(tmp_path):
         "    return nn.Sequential(nn.Flatten(), nn.Linear(768, 8), nn.ReLU(), nn.Linear(8, num_classes))\n"
     )
     grid = do("run", tmp_path / "run", *LEDGER, "model.name=flat:build", f"model.path={tmp_path}")
-    for each in calls(grid, "MomentsClient"):
+    for each in calls(grid, "CovarianceClient"):
         assert {name: array.shape for name, array in each.returned.items() if array.size} == {
             "3.weight": (8, 8)
         }
 
 
 def test_the_guarded_step_equals_a_plain_loop(training, equipped):
-    grid, origin = do("unlearn", equipped, *GUARDED, "unlearn.method=fcu"), training[0]
-    (step,), options = calls(grid, "GuardedUnlearnClient"), tiny().unlearn
+    grid, origin = do("unlearn", equipped, *PROJECTED, "unlearn.method=fcu"), training[0]
+    (step,), options = calls(grid, "ProjectedUnlearnClient"), tiny().unlearn
     start = {name: torch.tensor(array) for name, array in step.arrays["model"].items()}
-    filters = {name: torch.tensor(matrix) for name, matrix in step.arrays["filters"].items()}
+    projections = {name: torch.tensor(matrix) for name, matrix in step.arrays["projections"].items()}
     frozen, downgraded = plain.load(origin).eval(), plain.load(origin, "initial.safetensors").eval()
     frozen.load_state_dict(start)
-    model, free = copy.deepcopy(frozen), {name: start[name].clone() for name in filters}
-    optimiser = torch.optim.Adam(free.values(), iff_fcu.GUARDED_RATE)
+    model, free = copy.deepcopy(frozen), {name: start[name].clone() for name in projections}
+    optimiser = torch.optim.Adam(free.values(), iff_fcu.PROJECTED_RATE)
 
     def passed(name, change):
         whole = change.flatten(1) if name == "conv1.weight" else change
-        return torch.einsum("ij,oj...->oi...", filters[name], whole).reshape(change.shape)
+        return torch.einsum("ij,oj...->oi...", projections[name], whole).reshape(change.shape)
 
     random = np.random.default_rng(step.config["seed"]).spawn(3)[0]
     for number, x in enumerate(batches(origin, step, 3, random), 1):
@@ -211,7 +211,7 @@ def test_the_guarded_step_equals_a_plain_loop(training, equipped):
 
 
 def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(equipped, tmp_path):
-    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *GUARDED, "unlearn.alpha=0.7")
+    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *PROJECTED, "unlearn.alpha=0.7")
     measure, own, others = iff_fcu.IffFcu.drifts, iter([9, 3, 5]), iter([9, 1, 2])
 
     def staged(self, weights, change, strengths, sites):
@@ -220,14 +220,14 @@ def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(eq
         return [next(own if sites == ["site-2"] else others)]
 
     with mock.patch.object(iff_fcu.IffFcu, "drifts", staged):
-        grid = do("unlearn", equipped, *GUARDED, "unlearn.alpha=auto")
-    assert [each.config["alpha"] for each in calls(grid, "GuardedUnlearnClient")] == [0.2, 0.7, 2]
+        grid = do("unlearn", equipped, *PROJECTED, "unlearn.alpha=auto")
+    assert [each.config["alpha"] for each in calls(grid, "ProjectedUnlearnClient")] == [0.2, 0.7, 2]
     assert details(equipped)["alpha"] == 0.7 and model_bytes(equipped) == model_bytes(twin)
 
 
 @pytest.mark.parametrize("method", ["ledger", "iff-fcu"])
 def test_nothing_that_the_audit_sees_has_a_say_in_the_model(equipped, tmp_path, method):
-    settings = (*GUARDED, f"unlearn.method={method}", "unlearn.alpha=auto", "recover.rounds=auto")
+    settings = (*PROJECTED, f"unlearn.method={method}", "unlearn.alpha=auto", "recover.rounds=auto")
     do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *settings)
     real = PreparedSites.open
 
@@ -240,7 +240,7 @@ def test_nothing_that_the_audit_sees_has_a_say_in_the_model(equipped, tmp_path, 
     with mock.patch.object(PreparedSites, "open", blinded):
         do("unlearn", equipped, *settings)
     assert model_bytes(equipped) == model_bytes(twin)
-    scored = [RunFolder(run).latest().stage.result().evaluation["site-3"] for run in (equipped, twin)]
+    scored = [RunFolder(run).latest().checkpoint.result().evaluation["site-3"] for run in (equipped, twin)]
     assert scored[0]["train"] == scored[1]["train"] and scored[0]["test"] != scored[1]["test"]
 
 

@@ -11,7 +11,7 @@ import tomli_w
 from iff_fcu_app import api
 from iff_fcu_app.core.config_io import load_settings, read_toml
 from iff_fcu_app.runtime.deployment import keys
-from tests.support.helpers import ISIC, lay_out
+from tests.support.helpers import ISIC, assign
 from tests.support.hosts import Host, Network, Program
 
 SITES = ("Graz", "St. Mary's <ward 2>", "Zürich")
@@ -62,7 +62,7 @@ def running(root):
 
 def deal_isic(root):
     """A folder with a table for each site. Returns the study's settings file, which simulates them."""
-    dataset = lay_out(load_settings("isic2018-cpu", [f"data.path={ISIC}"])).dataset
+    dataset = assign(load_settings("isic2018-cpu", [f"data.path={ISIC}"])).dataset
     everyone = []
     for number, site in enumerate(SITES):
         (folder := root / str(number)).mkdir(parents=True)

@@ -60,13 +60,13 @@ class LocalGrid:
             node: Context(self.run_id, node, config, RecordDict(), {})
             for node, (_, config) in zip(self.names, pairs, strict=True)
         }
-        self.offline, self.lives = set(), Counter()  # by name
+        self.offline, self.sessions = set(), Counter()  # by name
         self.tamper, self.record, self.exchanges, self._replies = tamper, record, [], {}
 
     def get_nodes(self):
         return [
             NodeInfo(
-                node_id=node, name="" if self.simulated else name, last_activated_at=str(self.lives[name])
+                node_id=node, name="" if self.simulated else name, last_activated_at=str(self.sessions[name])
             )
             for node, name in sorted(self.names.items())
             if name not in self.offline
@@ -91,7 +91,7 @@ class LocalGrid:
     def _deliver(self, call):
         node = call.metadata.dst_node_id
         reply = app(call, self.contexts[node])
-        client = json.loads(call.content["briefing"]["json"])["client"].partition(":")[2]
+        client = json.loads(call.content["header"]["json"])["client"].partition(":")[2]
         exchange = Exchange(self.names[node], client, call, reply)
         if self.record:
             self.exchanges.append(exchange)

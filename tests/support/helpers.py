@@ -10,10 +10,10 @@ from PIL import Image
 
 from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.readers.isic2018 import CLASSES, IMAGES, TRUTH
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from tests.support.grid import LocalGrid
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -72,7 +72,7 @@ def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
     with (
         nullcontext() if report else mock.patch("iff_fcu_app.jobs.dispatch.write_report")
     ):  # which takes a second
-        carry_out(job, settings, RunFolder(folder), grid)
+        run_job(job, settings, RunFolder(folder), grid)
     return grid
 
 
@@ -82,7 +82,7 @@ def here(call, *arguments, tamper=None, grid=None, **keywords):
     with (
         mock.patch(
             "iff_fcu_app.runtime.launcher._run_on_flower",
-            lambda job, settings, _, run, *__: carry_out(job, settings, run, grid),
+            lambda job, settings, _, run, *__: run_job(job, settings, run, grid),
         ),
         mock.patch("iff_fcu_app.runtime.deployment.connection.Connection") as connection,
     ):
@@ -94,12 +94,12 @@ def quiet(task, done, total):
     pass
 
 
-def lay_out(settings):
-    return Layout(settings.data, settings.sites, None, quiet)
+def assign(settings):
+    return Assignment(settings.data, settings.sites, None, quiet)
 
 
 def open_sites(settings):
-    sites = prepare(lay_out(settings), quiet).sites
+    sites = prepare(assign(settings), quiet).sites
     return [sites.open(name) for name in sites.names]
 
 

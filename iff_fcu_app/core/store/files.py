@@ -18,7 +18,7 @@ from iff_fcu_app.core.weights import Weights
 
 Record = TypeVar("Record", bound=BaseModel)
 RESTORE = "Restore it from a copy of the run folder."
-SEAL = "crc32"
+CHECKSUM_KEY = "crc32"
 
 
 @contextmanager
@@ -54,17 +54,19 @@ def write_weights(path: Path, weights: Weights) -> None:
     write_bytes(path, safetensors.numpy.save(weights))
 
 
-def write_sealed(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
+def write_with_checksum(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
     """With a checksum, since safetensors sees only a damaged header. A model's own bytes must not change."""
     metadata = metadata or {}
-    write_bytes(path, safetensors.numpy.save(weights, metadata | {SEAL: _checksum(weights, metadata)}))
+    write_bytes(
+        path, safetensors.numpy.save(weights, metadata | {CHECKSUM_KEY: _checksum(weights, metadata)})
+    )
 
 
-def read_sealed(path: Path, remedy: str = RESTORE) -> Weights:
+def read_with_checksum(path: Path, remedy: str = RESTORE) -> Weights:
     with reading(path, remedy):
         with safe_open(path, "numpy") as file:
             weights, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-        if (seal := metadata.pop(SEAL, None)) and seal != _checksum(
+        if (seal := metadata.pop(CHECKSUM_KEY, None)) and seal != _checksum(
             weights, metadata
         ):  # older ones have none
             raise ValueError

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from iff_fcu_app.core.store.files import read_sealed, write_sealed
+from iff_fcu_app.core.store.files import read_with_checksum, write_with_checksum
 from iff_fcu_app.core.weights import Weights
 
 COPIES = 3  # of the model, for each site: its first update, its sum, and its last model
@@ -25,19 +25,19 @@ class History:
         return (self.folder / "last").is_dir() and (self.folder / "first").is_dir()
 
     def first_update(self, site: str) -> Weights:
-        return read_sealed(self._file("first", site))
+        return read_with_checksum(self._file("first", site))
 
     def last_model(self, site: str) -> Weights:
         """Its trainable parameters at the end of the last round, before the average."""
-        return read_sealed(self._file("last", site))
+        return read_with_checksum(self._file("last", site))
 
     def summed_update(self, site: str) -> Weights:
         """Each weighted by the site's share. Under FedAvg, all sites' sums add up to the whole training."""
-        return read_sealed(self._file("sums", site))
+        return read_with_checksum(self._file("sums", site))
 
     def update_norms(self, number: int) -> Weights:
         """By site, in round `number`: the norm of each tensor's update, in the order of their names."""
-        return read_sealed(self.folder / "norms" / f"{number}.safetensors")
+        return read_with_checksum(self.folder / "norms" / f"{number}.safetensors")
 
     def keep(
         self,
@@ -57,14 +57,14 @@ class History:
         for site, model in models.items():
             update = {name: np.asarray(model[name] - before[name]) for name in names}
             norms[site] = np.array([np.linalg.norm(update[name].astype(np.float64)) for name in names])
-            so_far = read_sealed(self._file(earlier, site)) if number > 1 else dict.fromkeys(names, 0)
+            so_far = read_with_checksum(self._file(earlier, site)) if number > 1 else dict.fromkeys(names, 0)
             total = {name: np.asarray(so_far[name] + shares[site] * update[name]) for name in names}
-            write_sealed(self._file("sums" if number == rounds else f"sums-{number}", site), total)
+            write_with_checksum(self._file("sums" if number == rounds else f"sums-{number}", site), total)
             if number == 1:
-                write_sealed(self._file("first", site), update)
+                write_with_checksum(self._file("first", site), update)
             if number == rounds:
-                write_sealed(self._file("last", site), {name: model[name] for name in names})
-        write_sealed(self.folder / "norms" / f"{number}.safetensors", norms)
+                write_with_checksum(self._file("last", site), {name: model[name] for name in names})
+        write_with_checksum(self.folder / "norms" / f"{number}.safetensors", norms)
 
     def tidy(self) -> None:
         """Once the last round is checkpointed."""

@@ -8,10 +8,10 @@ from typing import Self
 from pydantic import BaseModel
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.sites import Part, SiteRecord
+from iff_fcu_app.core.sites import ForgetSet, SiteRecord
 from iff_fcu_app.core.store.audit_record import Audit, Outcome
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import write_record
-from iff_fcu_app.core.store.stage import Stage
 
 RECORD = "request.json"
 
@@ -24,10 +24,10 @@ def in_words(names: Sequence[str]) -> str:
     return " and ".join(names)
 
 
-class PartRecord(BaseModel, frozen=True):
+class ForgetSetRecord(BaseModel, frozen=True):
     selection: str  # a hash of what the request named, to know it again
     described: str
-    part: Part
+    part: ForgetSet
     removed: SiteRecord
     rest: SiteRecord  # the site without it
 
@@ -47,7 +47,7 @@ class RequestRecord(BaseModel, frozen=True):
     remaining: dict[str, str]  # the other sites, with the digests of their data
     copies: tuple[str, ...] = ()  # the remaining sites that also hold some of its images
     changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
-    part: PartRecord | None = None
+    part: ForgetSetRecord | None = None
     settings: Settings
     audit: Audit | None = None
     earlier_audits: list[Outcome] = []
@@ -56,7 +56,7 @@ class RequestRecord(BaseModel, frozen=True):
 @dataclass(frozen=True)
 class Request:
     record: RequestRecord
-    stage: Stage
+    checkpoint: CheckpointFolder
 
     @property
     def site(self) -> str:
@@ -67,9 +67,9 @@ class Request:
         return self.record.settings.leaving
 
     @property
-    def rescored(self) -> Stage:
+    def rescored(self) -> CheckpointFolder:
         """For a part: the scores of the model from before, with the part told from its site."""
-        return Stage(self.stage.folder / "before")
+        return CheckpointFolder(self.checkpoint.folder / "before")
 
     @property
     def method(self) -> str:
@@ -82,8 +82,8 @@ class Request:
 
     def amended(self, **changes: object) -> Self:
         record = self.record.model_copy(update=changes)
-        write_record(self.stage.folder / RECORD, record)
-        return type(self)(record, self.stage)
+        write_record(self.checkpoint.folder / RECORD, record)
+        return type(self)(record, self.checkpoint)
 
     @property
     def audits(self) -> list[Outcome]:

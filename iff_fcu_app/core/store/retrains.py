@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import reading, write_bytes
-from iff_fcu_app.core.store.stage import Stage
 
 SITES = "sites.json"
 
@@ -18,24 +18,24 @@ class Retrains:
         self.sites, self._listing = sites, json.dumps(sites, indent=2, sort_keys=True).encode()
         self.folder = parent / hashlib.sha256(self._listing).hexdigest()[:12]
 
-    def open(self, number: int) -> Stage:
+    def open(self, number: int) -> CheckpointFolder:
         if not (self.folder / SITES).exists():
             write_bytes(self.folder / SITES, self._listing)
-        stage = self._stage(number, self.further)
-        if stage.progress() is None:
-            shorter = (self._stage(number, self.further[:n]) for n in reversed(range(len(self.further))))
+        checkpoint = self._checkpoint(number, self.further)
+        if checkpoint.progress() is None:
+            shorter = (self._checkpoint(number, self.further[:n]) for n in reversed(range(len(self.further))))
             if earlier := next((each for each in shorter if each.finished), None):
-                stage.begin_as(earlier)
-        return stage
+                checkpoint.begin_as(earlier)
+        return checkpoint
 
-    def finished(self) -> list[Stage]:
-        stages: list[Stage] = []
-        while (stage := self._stage(len(stages) + 1, self.further)).finished:
-            stages.append(stage)
-        return stages
+    def finished(self) -> list[CheckpointFolder]:
+        checkpoints: list[CheckpointFolder] = []
+        while (checkpoint := self._checkpoint(len(checkpoints) + 1, self.further)).finished:
+            checkpoints.append(checkpoint)
+        return checkpoints
 
-    def _stage(self, number: int, further: Sequence[int]) -> Stage:
-        return Stage(self.folder / "+".join(map(str, [number, *further])))
+    def _checkpoint(self, number: int, further: Sequence[int]) -> CheckpointFolder:
+        return CheckpointFolder(self.folder / "+".join(map(str, [number, *further])))
 
 
 def all_retrains(parent: Path) -> list[Retrains]:

@@ -14,6 +14,7 @@ import tomli_w
 from iff_fcu_app import __version__
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import (
     file_digest,
     read_record,
@@ -27,7 +28,6 @@ from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.store.manifest import FORMAT, Manifest
 from iff_fcu_app.core.store.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.store.retrains import Retrains
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 
@@ -41,7 +41,7 @@ SETTINGS_HEADER = (
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.origin = Stage(path / "origin")
+        self.origin = CheckpointFolder(path / "origin")
         self.history = History(self.origin.folder / HISTORY)
         self.logs = path / "logs"
         self.report = path / "report.html"
@@ -81,9 +81,9 @@ class RunFolder:
         write_record(self.path / "model.json", spec)
         write_weights(self._initial, initial)
 
-    def unname_skipped(self, sites: Collection[str]) -> None:
+    def redact_skipped_files(self, sites: Collection[str]) -> None:
         manifest = self.manifest()
-        blank = {site: record.unnamed() for site, record in manifest.sites.items() if site in sites}
+        blank = {site: record.redacted() for site, record in manifest.sites.items() if site in sites}
         manifest = manifest.model_copy(update={"sites": manifest.sites | blank})
         write_record(self._manifest, manifest, exclude_unset=True)  # the keys that it lacks tell its age
 
@@ -96,32 +96,35 @@ class RunFolder:
     def current_model(self) -> Weights:
         return read_weights(self._model)
 
-    def publish(self, weights: Weights) -> None:
+    def promote_model(self, weights: Weights) -> None:
         write_weights(self._model, weights)
 
     def mismatch(self) -> str | None:
         """Says so if the current model is not the one that the latest record is about."""
         if not (latest := self.latest()):
             return None
-        stage = latest.stage.tip()
-        digest = latest.record.model_after if stage is latest.stage else stage.digest()
+        checkpoint = latest.checkpoint.latest_model()
+        digest = latest.record.model_after if checkpoint is latest.checkpoint else checkpoint.digest()
         if self._model.exists() and file_digest(self._model) == digest:
             return None
         return (
             "The run folder's model.safetensors is not the model on record, so no verdict holds for it. "
-            f"Copy {stage.folder.relative_to(self.path)}/model.safetensors over it."
+            f"Copy {checkpoint.folder.relative_to(self.path)}/model.safetensors over it."
         )
 
     def restore_current(self) -> None:
         """A job that died between publishing a model and recording that has left the two at odds."""
-        self.publish(self.timeline().tip().model())
+        self.promote_model(self.timeline().latest_model().model())
 
     def requests(self) -> list[Request]:
         """Every attempt, in the order of arrival. Only the last can be open."""
         count = len(list(self.path.glob(f"requests/[0-9][0-9][0-9][0-9]/{RECORD}")))
         # By number, so that a request that is lost from the middle is reported.
         folders = map(self._request_folder, range(1, count + 1))
-        return [Request(read_record(folder / RECORD, RequestRecord), Stage(folder)) for folder in folders]
+        return [
+            Request(read_record(folder / RECORD, RequestRecord), CheckpointFolder(folder))
+            for folder in folders
+        ]
 
     def served(self) -> list[Request]:
         """The attempt that stands for each removal, in their order."""
@@ -135,13 +138,17 @@ class RunFolder:
         """Up to the request in which `before` leave, or else up to now."""
         return Timeline(self.manifest(), self.origin, self.served()).before(before)
 
-    def sealed(self, request: Request) -> str | None:
+    def why_final(self, request: Request) -> str | None:
         """Why a served request cannot be tried again."""
         if request.record.purged:
             return "The run has been purged since"
         if request.leaving != (latest := self.served()[-1]).leaving:
             return f"Another {'part' if latest.record.part else 'site'} has been removed since"
-        return None if request.stage.tip() is request.stage else "The model has been trained further since"
+        return (
+            None
+            if request.checkpoint.latest_model() is request.checkpoint
+            else "The model has been trained further since"
+        )
 
     def open_request(self, record: RequestRecord) -> Request:
         """The last attempt if it is unserved and has these settings and this data, or else a new one."""
@@ -157,13 +164,13 @@ class RunFolder:
                 self.discard(requests.pop())
         folder = self._request_folder(len(requests) + 1)
         shutil.rmtree(folder, ignore_errors=True)
-        return Request(record, Stage(folder)).amended()
+        return Request(record, CheckpointFolder(folder)).amended()
 
     def discard(self, request: Request) -> None:
-        if request.stage.finished:
+        if request.checkpoint.finished:
             self.restore_current()
-        (request.stage.folder / RECORD).unlink()
-        shutil.rmtree(request.stage.folder)
+        (request.checkpoint.folder / RECORD).unlink()
+        shutil.rmtree(request.checkpoint.folder)
 
     def retrains(self, sites: Mapping[str, str], further: Sequence[int] | None = None) -> Retrains:
         """By default, with all the further training that the run has had."""
@@ -184,7 +191,7 @@ class RunFolder:
         return InputError(f"Another job is working in {self.path}. Wait for it, or stop it.")
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keep other jobs out. The system drops the lock when its holder dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as file:

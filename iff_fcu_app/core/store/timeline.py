@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from iff_fcu_app.core.sites import Roster, SiteRecord
+from iff_fcu_app.core.sites import SiteRecord, SiteRegistry
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.request import Request
-from iff_fcu_app.core.store.stage import Result, Stage
 
 
 @dataclass(frozen=True)
 class Timeline:
     manifest: Manifest
-    origin: Stage
+    origin: CheckpointFolder
     served: Sequence[Request]
 
     def before(self, leaving: Sequence[str]) -> "Timeline":
@@ -23,20 +23,22 @@ class Timeline:
     def then(self, request: Request) -> "Timeline":
         return replace(self, served=[*self.served, request])
 
-    def stages(self) -> list[Stage]:
-        return [self.origin, *(request.stage for request in self.served)]
+    def checkpoints(self) -> list[CheckpointFolder]:
+        return [self.origin, *(request.checkpoint for request in self.served)]
 
-    def tip(self) -> Stage:
+    def latest_model(self) -> CheckpointFolder:
         """The model at this point."""
-        return self.stages()[-1].tip()
+        return self.checkpoints()[-1].latest_model()
 
     def scores_before(self, request: Request) -> Result:
         """Of that model, for the `request` that follows."""
-        return (request.rescored if request.record.part else self.tip()).result()
+        return (request.rescored if request.record.part else self.latest_model()).result()
 
     def further(self) -> tuple[int, ...]:
         """The rounds of each further training."""
-        return tuple(s.result().rounds for stage in self.stages() for s in stage.further() if s.finished)
+        return tuple(
+            s.result().rounds for checkpoint in self.checkpoints() for s in checkpoint.further() if s.finished
+        )
 
     def rounds(self) -> int:
         """Of training. Recovery does not count."""
@@ -46,14 +48,14 @@ class Timeline:
         """Sites and parts."""
         return tuple(name for request in self.served for name in request.leaving)
 
-    def roster(self) -> Roster:
+    def site_registry(self) -> SiteRegistry:
         parts, later = [], Counter[str]()
         for part in reversed([request.record.part.part for request in self.served if request.record.part]):
             # Every message carries these, and only a site's last two are read.
             parts.append(part if later[part.site] < 2 else part.model_copy(update={"rest": "", "splits": ""}))
             later[part.site] += 1
         classes, sites = self.manifest.classes, tuple(self.manifest.sites)
-        return Roster(classes=classes, sites=sites, parts=tuple(reversed(parts)), gone=self.removed())
+        return SiteRegistry(classes=classes, sites=sites, parts=tuple(reversed(parts)), gone=self.removed())
 
     def trained_on(self) -> dict[str, SiteRecord]:
         """Each site's data as the training had it, with the parts told apart."""

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.store.audit_record import Audit
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import read_record, write_record
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Stage
 
 
 class TrialRecord(BaseModel, frozen=True):
@@ -35,8 +35,8 @@ class Trial:
     settings: Settings  # with its seed and its site
     remaining: dict[str, str]  # with the digests of their data
     source: RunFolder  # the run itself, or one inside it that has another seed or training
-    before: Stage
-    stage: Stage
+    before: CheckpointFolder
+    checkpoint: CheckpointFolder
     skipped: str | None
 
     @property
@@ -48,11 +48,11 @@ class Trial:
         return short_name(self.settings.unlearn.method)
 
     def record(self) -> TrialRecord | None:
-        file = self.stage.folder / "trial.json"
+        file = self.checkpoint.folder / "trial.json"
         return read_record(file, TrialRecord) if file.exists() else None
 
     def write(self, record: TrialRecord) -> None:
-        write_record(self.stage.folder / "trial.json", record)
+        write_record(self.checkpoint.folder / "trial.json", record)
 
     def pending(self) -> bool:
         if self.skipped or not (record := self.record()):

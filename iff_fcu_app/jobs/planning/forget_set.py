@@ -7,7 +7,7 @@ from pathlib import Path
 
 from iff_fcu_app.core.config import SELECTORS, Settings
 from iff_fcu_app.core.errors import InputError, unknown
-from iff_fcu_app.core.sites import MAX_PART_IMAGES, Selection
+from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSetQuery
 from iff_fcu_app.core.store.run_folder import RunFolder
 
 MAX_LIST_BYTES = 2**26
@@ -26,7 +26,7 @@ def in_run_order(asked: Sequence[str], names: Sequence[str]) -> list[str]:
     return [name for name in names if name in asked]
 
 
-def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection | None]:
+def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, ForgetSetQuery | None]:
     """The settings as the request's record holds them, and the part that it names, if any."""
     manifest, served = run.manifest(), run.served()
     for record in (request.record for request in run.requests() if request.record.part):
@@ -40,8 +40,8 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection 
         raise InputError("Patients, images and classes are removed from one site at a time. Give one --site.")
     removed = {name: request.leaving for request in served for name in request.leaving}
     if selects(settings) and sites[0] not in removed:
-        selection = _selection(settings, run)
-        return settings.with_leaving([selection.name]), selection
+        query = _selection(settings, run)
+        return settings.with_leaving([query.name]), query
     # A request that names nothing new stands for the one that removed it.
     new = [site for site in sites if site not in removed]
     return settings.with_leaving(new or next(r for n, r in reversed(removed.items()) if n in sites)), None
@@ -49,25 +49,23 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection 
 
 def answering(settings: Settings, run: RunFolder) -> tuple[str, ...]:
     """Who left in the request that has met this one. For images that had gone before, their site's last."""
-    settings, selection = who_leaves(settings, run)
-    parts = [
-        r.site for r in run.served() if (p := r.record.part) and selection and p.part.site == selection.site
-    ]
+    settings, query = who_leaves(settings, run)
+    parts = [r.site for r in run.served() if (p := r.record.part) and query and p.part.site == query.site]
     return settings.leaving if not parts or settings.leaving[0] in parts else (parts[-1],)
 
 
-def fingerprint(selection: Selection) -> str:
-    return hashlib.sha256(selection.model_dump_json(exclude={"name", "changed"}).encode()).hexdigest()
+def fingerprint(query: ForgetSetQuery) -> str:
+    return hashlib.sha256(query.model_dump_json(exclude={"name", "changed"}).encode()).hexdigest()
 
 
-def describe(selection: Selection) -> str:
+def describe(query: ForgetSetQuery) -> str:
     """Without naming a patient or a file."""
-    counts = {"patient": len(selection.patients), "listed image": len(selection.images)}
+    counts = {"patient": len(query.patients), "listed image": len(query.images)}
     words = [f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
-    return ", ".join([*words, *(f"the class {name}" for name in selection.classes)])
+    return ", ".join([*words, *(f"the class {name}" for name in query.classes)])
 
 
-def _selection(settings: Settings, run: RunFolder) -> Selection:
+def _selection(settings: Settings, run: RunFolder) -> ForgetSetQuery:
     options, manifest, (site,) = settings.unlearn, run.manifest(), set(settings.leaving)
     patients, classes = (
         {name.strip() for name in names or ()} for names in (options.patients, options.classes)
@@ -76,7 +74,7 @@ def _selection(settings: Settings, run: RunFolder) -> Selection:
         raise InputError("A patient's ID is empty. Give the ID as it stands in the data.")
     for name in sorted(classes.difference(manifest.classes)):
         raise InputError(unknown("class", name, manifest.classes))
-    selection = Selection(
+    query = ForgetSetQuery(
         name="",
         site=site,
         patients=tuple(sorted(patients)),
@@ -86,12 +84,12 @@ def _selection(settings: Settings, run: RunFolder) -> Selection:
     name, taken = "", set(manifest.sites)
     for record in (request.record for request in run.requests()):
         taken.add(record.site)
-        if record.part and record.part.selection == fingerprint(selection):
+        if record.part and record.part.selection == fingerprint(query):
             name = record.site
         elif record.served and site in record.changed:  # the same words may name more images by now
             name = ""
     names = (f"{site} (part {number})" for number in count(1))
-    return selection.model_copy(update={"name": name or next(each for each in names if each not in taken)})
+    return query.model_copy(update={"name": name or next(each for each in names if each not in taken)})
 
 
 def _listed(file: Path) -> tuple[str, ...]:

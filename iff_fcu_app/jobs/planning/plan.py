@@ -10,7 +10,7 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged, unknown
-from iff_fcu_app.core.sites import Roster, Selection
+from iff_fcu_app.core.sites import ForgetSetQuery, SiteRegistry
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.request import Request, in_words
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -39,8 +39,8 @@ class Plan:
     retrains: bool = False  # the job may have to train some
     trials: Sequence[Trial] = ()
     more: bool = False
-    selection: Selection | None = None
-    roster: Roster | None = None  # of a run that has begun
+    query: ForgetSetQuery | None = None
+    site_registry: SiteRegistry | None = None  # of a run that has begun
 
     def __bool__(self) -> bool:
         return self.train or self.unlearn or self.audit or self.more or bool(self.trials)
@@ -129,14 +129,12 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
             settings = with_leaving_site(job, settings, names)
         todo = Plan(settings, train=True, unlearn=job == "run", audit=job == "run")
     elif job == "train":
-        todo = Plan(settings, train=not run.origin.finished, roster=run.timeline().roster())
+        todo = Plan(settings, train=not run.origin.finished, site_registry=run.timeline().site_registry())
     elif job == "train-more":
         todo = _plan_more(settings, run)
     else:
         todo = (_plan_comparison if job in COMPARING else _plan_request)(job, settings, run)
-    if todo.unlearn and (
-        reason := unmet_need(todo.settings, None if todo.train else run, bool(todo.selection))
-    ):
+    if todo.unlearn and (reason := unmet_need(todo.settings, None if todo.train else run, bool(todo.query))):
         raise InputError(reason)
     return replace(todo, retrains=job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0)
 
@@ -145,9 +143,18 @@ def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
     trials = plan_trials(settings, run, sweep=job == "sweep")
     for trial in trials:
         _check_pool(trial.settings)
-    needed, roster = {site for t in trials for site in (t.site, *t.remaining)}, run.timeline().roster()
-    roster = roster.model_copy(update={"gone": tuple(name for name in roster.gone if name not in needed)})
-    return Plan(settings, trials=trials if any(trial.pending() for trial in trials) else (), roster=roster)
+    needed, site_registry = (
+        {site for t in trials for site in (t.site, *t.remaining)},
+        run.timeline().site_registry(),
+    )
+    site_registry = site_registry.model_copy(
+        update={"gone": tuple(name for name in site_registry.gone if name not in needed)}
+    )
+    return Plan(
+        settings,
+        trials=trials if any(trial.pending() for trial in trials) else (),
+        site_registry=site_registry,
+    )
 
 
 def _plan_more(settings: Settings, run: RunFolder) -> Plan:
@@ -159,12 +166,12 @@ def _plan_more(settings: Settings, run: RunFolder) -> Plan:
         )
     if wanted > done:
         _check_nothing_waits(run, ())
-        now.tip().array_names()  # raises if the model to start from is lost
-    return Plan(settings, more=wanted > done, roster=now.roster())
+        now.latest_model().array_names()  # raises if the model to start from is lost
+    return Plan(settings, more=wanted > done, site_registry=now.site_registry())
 
 
 def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
-    selection, now = None, run.timeline()
+    query, now = None, run.timeline()
     if job == "run":
         settings = with_leaving_site(job, settings, list(now.manifest.sites))
         if (requested := {r.leaving: r.site for r in run.requests()}).keys() - {settings.leaving}:
@@ -174,22 +181,24 @@ def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
                 "or another --out for a new run."
             )
     elif job == "unlearn":
-        settings, selection = who_leaves(settings, run)
+        settings, query = who_leaves(settings, run)
     leaving, past = settings.leaving, run.timeline(settings.leaving)
     if job != "audit" and _is_pending(settings, run):
         untrained = not run.origin.finished
-        needed = untrained or selection or "leaving-site" in needs_of(settings)
-        roster = past.roster().model_copy(update={"audited": () if needed else leaving})
-        return Plan(settings, untrained, unlearn=True, audit=True, selection=selection, roster=roster)
+        needed = untrained or query or "leaving-site" in needs_of(settings)
+        site_registry = past.site_registry().model_copy(update={"audited": () if needed else leaving})
+        return Plan(settings, untrained, unlearn=True, audit=True, query=query, site_registry=site_registry)
 
-    request, roster = latest_request(run), now.roster()
+    request, site_registry = latest_request(run), now.site_registry()
     if mismatch := run.mismatch():
         raise InputError(mismatch)
     if request.leaving != leaving or not _needs_audit(job, settings, request, now.further()):
-        return Plan(settings, roster=roster)
-    if not request.record.purged and past.tip().has_model:  # or else its images must stay out of the cache
-        roster = roster.model_copy(update={"gone": past.removed(), "audited": leaving})
-    return Plan(settings, audit=True, roster=roster)
+        return Plan(settings, site_registry=site_registry)
+    if (
+        not request.record.purged and past.latest_model().has_model
+    ):  # or else its images must stay out of the cache
+        site_registry = site_registry.model_copy(update={"gone": past.removed(), "audited": leaving})
+    return Plan(settings, audit=True, site_registry=site_registry)
 
 
 def _needs_audit(job: JobName, settings: Settings, request: Request, further: Sequence[int]) -> bool:
@@ -234,7 +243,7 @@ def edited_training(run: RunFolder, settings: Settings) -> str | None:
 
 def _check_pool(settings: Settings) -> None:
     options, size = settings.unlearn, settings.data.image_size
-    if settings.partners and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
+    if settings.mixup_source and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
             f"At {size} px, use at most {most}."
@@ -281,7 +290,7 @@ def _is_pending(settings: Settings, run: RunFolder) -> bool:
             )
         if not changed:
             return False
-        if since := run.sealed(done):
+        if since := run.why_final(done):
             raise InputError(
                 f"{site} has already been removed, with {changed}. {since}, so that cannot be redone. "
                 "To try other settings, start another run."
@@ -291,7 +300,7 @@ def _is_pending(settings: Settings, run: RunFolder) -> bool:
         last = f"{site} {'is the last site' if len(leaving) == 1 else 'are the last sites'}"
         raise InputError(f"{last}, so nothing would remain. Delete the run folder instead.")
     if run.requests():
-        past.tip().array_names()  # raises if the model to start from is lost
+        past.latest_model().array_names()  # raises if the model to start from is lost
     return True
 
 
@@ -300,5 +309,5 @@ def _check_nothing_waits(run: RunFolder, leaving: Sequence[str]) -> None:
     if requests and (last := requests[-1]).leaving not in (leaving, *(r.leaving for r in run.served())):
         raise InputError(
             f"The request for {last.site} has not finished. Serve that one first or, if it was a mistake, "
-            f"delete {abridged([r.stage.folder for r in requests if r.leaving == last.leaving])}."
+            f"delete {abridged([r.checkpoint.folder for r in requests if r.leaving == last.leaving])}."
         )

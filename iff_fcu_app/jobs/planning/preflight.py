@@ -9,10 +9,10 @@ from iff_fcu_app.core.sites import SiteRecord, in_natural_order
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.data import cache_index
-from iff_fcu_app.data.assignment import Layout
+from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.public import public_images
-from iff_fcu_app.data.selection import select
+from iff_fcu_app.data.selection import find_forget_set
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
 from iff_fcu_app.jobs.planning.plan import JobName, Plan, requests_of, with_leaving_site
@@ -30,26 +30,30 @@ def check(
     """None if the images that a request names have all been removed before."""
     settings, progress = todo.settings, as_progress(show)
 
-    def before_decoding(layout: Layout) -> None:
-        if not todo.roster:
-            with_leaving_site(job, settings, layout.names)
-        if settings.model.checkpoint and (layout.dataset.splits is None or layout.dataset.sites is None):
+    def before_decoding(assignment: Assignment) -> None:
+        if not todo.site_registry:
+            with_leaving_site(job, settings, assignment.names)
+        if settings.model.checkpoint and (
+            assignment.dataset.splits is None or assignment.dataset.sites is None
+        ):
             show(Event(kind="note", text=UNKNOWN_PAST))
         if todo:
-            _check_model(settings, layout.classes, run, fresh=todo.retrains or bool(todo.trials))
+            _check_model(settings, assignment.classes, run, fresh=todo.retrains or bool(todo.trials))
 
-    sites, notes = prepare_sites(settings.data, settings.sites, todo.roster, progress, before_decoding)
+    sites, notes = prepare_sites(settings.data, settings.sites, todo.site_registry, progress, before_decoding)
     for note in notes:
         show(Event(kind="note", text=note))
     if changed := changed_sites(run, todo, sites.records) if run else ():
         assert run
         _refuse_returns(run.timeline(settings.leaving), sites, changed)
-    if todo.selection and todo.roster:
+    if todo.query and todo.site_registry:
         if not (
-            part := select(settings.data, settings.sites, todo.roster, todo.selection.at(changed), progress)
+            part := find_forget_set(
+                settings.data, settings.sites, todo.site_registry, todo.query.at(changed), progress
+            )
         ):
             return None
-        prepare_sites(settings.data, settings.sites, todo.roster.with_part(part), progress)
+        prepare_sites(settings.data, settings.sites, todo.site_registry.with_part(part), progress)
     _check_public(todo, run, sites.records.values())
     return sites
 
@@ -58,8 +62,10 @@ def check_deployment(
     job: JobName, todo: Plan, run: RunFolder | None, nodes: Sequence[str]
 ) -> tuple[str, ...]:
     """Returns the run's sites. `nodes` are the registered ones. Only the sites can check their data."""
-    settings, roster = todo.settings, todo.roster
-    names = roster.sites if roster else tuple(in_natural_order({*(settings.sites.names or nodes)}))
+    settings, site_registry = todo.settings, todo.site_registry
+    names = (
+        site_registry.sites if site_registry else tuple(in_natural_order({*(settings.sites.names or nodes)}))
+    )
     if len(names) < 2 or "" in names:
         raise InputError(
             "A run needs two sites or more, each registered under a name, and the connection has "
@@ -67,13 +73,17 @@ def check_deployment(
             "registers those in its server.toml, and sites.names chooses among them."
         )
     # A quorum decides for itself, once it knows who is online.
-    excused = {*roster.gone, *roster.audited, *(names if settings.compute.quorum else ())} if roster else ()
+    excused = (
+        {*site_registry.gone, *site_registry.audited, *(names if settings.compute.quorum else ())}
+        if site_registry
+        else ()
+    )
     for name in (name for name in names if name not in nodes and name not in excused):
         raise InputError(f"No node of that name is registered. {unknown('site', name, nodes)}")
-    if not roster:
+    if not site_registry:
         with_leaving_site(job, settings, names)
-    if settings.data.classes or roster or not settings.model.checkpoint:
-        classes = roster.classes if roster else settings.data.classes or ("not yet", "known")
+    if settings.data.classes or site_registry or not settings.model.checkpoint:
+        classes = site_registry.classes if site_registry else settings.data.classes or ("not yet", "known")
         _check_model(settings, classes, run, fresh=todo.retrains or bool(todo.trials))
     _check_public(todo, run, ())
     return names

@@ -10,7 +10,7 @@ REBUILDING = ("federaser", "mode", "not", "scratch", "retrain")
 def needs_of(settings: Settings) -> set[str]:
     needs = {*registry.find("method", settings.unlearn.method).needs}
     # A deployed site names its own folder of public images.
-    return needs | {"public-data"} if settings.partners == "public" and not settings.deployed else needs
+    return needs | {"public-data"} if settings.mixup_source == "public" and not settings.deployed else needs
 
 
 def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False) -> str | None:
@@ -24,7 +24,7 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
         )
     if "first-request" in needs and len(settings.leaving) > 1:
         return f"{name} can remove one site only. Choose another method."
-    if "first-request" in needs and past and past.tip() is not past.origin:
+    if "first-request" in needs and past and past.latest_model() is not past.origin:
         since = "a site has left" if past.served else "it has been trained further"
         return f"{name} needs the model as it was trained, but {since} since. Choose another method."
     if "history" in needs and (lack := _lack_of_history(settings, run)):
@@ -38,7 +38,9 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
             "them. Choose another method."
         )
     gone = {*settings.leaving, *(past.removed() if past else ())}
-    if "history" in needs and (of_part or (past and any(p.site not in gone for p in past.roster().parts))):
+    if "history" in needs and (
+        of_part or (past and any(p.site not in gone for p in past.site_registry().parts))
+    ):
         return (
             f"{name} needs the history of the training, which cannot tell a part of a site from the rest. "
             "Choose another method."

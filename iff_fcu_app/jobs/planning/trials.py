@@ -10,8 +10,8 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import AUTO, METHODS, Settings, options_key, short_name
 from iff_fcu_app.core.config_io import overridden
 from iff_fcu_app.core.errors import InputError, abridged, unknown
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.core.store.trial import Trial, Variant
 from iff_fcu_app.jobs.planning.requirements import unmet_need
 
@@ -33,7 +33,7 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
     for site in sites:
         _check_site(run, site, list(manifest.sites), len(digests.keys() - {site}))
         start, remaining = (
-            run.timeline([site]).tip(),
+            run.timeline([site]).latest_model(),
             {s: digest for s, digest in digests.items() if s != site},
         )
         for variant in variants:
@@ -47,8 +47,10 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
                     source = RunFolder(start.folder / ORIGINS / f"seed-{seed}-{_key(each.of_training())}")
                     before = source.origin
                 key = _key(each.of_request(), seed, remaining, variant.code, registry.built_in_digest())
-                stage = Stage(before.folder / TRIALS / f"{options_key(each.unlearn.method)}-{key}")
-                trials.append(Trial(variant, each, remaining, source, before, stage, skipped))
+                checkpoint = CheckpointFolder(
+                    before.folder / TRIALS / f"{options_key(each.unlearn.method)}-{key}"
+                )
+                trials.append(Trial(variant, each, remaining, source, before, checkpoint, skipped))
     if sweep and all(trial.skipped for trial in trials):
         raise InputError(str(trials[0].skipped))
     return trials
@@ -58,7 +60,7 @@ def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) ->
     if site not in names:
         raise InputError(unknown("site", site, names))
     done = next((request for request in run.served() if site in request.leaving), None)
-    if done and (since := run.sealed(done) if len(done.leaving) == 1 else "It left with other sites"):
+    if done and (since := run.why_final(done) if len(done.leaving) == 1 else "It left with other sites"):
         raise InputError(
             f"{site} has already been removed. {since}, so its removal cannot be tried again. "
             "Name another site, or start another run."

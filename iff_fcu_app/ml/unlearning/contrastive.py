@@ -40,7 +40,7 @@ def fusion_loss(to_trained: Tensor, to_downgraded: Tensor, tau: float) -> Tensor
     return functional.softplus((to_trained - to_downgraded) / tau).mean()
 
 
-def denial_loss(logits: Tensor, answers: Tensor) -> Tensor:
+def unlikelihood_loss(logits: Tensor, answers: Tensor) -> Tensor:
     """-log(1 - p), where p is the probability of the trained model's answer."""
     others = logits.scatter(1, answers[:, None], -math.inf)
     return (logits.logsumexp(1) - others.logsumexp(1)).mean()

@@ -12,7 +12,7 @@ from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.features import features, features_and_logits
 
 
-class Frozen:
+class FrozenModel:
     def __init__(self, model: nn.Module, device: Device, image_size: int, is_own: bool = False) -> None:
         """`model` is changed, and of no other use afterwards."""
         self._model, self._device = model.eval(), device

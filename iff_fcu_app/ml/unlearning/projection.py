@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 DAMPING = 0.001  # times the mean eigenvalue
 
 
-def filter_of(moments: NDArray[np.floating]) -> NDArray[np.float32]:
+def projection_matrix(covariances: NDArray[np.floating]) -> NDArray[np.float32]:
     """Passes the directions of a layer's input that these second moments hardly have."""
-    identity, moments = np.eye(len(moments)), moments.astype(np.float64)
-    if not (damping := DAMPING * moments.trace() / len(moments)):
+    identity, covariances = np.eye(len(covariances)), covariances.astype(np.float64)
+    if not (damping := DAMPING * covariances.trace() / len(covariances)):
         return identity.astype(np.float32)
-    return np.asarray(damping * np.linalg.inv(moments + damping * identity), np.float32)
+    return np.asarray(damping * np.linalg.inv(covariances + damping * identity), np.float32)
 
 
-def filtered(change: Any, matrix: Any) -> Any:
+def project(change: Any, matrix: Any) -> Any:
     """Of a kernel, as an array or a tensor. The filter is over its input channels, or its whole patches."""
     return (matrix @ change.reshape(len(change), len(matrix), -1)).reshape(change.shape)
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.features import features, features_and_logits
-from iff_fcu_app.ml.unlearning.contrastive import cosines, denial_loss, fusion_loss
-from iff_fcu_app.ml.unlearning.frozen import Frozen
-from iff_fcu_app.ml.unlearning.projection import filtered
+from iff_fcu_app.ml.unlearning.contrastive import cosines, fusion_loss, unlikelihood_loss
+from iff_fcu_app.ml.unlearning.frozen import FrozenModel
+from iff_fcu_app.ml.unlearning.projection import project
 
-DENIAL = 0.2  # its weight in the guarded step's loss
+UNLIKELIHOOD_WEIGHT = 0.2  # its weight in the guarded step's loss
 Batches = Iterable[tuple[Tensor, bool]]  # each step's images, and whether FGMP follows it
 
 
@@ -20,14 +20,14 @@ Batches = Iterable[tuple[Tensor, bool]]  # each step's images, and whether FGMP 
 class LocalStage:
     """Both forms change `model`, which starts as the trained one, and return the last batch's figures."""
 
-    trained: Frozen
-    downgraded: Frozen
+    trained: FrozenModel
+    downgraded: FrozenModel
     device: Device
     tau: float
     fgmp: Callable[[nn.Module, Mapping[str, Tensor], float], None]
     fgmp_ratio: float
 
-    def as_published(
+    def run_as_published(
         self, model: nn.Module, batches: Batches, optimiser: torch.optim.Optimizer
     ) -> dict[str, float]:
         start = _copy_of(model.train())
@@ -47,12 +47,17 @@ class LocalStage:
             buffer.copy_(start.get(name, buffer))
         return _figures(loss, *similarities)
 
-    def guarded(
-        self, model: nn.Module, free: nn.Module, batches: Batches, filters: Mapping[str, Tensor], rate: float
+    def run_projected(
+        self,
+        model: nn.Module,
+        free: nn.Module,
+        batches: Batches,
+        projections: Mapping[str, Tensor],
+        rate: float,
     ) -> dict[str, float]:
         """Adam and FGMP work on the `free` copy. The model takes only what the filters pass of its change."""
         start = _copy_of(model.eval())
-        weights = {name: weight for name, weight in model.named_parameters() if name in filters}
+        weights = {name: weight for name, weight in model.named_parameters() if name in projections}
         own = {name: free.get_parameter(name) for name in weights}
         optimiser = torch.optim.Adam(own.values(), rate)
         for images, fgmp_is_due in batches:
@@ -61,16 +66,16 @@ class LocalStage:
                 z, logits = features_and_logits(model, images)
             similarities = cosines(z, z_trained, self.downgraded.features(images))
             loss = fusion_loss(*similarities, self.tau)
-            loss = loss + DENIAL * denial_loss(logits.float(), answers.argmax(1))
+            loss = loss + UNLIKELIHOOD_WEIGHT * unlikelihood_loss(logits.float(), answers.argmax(1))
             gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
             with torch.no_grad():
                 for name, gradient in zip(weights, gradients, strict=True):
-                    own[name].grad = filtered(gradient, filters[name])
+                    own[name].grad = project(gradient, projections[name])
                 optimiser.step()
                 if fgmp_is_due:
                     self.fgmp(free, start, self.fgmp_ratio)
                 for name, weight in weights.items():
-                    weight.copy_(start[name] + filtered(own[name] - start[name], filters[name]))
+                    weight.copy_(start[name] + project(own[name] - start[name], projections[name]))
         return _figures(loss, *similarities)
 
 

@@ -10,11 +10,11 @@ import pytest
 from iff_fcu_app import api
 from iff_fcu_app.core.config_io import PRESETS, load_settings
 from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.store.stage import Stage
 from iff_fcu_app.ml import models
 from tests.conftest import FULL_WIDTH
-from tests.support.helpers import EQUIPPED, do, lay_out, model_bytes, of_clinic, snapshot, tiny
+from tests.support.helpers import EQUIPPED, assign, do, model_bytes, of_clinic, snapshot, tiny
 
 SITES = ("site-1", "site-2", "site-3")
 
@@ -40,13 +40,13 @@ def test_the_sums_add_up_to_the_training_and_the_size_is_stated(command, tmp_pat
 
 @pytest.mark.parametrize("dies_in", [1, 3, 4])
 def test_a_round_that_dies_before_its_checkpoint_is_counted_once(training, tmp_path, monkeypatch, dies_in):
-    def save(self, weights, progress, metrics=None, original=Stage.save):
+    def save(self, weights, progress, metrics=None, original=CheckpointFolder.save):
         if progress.rounds == dies_in:
             raise StopIteration
         original(self, weights, progress, metrics)
 
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(Stage, "save", save)
+        patch.setattr(CheckpointFolder, "save", save)
         do("train", tmp_path, *EQUIPPED)
     do("train", tmp_path, *EQUIPPED)
     assert snapshot(RunFolder(tmp_path).history.folder) == snapshot(RunFolder(training[0]).history.folder)
@@ -83,16 +83,16 @@ def test_a_run_from_before_these_settings_resumes_without_a_history(origin, tmp_
 
 
 def test_the_public_split_shares_no_patient_with_any_site(clinic):
-    layout = lay_out(tiny(*of_clinic(clinic), "sites.split=iid", "sites.public-share=0.2"))
-    at_sites = np.concatenate(list(layout.rows.values()))
-    assert len(layout.public) == 18 and sorted([*layout.public, *at_sites]) == list(range(90))
-    assert not set(layout.dataset.groups[layout.public]) & set(layout.dataset.groups[at_sites])
+    assignment = assign(tiny(*of_clinic(clinic), "sites.split=iid", "sites.public-share=0.2"))
+    at_sites = np.concatenate(list(assignment.rows.values()))
+    assert len(assignment.public) == 18 and sorted([*assignment.public, *at_sites]) == list(range(90))
+    assert not set(assignment.dataset.groups[assignment.public]) & set(assignment.dataset.groups[at_sites])
 
 
 def test_an_unreadable_public_image_is_named_too(clinic):
     overrides = [*of_clinic(clinic), "sites.split=iid", "sites.public-share=0.2", "sites.min-size=2"]
-    layout = lay_out(load_settings("digits", overrides))
-    (broken := layout.dataset.sources[layout.public[0]]).write_bytes(b"?")
+    assignment = assign(load_settings("digits", overrides))
+    (broken := assignment.dataset.sources[assignment.public[0]]).write_bytes(b"?")
     found = api.inspect(overrides=overrides, progress=False)
     assert [each.path for each in found.unreadable] == [str(broken)] and (found.images, found.public) == (
         72,

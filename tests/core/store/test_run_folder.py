@@ -12,7 +12,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.readers.isic2018 import IMAGES
 from iff_fcu_app.jobs.planning.plan import new_run_folder
 from iff_fcu_app.jobs.planning.run_settings import request_settings
-from tests.support.helpers import TINY, do, lay_out, model_bytes, snapshot, tiny, write_isic
+from tests.support.helpers import TINY, assign, do, model_bytes, snapshot, tiny, write_isic
 
 
 def failing_at(number):
@@ -139,7 +139,7 @@ def test_what_a_served_request_rules_out(trained):
 def test_the_lock_keeps_jobs_out_and_dies_with_its_holder(trained):
     code = (
         "import sys, pathlib; from iff_fcu_app.core.store.run_folder import RunFolder\n"
-        "with RunFolder(pathlib.Path(sys.argv[1])).held(): print(flush=True); input()"
+        "with RunFolder(pathlib.Path(sys.argv[1])).locked(): print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", code, trained], stdin=-1, stdout=-1) as holder:
         holder.stdout.readline()
@@ -160,7 +160,7 @@ def test_data_may_move_and_a_removed_sites_may_go_but_none_may_change(isic, tmp_
     with pytest.raises(InputError, match="does not exist"):
         api.unlearn(run, site="site-2")
 
-    sites = lay_out(tiny(*here))
+    sites = assign(tiny(*here))
     for row in sites.rows["site-1"]:
         sites.dataset.sources[row].unlink()
     image = sites.dataset.sources[sites.rows["site-3"][0]]

@@ -7,7 +7,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.partition import partition
 from iff_fcu_app.data.readers import isic2018
 from iff_fcu_app.data.readers.isic2018 import IMAGES, TRUTH
-from tests.support.helpers import ISIC, SAVED_AS, edit, lay_out, needs_isic, quiet, tiny
+from tests.support.helpers import ISIC, SAVED_AS, assign, edit, needs_isic, quiet, tiny
 
 
 def read(root):
@@ -52,7 +52,7 @@ def test_missing_metadata_and_unlabelled_images_are_told(isic):
         (isic / IMAGES / name).touch()
     dataset = read(isic)
     assert dataset.groups is None and len(dataset.sources) == 90
-    notes = lay_out(tiny("data.format=isic2018", f"data.path={isic}", "sites.split=iid")).notes()
+    notes = assign(tiny("data.format=isic2018", f"data.path={isic}", "sites.split=iid")).notes()
     assert notes[0].endswith(": extra.") and "split is by image" in notes[-1]
 
 
@@ -65,8 +65,8 @@ def test_the_real_set_has_its_published_counts_and_keeps_its_partition():
     assert len(set(zip(dataset.groups, site_of, split_of, strict=True))) == 7470
     # Stored runs find their sites by this draw, so it must never change.
     assert np.bincount(site_of).tolist() == [1118, 1504, 4587, 1066, 1740]
-    layout = lay_out(settings.changed("sites", public_share=0.1))
-    assert [len(rows) for rows in (*layout.rows.values(), layout.public)] == [
+    assignment = assign(settings.changed("sites", public_share=0.1))
+    assert [len(rows) for rows in (*assignment.rows.values(), assignment.public)] == [
         1003,
         1353,
         4122,
@@ -78,6 +78,6 @@ def test_the_real_set_has_its_published_counts_and_keeps_its_partition():
 
 @needs_isic
 def test_the_real_set_has_four_sites_of_its_own():
-    layout = lay_out(load_settings("isic2018-cpu", [f"data.path={ISIC}", "sites.split=column"]))
-    sizes = {name: len(rows) for name, rows in layout.rows.items()}
+    assignment = assign(load_settings("isic2018-cpu", [f"data.path={ISIC}", "sites.split=column"]))
+    sizes = {name: len(rows) for name, rows in assignment.rows.items()}
     assert sizes == {"rosendahl": 2259, "vidir_modern": 3363, "vidir_molemax": 3954, "vienna_dias": 439}

@@ -6,7 +6,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.readers.rsna_ich import IMAGES, KINDS, LABELS, read_labels
 from tests.support.dicom_files import dicom, save
-from tests.support.helpers import SAVED_AS, TINY, do, edit, lay_out, open_sites, tiny
+from tests.support.helpers import SAVED_AS, TINY, assign, do, edit, open_sites, tiny
 
 
 @pytest.fixture
@@ -53,18 +53,20 @@ def test_bad_rows_are_named(rsna, rows, message):
 
 def test_a_patient_stays_in_one_site_and_one_split(rsna):
     for _ in ("from the headers", "from the cache"):
-        layout = lay_out(tiny(*of(rsna)))
+        assignment = assign(tiny(*of(rsna)))
         places = {
-            (row // 3, site, layout.split_of[row]) for site, rows in layout.rows.items() for row in rows
+            (row // 3, site, assignment.split_of[row])
+            for site, rows in assignment.rows.items()
+            for row in rows
         }
         assert len(places) == 20
 
 
 @pytest.mark.parametrize(("most", "counts"), [(12, [12, 12]), (20, [20, 15])])
 def test_the_balanced_subset(rsna, most, counts):
-    layout = lay_out(tiny(*of(rsna), f"data.per-class={most}"))
-    assert np.bincount(layout.dataset.labels.codes).tolist() == counts
-    assert any("only 15 slices are haemorrhage" in note for note in layout.notes()) == (most == 20)
+    assignment = assign(tiny(*of(rsna), f"data.per-class={most}"))
+    assert np.bincount(assignment.dataset.labels.codes).tolist() == counts
+    assert any("only 15 slices are haemorrhage" in note for note in assignment.notes()) == (most == 20)
 
 
 def test_repairs_are_counted_and_a_truncated_slice_is_skipped_only_on_request(rsna):

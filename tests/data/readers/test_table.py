@@ -10,8 +10,8 @@ from tests.support.helpers import (
     CLINIC_CLASSES,
     CLINICS,
     SAVED_AS,
+    assign,
     edit,
-    lay_out,
     noise,
     of_clinic,
     tiny,
@@ -20,13 +20,13 @@ from tests.support.helpers import (
 
 
 def read(table, *overrides):
-    return lay_out(tiny(*of_clinic(table), *overrides))
+    return assign(tiny(*of_clinic(table), *overrides))
 
 
-def assert_is_the_clinic(layout, folder):
-    dataset, patients = layout.dataset, [number // 2 for number in range(90)]
+def assert_is_the_clinic(assignment, folder):
+    dataset, patients = assignment.dataset, [number // 2 for number in range(90)]
     assert dataset.sources == [folder / "images" / f"{number:02}.png" for number in range(90)]
-    assert (layout.classes, layout.names) == (CLINIC_CLASSES, CLINICS)
+    assert (assignment.classes, assignment.names) == (CLINIC_CLASSES, CLINICS)
     assert dataset.labels.codes.tolist() == [patient % 2 for patient in patients]
     assert dataset.sites.codes.tolist() == [patient % 3 for patient in patients]
     assert dataset.groups.tolist() == patients
@@ -62,8 +62,8 @@ def test_paths_may_be_absolute_and_columns_may_have_other_names(clinic, tmp_path
     text = clinic.read_text().replace("images/", f"{clinic.parent}/images/")
     (tmp_path / "a.tsv").write_text(text.replace("path,label,site,group", "File,Dx,Centre,Patient ID"))
     names = {"path": "file", "label": "dx", "site": "centre", "group": "Patient ID"}
-    layout = read(tmp_path / "a.tsv", *(f"data.{role}-column={name}" for role, name in names.items()))
-    assert_is_the_clinic(layout, clinic.parent)
+    assignment = read(tmp_path / "a.tsv", *(f"data.{role}-column={name}" for role, name in names.items()))
+    assert_is_the_clinic(assignment, clinic.parent)
     with pytest.raises(InputError, match=r"columns path, label, site .* 'File', 'Dx'.*data.path-column"):
         read(tmp_path / "a.tsv")
     with pytest.raises(InputError, match="columns path, label, site, patient"):
@@ -181,8 +181,8 @@ def test_what_the_user_is_told(clinic):
 
 
 def test_the_class_order_can_be_set(clinic):
-    layout = read(clinic, "data.classes=[malignant,unsure,benign]")
-    assert layout.dataset.labels.codes[:4].tolist() == [2, 2, 0, 0]
+    assignment = read(clinic, "data.classes=[malignant,unsure,benign]")
+    assert assignment.dataset.labels.codes[:4].tolist() == [2, 2, 0, 0]
     with pytest.raises(InputError, match=r"classes \(benign\) that are not among data.classes"):
         read(clinic, "data.classes=[malignant,unsure]")
 

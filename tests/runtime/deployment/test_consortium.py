@@ -49,7 +49,7 @@ def test_three_sites_train_unlearn_and_audit_as_the_simulation_does(consortium, 
 
     # nginx unlinks a buffer's file at once, but its folder's time would tell.
     assert len(buffers) == 5 and [folder.stat().st_mtime_ns for folder in buffers] == untouched
-    assert RunFolder(run).latest().stage.result().details["pool_size"] == 40
+    assert RunFolder(run).latest().checkpoint.result().details["pool_size"] == 40
     assert "Sharing 2" in consortium.nodes["Zürich"].err and "Sharing" not in consortium.nodes["Graz"].err
     stored = b"".join(snapshot(server.home).values())
     assert b"ISIC_00" not in stored

@@ -14,7 +14,7 @@ from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.messages import pack_failure, pack_reply, unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.dispatch import carry_out
+from iff_fcu_app.jobs.dispatch import run_job
 from tests.support.grid import HANGS, LocalGrid, flowers_error
 from tests.support.helpers import do, model_bytes, tiny
 
@@ -65,11 +65,11 @@ def test_a_fault_is_tried_again_then_stops_the_job_which_resumes(origin, tmp_pat
 
 def test_a_restarted_node_is_asked_again_without_a_wait_for_the_timeout(origin, tmp_path):
     def restarts(exchange):
-        grid.lives["site-2"] += 1
+        grid.sessions["site-2"] += 1
         return HANGS
 
     grid = LocalGrid(3, at_site_2(restarts, {1}))
-    carry_out("train", tiny("compute.retries=1"), RunFolder(tmp_path), grid)
+    run_job("train", tiny("compute.retries=1"), RunFolder(tmp_path), grid)
     assert model_bytes(tmp_path) == model_bytes(origin)
 
 
@@ -80,7 +80,7 @@ def test_a_node_that_stays_away_is_named_after_compute_reconnect(tmp_path):
 
     grid = LocalGrid(3, at_site_2(leaves, {1}))
     with pytest.raises(JobError, match="site-2 failed: Its node is offline"):
-        carry_out("train", tiny("compute.retries=5", "compute.reconnect=0.1"), RunFolder(tmp_path), grid)
+        run_job("train", tiny("compute.retries=5", "compute.reconnect=0.1"), RunFolder(tmp_path), grid)
 
 
 def test_a_quorum_goes_on_on_record_and_the_ledger_still_adds_up(tmp_path):

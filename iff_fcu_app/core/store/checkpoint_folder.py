@@ -12,13 +12,13 @@ from iff_fcu_app.core.metrics import Confusion
 from iff_fcu_app.core.store.files import (
     file_digest,
     read_record,
-    read_sealed,
     read_weights,
+    read_with_checksum,
     reading,
     write_bytes,
     write_record,
-    write_sealed,
     write_weights,
+    write_with_checksum,
     writing,
 )
 from iff_fcu_app.core.weights import Weights
@@ -40,10 +40,10 @@ class Result(Progress, frozen=True):
     evaluation: dict[str, dict[str, Confusion]]  # site, then split
 
 
-class Stage:
+class CheckpointFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._checkpoint = folder / "checkpoint.safetensors"
+        self._unfinished = folder / "checkpoint.safetensors"
         self._log = folder / "rounds.jsonl"
         self._model = folder / "model.safetensors"
         self._result = folder / "result.json"
@@ -70,20 +70,20 @@ class Stage:
     def has_model(self) -> bool:
         return self._model.exists()
 
-    def onward(self, to_round: int) -> "Stage":
+    def further_training(self, to_round: int) -> "CheckpointFolder":
         """Further training. It lies inside the stage that it began with, and so is purged with it."""
-        return Stage(self.folder / "more" / str(to_round))
+        return CheckpointFolder(self.folder / "more" / str(to_round))
 
-    def further(self) -> list["Stage"]:
+    def further(self) -> list["CheckpointFolder"]:
         """Each further training that has begun, in order."""
         ends = sorted(int(each.name) for each in self.folder.glob("more/*") if each.name.isdecimal())
-        return [self.onward(end) for end in ends]
+        return [self.further_training(end) for end in ends]
 
-    def tip(self) -> "Stage":
+    def latest_model(self) -> "CheckpointFolder":
         """This model after all its further training."""
-        return next((stage for stage in reversed(self.further()) if stage.finished), self)
+        return next((checkpoint for checkpoint in reversed(self.further()) if checkpoint.finished), self)
 
-    def begin_as(self, finished: "Stage") -> None:
+    def begin_as(self, finished: "CheckpointFolder") -> None:
         """Start where a shorter training has ended."""
         write_bytes(self._log, finished._log.read_bytes())
         self.save(finished.model(), Progress.model_validate(finished.result().model_dump()))
@@ -99,9 +99,9 @@ class Stage:
         if not self.finished:
             # A running job may finish the stage, and remove the checkpoint, at this very moment.
             with (
-                reading(self._checkpoint, START_AGAIN),
+                reading(self._unfinished, START_AGAIN),
                 suppress(FileNotFoundError),
-                safe_open(self._checkpoint, "numpy") as file,
+                safe_open(self._unfinished, "numpy") as file,
             ):
                 return Progress.model_validate_json(file.metadata()["progress"])
         return self.result() if self.finished else None
@@ -109,11 +109,11 @@ class Stage:
     def resume(self) -> tuple[Weights, Progress] | None:
         """The last checkpoint. Rounds that were logged after it are dropped."""
         progress = self.progress()
-        checkpoint = (read_sealed(self._checkpoint, START_AGAIN), progress) if progress else None
+        saved = (read_with_checksum(self._unfinished, START_AGAIN), progress) if progress else None
         if self._log.exists():
             lines = self._log.read_bytes().splitlines(keepends=True)
             write_bytes(self._log, b"".join(lines[: progress.rounds if progress else 0]))
-        return checkpoint
+        return saved
 
     def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
         if metrics is not None:
@@ -122,12 +122,12 @@ class Stage:
                     json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
                 )
         # In one file with the weights, so that the two cannot disagree.
-        write_sealed(self._checkpoint, weights, {"progress": progress.model_dump_json()})
+        write_with_checksum(self._unfinished, weights, {"progress": progress.model_dump_json()})
 
     def finish(self, weights: Weights, result: Result) -> None:
         write_weights(self._model, weights)
-        self.note(result)
-        self._checkpoint.unlink(missing_ok=True)
+        self.save_result(result)
+        self._unfinished.unlink(missing_ok=True)
 
-    def note(self, result: Result) -> None:
+    def save_result(self, result: Result) -> None:
         write_record(self._result, result)
