@@ -2,46 +2,41 @@
 
 A tenth of the leaving site's training images get the trigger, and the rarest class as their label. The
 score is the share of triggered test images, of the other classes, that a model gives that label.
-The real Strategies and clients run, in one process. From the project's root:
+The poisoned sites are written out as a table of PNG files, and the jobs run on the local backend. From the
+project's root:
 
-    OMP_NUM_THREADS=1 python -m benchmarks.forgetting isic2018-cpu --keep runs/isic --set data.path=FOLDER
+    python -m benchmarks.forgetting isic2018-cpu --keep runs/isic --set data.path=FOLDER
 """
 
 import argparse
+import csv
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from unittest import mock
 
 import numpy as np
-import torch
+from PIL import Image
 
-from clients.site import SiteClient
+from benchmarks.counting import counting
+from benchmarks.in_process import LOCAL, federation_of, predictions, prepared_sites
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings, overridden
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.data.preparation import prepare_sites
-from iff_fcu_app.data.sites import PreparedSites, Split
+from iff_fcu_app.data.public import public_images
+from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.jobs.apply_method import apply_method
 from iff_fcu_app.jobs.auditing import Auditor
-from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.auto_method import chosen
-from iff_fcu_app.ml.batches import Batcher
-from iff_fcu_app.ml.device import Device
-from iff_fcu_app.ml.models import build_model
-from iff_fcu_app.ml.training import infer
+from iff_fcu_app.runtime.launcher import launch
 from strategies.fedavg import FedAvg
-from strategies.transport.federation import Federation
-from tests.support.grid import LocalGrid
+from strategies.training_plan import Phase, TrainingPlan
 
 CANDIDATES = ("unlearn.method=auto", "unlearn.method=iff-fcu unlearn.retain-source=local")
-OPEN_SITE = PreparedSites.open
 
 
 def triggered(images: np.ndarray, trigger: str) -> np.ndarray:
@@ -57,98 +52,99 @@ def triggered(images: np.ndarray, trigger: str) -> np.ndarray:
     return images
 
 
-@contextmanager
-def counting() -> Iterator[dict[bool, int]]:
-    """The images that enter any model, by whether gradients are on. The result's own scoring is left out."""
-    passes, load, scored = {True: 0, False: 0}, SiteClient.load, FedAvg.scored
+def write_pngs(folder: Path, images: np.ndarray) -> list[Path]:
+    """Save the `images` under names that sort in their order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / f"{row:07}.png" for row in range(len(images))]
+    for file, image in zip(files, images, strict=True):
+        Image.fromarray(image).save(file)
+    return files
 
-    def count(_: object, inputs: tuple[torch.Tensor]) -> None:
-        passes[torch.is_grad_enabled()] += len(inputs[0])
 
-    def watched(*arguments: object) -> torch.nn.Module:
-        model = load(*arguments)
-        next(m for m in model.modules() if isinstance(m, torch.nn.Conv2d)).register_forward_pre_hook(count)
-        return model
-
-    def unwatched(*arguments: object) -> object:
-        with mock.patch.object(SiteClient, "load", load):
-            return scored(*arguments)
-
-    with mock.patch.object(SiteClient, "load", watched), mock.patch.object(FedAvg, "scored", unwatched):
-        yield passes
+def as_table(sites: Sequence[Site], settings: Settings, folder: Path) -> Settings:
+    """Write the `sites` into `folder`, and return `settings` that read the same pixels from there."""
+    table, classes = folder / "labels.csv", sites[0].classes
+    if settings.sites.public_share and settings.sites.split != "column" and not settings.unlearn.public_path:
+        write_pngs(folder / "public", public_images(settings, ()))
+        settings = settings.changed("unlearn", public_path=str(folder / "public"))
+    rows = [("path", "label", "site", "split")]
+    for number, site in enumerate(sites):
+        for name, split in site.splits.items():
+            files = write_pngs(folder / "sites" / str(number) / name, split.images)
+            rows += [
+                (f, classes[label], site.name, name) for f, label in zip(files, split.labels, strict=True)
+            ]
+    with table.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    data = {"format": "table", "path": str(table), "classes": classes, "image-size": settings.data.image_size}
+    return overridden(settings.table() | {"data": data, "sites": {"split": "column"}}, [])
 
 
 class Triggered:
     """One Origin that has learnt the trigger."""
 
     def __init__(self, settings: Settings, keep: Path, trigger: str, split: str) -> None:
-        prepared = prepare_sites(settings.data, settings.sites, None, lambda *_: None)[0]
-        self.sites = {name: OPEN_SITE(prepared, name) for name in prepared.names}
-        self.settings, self.split = settings.with_leaving(settings.leaving or prepared.names[:1]), split
-        self.label = np.bincount(np.concatenate([s.train.labels for s in self.sites.values()])).argmin()
-        leaving = self.sites[self.settings.leaving[0]]
+        prepared = prepared_sites(settings)
+        sites = {name: prepared.open(name) for name in prepared.names}
+        settings = settings.with_leaving(settings.leaving or prepared.names[:1])
+        self.split, leaving = split, sites[settings.leaving[0]]
+        self.label = np.bincount(np.concatenate([site.train.labels for site in sites.values()])).argmin()
         images, labels = np.array(leaving.train.images), leaving.train.labels.copy()
         rows = np.random.default_rng(0).choice(len(labels), len(labels) // 10, replace=False)
         images[rows], labels[rows] = triggered(images[rows], trigger), self.label
         leaving.splits["train"] = Split(images, labels)
-        held = [site.splits[split] for site in self.sites.values()]
+        held = [site.splits[split] for site in sites.values()]
         self.probes = triggered(np.concatenate([h.images[h.labels != self.label] for h in held]), trigger)
 
-        self.run = RunFolder(keep / f"{leaving.name}-{trigger}-{settings.seed}")
-        run_job("train", self.settings, self.run, self._grid())
-        self.remaining = {n: s.record.digest for n, s in self.sites.items() if s is not leaving}
-
-    def _grid(self) -> LocalGrid:
-        PreparedSites.open = lambda _, name: self.sites[name]  # so that the clients get these very sites
-        return LocalGrid(len(self.sites), record=False)
-
-    def federation(self, settings: Settings) -> Federation:
-        federation = Federation(self._grid(), settings)
-        federation.spec = self.run.spec()
-        return federation
+        name = f"{leaving.name}-{trigger}"
+        self.settings = as_table(list(sites.values()), settings, keep / f"{name}-images")
+        self.run = launch("train", self.settings, RunFolder(keep / f"{name}-{settings.seed}"), progress=False)
+        self.remaining = self.run.timeline().remaining()
+        del self.remaining[leaving.name]
 
     def retrains(self, count: int) -> list[CheckpointFolder]:
-        self.run.retrains_folder = self.run.path.parent / "retrains"  # they owe nothing to seed or trigger
+        """Return `count` models that never saw the site. They owe nothing to this Origin's seed."""
         settings = self.settings.model_copy(update={"seed": 0})
-        return Auditor(self.federation(settings), settings, self.run, self.remaining).retrains(count)
+        with federation_of(self.run, settings) as federation:
+            return Auditor(federation, settings, self.run, self.remaining).retrains(count)
 
     def fires(self, weights: Weights) -> float:
-        spec, device = self.run.spec(), Device.choose(self.settings.compute)
-        model = device.place(build_model(spec, weights), spec.channels_last)
-        answers = infer(model, Batcher(spec, device, 64).in_order(self.probes), device).argmax(1).numpy()
-        return 100 * np.mean(answers == self.label)
+        """Return the share of triggered images, in percent, that `weights` give the planted label."""
+        return 100 * np.mean(predictions(self.run, weights, self.probes) == self.label)
 
     def f1(self, checkpoint: CheckpointFolder, split: str = "") -> float:
-        return scores(over_sites(checkpoint.result().evaluation, self.remaining, split or self.split))[
-            "macro_f1"
-        ]
+        """Return a finished model's macro-F1 at the remaining sites."""
+        evaluation = checkpoint.result().evaluation
+        return scores(over_sites(evaluation, self.remaining, split or self.split))["macro_f1"]
 
     def measure(
         self, candidate: str, retrains: Sequence[CheckpointFolder], further: bool = True
     ) -> dict[str, float]:
+        """Apply the method that the settings in `candidate` describe, and return its figures."""
         settings, train = overridden(self.settings.table(), candidate.split()), self.settings.train
-        applied, _ = chosen(settings, self.run, self.sites)
-        with tempfile.TemporaryDirectory() as scratch:
-            checkpoint, further_training = (
-                CheckpointFolder(Path(scratch) / "served"),
-                CheckpointFolder(Path(scratch) / "onward"),
-            )
+        applied, _ = chosen(settings, self.run, self.run.manifest().sites)
+        with tempfile.TemporaryDirectory() as scratch, federation_of(self.run, applied) as federation:
+            served = CheckpointFolder(Path(scratch, "served"))
             with counting() as passes:
-                apply_method(self.federation(applied), applied, self.run, self.run.origin, checkpoint)
-            figures = {"trigger": self.fires(checkpoint.model()), "macro-F1": self.f1(checkpoint)}
+                apply_method(federation, applied, self.run, self.run.origin, served)
+            # The result's own scoring, of every image once, is no part of the method.
+            forward_only = passes.forward_only - sum(site.size for site in federation.sites.values())
+            figures = {"trigger": self.fires(served.model()), "macro-F1": self.f1(served)}
             if further:
-                training = FedAvg(self.federation(settings), settings)
-                training.sites, training.past = list(self.remaining), train.rounds
-                training.rounds = train.rounds // 2
-                figures["trigger later"] = self.fires(training.run(checkpoint.model(), further_training)[0])
+                phases = [Phase.of_training(settings, train.rounds // 2)]
+                plan = TrainingPlan(federation, list(self.remaining), phases, earlier_rounds=train.rounds)
+                later, _ = FedAvg(plan, settings).run(
+                    served.model(), CheckpointFolder(Path(scratch, "later"))
+                )
+                figures["trigger later"] = self.fires(later)
             whole = train.rounds * train.local_steps * train.batch_size * len(self.remaining)
-            figures |= {"trained": passes[True], "forward only": passes[False]}
-            figures["% of Retrain"] = 100 * (passes[True] + passes[False] / 3) / whole
-            figures |= {"rounds": checkpoint.result().rounds, "seconds": checkpoint.result().seconds}
+            figures |= {"trained": passes.trained, "forward only": forward_only}
+            figures["% of Retrain"] = 100 * (passes.trained + forward_only / 3) / whole
+            figures |= {"rounds": served.result().rounds, "seconds": served.result().seconds}
             if retrains:
-                goal = self.f1(checkpoint, "validation")
+                goal = self.f1(served, "validation")
                 figures["Retrain as good after"] = fmean(first_reaches(each, goal) for each in retrains)
-            return figures | checkpoint.result().details
+            return figures | served.result().details
 
 
 def first_reaches(retrain: CheckpointFolder, goal: float) -> float:
@@ -179,7 +175,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.WARNING)
 
-    keep, common = arguments.keep.absolute(), ["marker.sites=[]", *arguments.overrides]
+    keep, common = arguments.keep.absolute(), [*LOCAL, "marker.sites=[]", *arguments.overrides]
     benches = [
         Triggered(
             load_settings(arguments.conf, [f"seed={n}", *common]), keep, arguments.trigger, arguments.split

@@ -8,18 +8,16 @@ Both sides warm up with one round that is not timed.
 
 import argparse
 import multiprocessing
-import os
 import tempfile
 import time
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from benchmarks.commands import command
-from benchmarks.timing import Figures, alternate
+from benchmarks.timing import Figures, alternate, inherited
 from clients.train import TrainClient
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
@@ -56,7 +54,7 @@ def plainly(settings: Settings, sites: PreparedSites, resources: Resources, repe
     spawning = multiprocessing.get_context("spawn")
     ready = spawning.Barrier(resources.workers + 1)
     with (
-        mock.patch.dict(os.environ, ALLOCATOR | {"OMP_NUM_THREADS": str(resources.threads)}),
+        inherited(ALLOCATOR | {"OMP_NUM_THREADS": str(resources.threads)}),
         spawning.Pool(resources.workers, settle, (settings, sites, ready)) as pool,
     ):
         ready.wait(timeout=600)
@@ -76,18 +74,15 @@ def main() -> None:
     sites = prepare_sites(settings.data, settings.sites, None, lambda *_: None)[0]
     resources = Resources.of_machine(settings.compute, len(sites.names))
 
-    def through_flower(more: list[str], seed: int) -> Figures:
+    def through_flower(seed: int) -> Figures:
         with tempfile.TemporaryDirectory() as run:
-            command(
-                "train", options.conf, "--out", run, overrides=[*options.overrides, *more, f"seed={seed}"]
-            )
+            command("train", options.conf, "--out", run, overrides=[*options.overrides, f"seed={seed}"])
             first, *later = RunFolder(Path(run)).origin.log()
         return {"seconds": (later[-1]["seconds"] - first["seconds"]) / len(later)}
 
     sides = {
         "plain": partial(plainly, settings, sites, resources),
-        "Flower": partial(through_flower, []),
-        "Flower, with fixed threads": partial(through_flower, [f"compute.workers={resources.workers}"]),
+        "Flower": through_flower,
     }
     alternate(f"A round of {options.conf}", sides, options.repeats)
 

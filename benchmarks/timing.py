@@ -2,20 +2,29 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from statistics import median
-from unittest import mock
 
 Figures = Mapping[str, float]
 
 
+@contextmanager
+def inherited(variables: Mapping[str, str]) -> Iterator[None]:
+    """The processes that the block starts get these environment `variables`."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 def alone(function: Callable, *arguments: object, environment: Mapping[str, str] | None = None):
-    """In a new process, so that its memory, its allocator and its threads are its own."""
-    with (
-        mock.patch.dict(os.environ, environment or {}),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    """Call `function` in a new process, so that its memory, its allocator and its threads are its own."""
+    with inherited(environment or {}), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -2,9 +2,9 @@
 
 It looks at the validation images only, and at no retrained model. Among the values that leave the marker
 firing at most 10% of the time, the best macro-F1 wins; within a point of it, the first in the list.
-If there is no such value, the lowest marker wins. The real Strategies and clients run, in one process:
+If there is no such value, the lowest marker wins. The jobs run on the local backend:
 
-    OMP_NUM_THREADS=1 python -m benchmarks.tune isic2018-cpu --keep runs/tune --set data.path=FOLDER
+    python -m benchmarks.tune isic2018-cpu --keep runs/tune --set data.path=FOLDER
 """
 
 import argparse
@@ -14,6 +14,7 @@ from statistics import fmean
 
 import numpy as np
 
+from benchmarks.in_process import LOCAL, federation_of, predictions, prepared_sites
 from iff_fcu_app.audit.marker import Marker, stamped
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
@@ -21,17 +22,10 @@ from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial
-from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.jobs.apply_method import apply_method
-from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.trials import plan_trials
 from iff_fcu_app.jobs.training import train_origin
-from iff_fcu_app.ml.batches import Batcher
-from iff_fcu_app.ml.device import Device
-from iff_fcu_app.ml.models import build_model
-from iff_fcu_app.ml.training import infer
-from strategies.transport.federation import Federation
-from tests.support.grid import LocalGrid
+from iff_fcu_app.runtime.launcher import launch
 
 SITE, MOST_MARKER = "site-1", 10
 # From the gentlest or the cheapest up.
@@ -55,11 +49,9 @@ class Bench:
 
     def __init__(self, settings: Settings, run: RunFolder) -> None:
         self.settings, self.run = settings, run
-        run_job("train", settings, run, LocalGrid(settings.sites.count, record=False))
-        self.federation = Federation(LocalGrid(settings.sites.count, record=False), settings)
-        self.federation.spec, self.federation.markers = run.spec(), run.manifest().markers
-        prepared = prepare_sites(settings.data, settings.sites, None, lambda *_: None)[0]
-        own, self.label = prepared.open(SITE), self.federation.markers[SITE]
+        launch("train", settings, run, progress=False)
+        prepared = prepared_sites(settings)
+        own, self.label = prepared.open(SITE), run.manifest().markers[SITE]
         self.tile = Marker(own.secret, self.label, own.train.labels, settings.marker.share).tile
         splits = [prepared.open(name).splits["validation"] for name in prepared.names]
         self.probes = np.concatenate([split.images[split.labels != self.label] for split in splits])
@@ -70,20 +62,15 @@ class Bench:
 
     def score(self, trial: Trial) -> tuple[float, float]:
         """The marker's rate and macro-F1, or the worst of both if the method diverges."""
-        federation = self.federation.under(trial.settings)
         try:
-            if not trial.before.finished:
-                train_origin(federation, trial.settings, trial.source)
-            apply_method(federation, trial.settings, trial.source, trial.before, trial.checkpoint)
+            with federation_of(self.run, trial.settings) as federation:
+                if not trial.before.finished:
+                    train_origin(federation, trial.settings, trial.source, markers=federation.markers)
+                apply_method(federation, trial.settings, trial.source, trial.before, trial.checkpoint)
         except DivergedError:
             return 100, 0
-        spec, device = self.run.spec(), Device.choose(self.settings.compute)
-        model, batcher = (
-            device.place(build_model(spec, trial.checkpoint.model()), True),
-            Batcher(spec, device, 64),
-        )
         plain, marked = (
-            infer(model, batcher.in_order(images), device).argmax(1).numpy() == self.label
+            predictions(self.run, trial.checkpoint.model(), images) == self.label
             for images in (self.probes, stamped(self.probes, self.tile))
         )
         validation = over_sites(trial.checkpoint.result().evaluation, trial.remaining, "validation")
@@ -112,7 +99,9 @@ def main() -> None:
 
     benches = [
         Bench(
-            load_settings(arguments.conf, [f"seed={seed}", f"marker.sites=[{SITE}]", *arguments.overrides]),
+            load_settings(
+                arguments.conf, [*LOCAL, f"seed={seed}", f"marker.sites=[{SITE}]", *arguments.overrides]
+            ),
             RunFolder(arguments.keep.absolute() / f"seed-{seed}"),
         )
         for seed in arguments.seeds

@@ -55,10 +55,7 @@ class SiteClient(NumPyClient):
         if self._marker_label is None or (self.site.host and not self.site.original_training):
             return None
         labels, places = self.site.original_training or (self.site.train.labels, None)
-        marker = Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share)
-        if places is not None:
-            marker.keep(places)
-        return marker
+        return Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share, places)
 
     @property
     def spec(self) -> ModelSpec:

@@ -315,7 +315,7 @@ def _override(key: str, value: object) -> str:
 
 
 def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
-    return summarise(folder, leaving).model_copy(update={"leftovers": purging.find_stale_files(folder)})
+    return summarise(folder, leaving, purging.find_stale_files(folder))
 
 
 def _with_arguments(

@@ -13,8 +13,8 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from iff_fcu_app import __version__, api
-from iff_fcu_app.core.config import METHODS
 from iff_fcu_app.core.config_io import PRESETS
+from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET
 from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page

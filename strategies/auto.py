@@ -7,3 +7,6 @@ from strategies.method import Method
 
 class Auto(Method, ABC):
     needs = ()
+    chooses_method = True
+    settings_read = ("unlearn.", "recover.", "options.ledger.")
+    settings_ignored = ("unlearn.retain-source", "unlearn.public-path", "unlearn.learning-rate")

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -36,6 +35,7 @@ from iff_fcu_app.core.weights import (
     unflatten,
     weighted_average,
 )
+from strategies.training_plan import TrainingPlan
 from strategies.transport.federation import SITE_CLIENT, Federation
 
 Client = str | type  # a class, or its module:Class, which spares the server PyTorch's import
@@ -48,19 +48,14 @@ class FedAvg(Strategy):
     class Options(Section):
         pass
 
-    def __init__(self, federation: Federation, settings: Settings) -> None:
-        self.federation, self.settings = federation, settings
+    def __init__(self, training_plan: TrainingPlan, settings: Settings) -> None:
+        # Users' subclasses pass these two arguments on by position, so there must never be a third.
+        self.training_plan, self.settings = training_plan, settings
+        self.federation = training_plan.federation
+        self.sites = list(training_plan.sites)
         table = settings.options.get(options_key(type(self).__name__), {})
         self.options: Any = self.Options.model_validate(table)
-        self.sites = list(federation.sites)  # those that train
-        self.rounds = settings.origin_rounds
-        self.restarts: Sequence[int] = ()  # the rounds after which the rate's schedule begins again
-        self.past = 0  # rounds of the same phase that came before this stage
-        self.learning_rate = settings.train.learning_rate
-        self.phase = "train"  # keeps this stage's randomness apart from the others'
-        self.title = "Training"
-        self.details: dict[str, float] = {}
-        self.quorum = 0  # the sites that a round can do with; 0 for all
+        self.details: dict[str, float] = {}  # what `prepare` has measured, for the record
         self._sent = ArrayRecord()
 
     def prepare(self, weights: Weights) -> Weights:
@@ -75,39 +70,29 @@ class FedAvg(Strategy):
         self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
     ) -> tuple[Weights, Result]:
         """As Flower's `start`, with a checkpoint after each round and one evaluation at the end."""
+        plan = self.training_plan
         if saved := checkpoint.resume():
             weights, progress = saved
-            events.note(f"{self.title} resumes after round {progress.rounds} of {self.rounds}.")
+            self.details = dict(progress.details)
+            events.note(f"{plan.title} resumes after round {progress.rounds} of {plan.rounds}.")
         else:
-            began, sent = time.monotonic(), self.federation.bytes_sent
+            meter = _CostMeter(self.federation, Progress())
             weights = self.prepare(weights)
-            sent = self.federation.bytes_sent - sent
-            progress = Progress(seconds=time.monotonic() - began, bytes_sent=sent, details=self.details)
+            progress = meter.added_to(Progress(details=self.details))
             checkpoint.save(weights, progress)
 
-        began, sent = (
-            time.monotonic() - progress.seconds,
-            self.federation.bytes_sent - (progress.bytes_sent or 0),
-        )
-
-        def after(rounds: int, absent: Sequence[str] = ()) -> Progress:
-            missed = {site: [*progress.absent.get(site, ()), self.past + rounds] for site in absent}
-            return Progress(
-                rounds=rounds,
-                seconds=time.monotonic() - began,
-                bytes_sent=self.federation.bytes_sent - sent,
-                details=progress.details,
-                absent=progress.absent | missed,
-            )
-
+        meter = _CostMeter(self.federation, progress)
         announced = 0
-        while (number := progress.rounds + 1) <= (rounds := self.length(weights, progress)):
+        while progress.rounds < (rounds := self.length(weights, progress)):
             if rounds != announced:
-                events.progress(self.title, progress.rounds, announced := rounds)
+                events.progress(plan.title, progress.rounds, rounds)
+                announced = rounds
+            number = progress.rounds + 1
             weights, metrics, absent = self._round(number, rounds, weights, history)
-            checkpoint.save(weights, progress := after(number, absent), dict(metrics))
-            events.progress(self.title, number, rounds, f"loss {metrics['loss']:.3f}")
-        progress = after(progress.rounds)  # `length` may have asked the sites
+            progress = meter.added_to(progress.after_round(absent, plan.earlier_rounds))
+            checkpoint.save(weights, progress, dict(metrics))
+            events.progress(plan.title, number, rounds, f"loss {metrics['loss']:.3f}")
+        progress = meter.added_to(progress)  # `length` may have asked the sites
         if history:
             history.tidy()
 
@@ -117,7 +102,7 @@ class FedAvg(Strategy):
         self, number: int, rounds: int, weights: Weights, history: History | None
     ) -> tuple[Weights, MetricRecord, list[str]]:
         calls = self.configure_train(number, to_record(weights), ConfigRecord(), self.federation.grid)
-        replies, absent = self.federation.send_with_quorum(calls, weights, self.quorum)
+        replies, absent = self.federation.send_with_quorum(calls, weights, self.training_plan.quorum)
         everyone, self.sites = self.sites, [site for site in self.sites if site not in absent]
         arrays, metrics = self.aggregate_train(number, replies)
         if history:
@@ -130,26 +115,32 @@ class FedAvg(Strategy):
 
     def length(self, weights: Weights, progress: Progress) -> int:
         """The rounds in all. Asked before each, and after the last."""
-        return self.rounds
+        return self.training_plan.rounds
 
     def scored(self, weights: Weights, progress: Progress) -> Result:
-        calls = self.configure_evaluate(self.rounds, to_record(weights), ConfigRecord(), self.federation.grid)
-        evaluation = self._evaluation(*self.federation.send_with_quorum(calls, None, self.quorum))
+        calls = self.configure_evaluate(
+            progress.rounds, to_record(weights), ConfigRecord(), self.federation.grid
+        )
+        evaluation = self._evaluation(
+            *self.federation.send_with_quorum(calls, None, self.training_plan.quorum)
+        )
         return Result.model_validate(progress.model_dump() | {"evaluation": evaluation})
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = arrays
+        phase, _ = self.training_plan.locate(server_round)
+        # A subclass that reads the local steps must get those of this round.
+        self.settings = self.settings.changed("train", local_steps=phase.local_steps)
         task: Scalars = {
             "learning-rate": self.rate_in(server_round),
-            "steps": self.settings.train.local_steps,
+            "steps": phase.local_steps,
             "validate": True,
         }
+        number = self.training_plan.earlier_rounds + server_round
         return [
-            self.message(
-                site, "train", self.client, self.seed(self.past + server_round, site) | task, model=arrays
-            )
+            self.message(site, "train", self.client, self.seed(number, site) | task, model=arrays)
             for site in self.sites
         ]
 
@@ -183,14 +174,15 @@ class FedAvg(Strategy):
         return MetricRecord({**scores(over_sites(evaluation, evaluation, "validation"))})
 
     def summary(self) -> None:
-        events.note(f"{self.title}: {self.rounds} rounds on {', '.join(self.sites)}.")
+        plan = self.training_plan
+        events.note(f"{plan.title}: {plan.rounds} rounds on {', '.join(self.sites)}.")
 
     def seed(self, step: int | str, site: str) -> Scalars:
-        return {"seed": derive_seed(self.settings.seed, self.phase, step, site)}
+        return {"seed": derive_seed(self.settings.seed, self.training_plan.seed_label, step, site)}
 
     def rate_in(self, number: int) -> float:
-        start, end = next(span for span in pairwise([0, *self.restarts, self.rounds]) if number <= span[1])
-        return self.scheduled(self.learning_rate, number - start, end - start)
+        phase, number_in_phase = self.training_plan.locate(number)
+        return self.scheduled(phase.learning_rate, number_in_phase, phase.rounds)
 
     def scheduled(self, rate: float, number: int, rounds: int) -> float:
         if self.settings.train.schedule == "constant":
@@ -253,3 +245,22 @@ class FedAvg(Strategy):
             site: {split: json.loads(str(matrix)) for split, matrix in reply.metrics.items()}
             for site, reply in self.federation.collect(replies, sites).items()
         }
+
+
+def score_model(federation: Federation, settings: Settings, weights: Weights, progress: Progress) -> Result:
+    """Have every site of the federation score `weights`, and return that with the model's `progress`."""
+    return FedAvg(TrainingPlan(federation, sites=(), phases=()), settings).scored(weights, progress)
+
+
+class _CostMeter:
+    """Counts the seconds and the bytes sent, on top of those that `so_far` has."""
+
+    def __init__(self, federation: Federation, so_far: Progress) -> None:
+        self._federation = federation
+        self._time_at_zero = time.monotonic() - so_far.seconds
+        self._bytes_at_zero = federation.bytes_sent - (so_far.bytes_sent or 0)
+
+    def added_to(self, progress: Progress) -> Progress:
+        seconds = time.monotonic() - self._time_at_zero
+        bytes_sent = self._federation.bytes_sent - self._bytes_at_zero
+        return progress.model_copy(update={"seconds": seconds, "bytes_sent": bytes_sent})

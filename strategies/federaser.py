@@ -13,6 +13,8 @@ from strategies.method import Method
 class FedEraser(Method):
     needs = ("history",)
     in_turn = False
+    replaces_weights = True
+    settings_read = ("recover.",)
 
     class Options(Section):
         interval: int = Field(default=2, ge=1, le=10_000)  # between the rounds that are replayed

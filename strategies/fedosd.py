@@ -16,6 +16,7 @@ SMALLEST_SINGULAR_VALUE = 1e-6
 
 class FedOsd(Method):
     needs = ("leaving-site",)
+    settings_read = ("recover.",)
 
     class Options(Section):
         rounds: int = Field(default=10, ge=1, le=10_000)

@@ -9,6 +9,7 @@ from strategies.method import Method
 
 class FedQuit(Method):
     needs = ("leaving-site",)
+    settings_read = ("recover.",)
 
     class Options(Section):
         learning_rate: Rate = 1e-4

@@ -24,7 +24,8 @@ class Ffmu(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._path = self.rate_in(server_round) * self.settings.train.local_steps
+        phase, _ = self.training_plan.locate(server_round)
+        self._path = self.rate_in(server_round) * phase.local_steps
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:

@@ -10,6 +10,7 @@ from strategies.method import Method
 class Finetune(Method):
     needs: ClassVar[Collection[str]] = ()
     in_turn = False
+    settings_read = ("recover.",)
 
     def forget(self, weights: Weights) -> Weights:
         return weights

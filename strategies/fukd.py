@@ -10,6 +10,7 @@ from strategies.method import Method
 
 class Fukd(Method):
     needs = ("history", "first-request", "public-data")
+    settings_read = ("unlearn.public-path", "recover.")
 
     class Options(Section):
         epochs: int = Field(default=5, ge=0, le=10_000)
@@ -33,7 +34,7 @@ class Fukd(Method):
             epochs=self.options.epochs,
             temperature=self.options.temperature,
             learning_rate=self.options.learning_rate or self.settings.train.learning_rate,
-            seed=derive_seed(self.settings.seed, self.phase, "distil"),
+            seed=derive_seed(self.settings.seed, self.training_plan.seed_label, "distil"),
         )
         self.report(1, 1)
         return student

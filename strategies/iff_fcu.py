@@ -1,6 +1,8 @@
 """IFF-FCU (arXiv 2605.26715). docs/methods.md has the paper's form, docs/automatic.md the guarded."""
 
 import json
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -10,11 +12,9 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Scalars, to_record, view_of
 from iff_fcu_app.core.weights import Weights, moved
-from strategies.method import MethodContext
 from strategies.projected import ProjectedMethod
 from strategies.recovery_budget import FORWARD
 from strategies.transport.consent import pool_counts
-from strategies.transport.federation import Federation
 
 ALPHAS = (0.2, 0.7, 2)  # the paper's default, its peak, and its largest
 # The guarded step finds a direction, and the search then scales it.
@@ -24,10 +24,28 @@ STRENGTHS = (1 / 4, 1, 4, 16)
 
 class IffFcu(ProjectedMethod):
     needs = ("leaving-site",)
+    ablations: ClassVar[Sequence[str]] = ("unlearn.alpha=0.2,0.5,0.7,2", "unlearn.p-mixup=0.25,0.5,0.75,1")
 
-    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
-        super().__init__(federation, settings, context)
-        self.gentle_recovery = settings.unlearn.learning_rate == AUTO
+    @classmethod
+    def needs_under(cls, settings: Settings) -> set[str]:
+        # A deployed site names its own folder of public images.
+        if cls.mixup_source(settings) == "public" and not settings.deployed:
+            return {*cls.needs, "public-data"}
+        return set(cls.needs)
+
+    @classmethod
+    def depends_on(cls, key: str, settings: Settings) -> bool:
+        if key == "unlearn.drift":  # only the search for a strength reads it
+            return settings.unlearn.learning_rate == AUTO
+        return super().depends_on(key, settings)
+
+    @classmethod
+    def mixup_source(cls, settings: Settings) -> str | None:
+        return settings.unlearn.retain_source if settings.unlearn.p_mixup > 0 else None
+
+    @property
+    def gentle_recovery(self) -> bool:
+        return self.settings.unlearn.learning_rate == AUTO
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)
@@ -83,7 +101,7 @@ class IffFcu(ProjectedMethod):
         return own / others if others > 0 else 0
 
     def mixes(self) -> bool:
-        return self.settings.unlearn.p_mixup > 0
+        return self.mixup_source(self.settings) is not None
 
     def collect_mixup_samples(self) -> NDArray[np.uint8]:
         """Retain images from the remaining sites, in proportion to their sizes. Never written down."""

@@ -15,11 +15,15 @@ STRENGTHS = {"filtered": (2, 8, 32, 128), "plain": (1 / 16, 1 / 4, 1, 4)}
 
 class Ledger(ProjectedMethod):
     needs = ("history", "trained-weights")
-    gentle_recovery = True
+    settings_read = ("unlearn.drift", "recover.")
 
     class Options(Section):
         form: Literal["filtered", "plain"] = "filtered"
         strength: Annotated[Annotated[float, Field(ge=0, le=10_000)] | Literal["auto"], OR_AUTO] = AUTO
+
+    @property
+    def gentle_recovery(self) -> bool:
+        return True
 
     def forget(self, weights: Weights) -> Weights:
         self.report(0, 1)

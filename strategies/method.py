@@ -4,7 +4,7 @@ import json
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import ClassVar
@@ -27,6 +27,7 @@ from iff_fcu_app.core.store.request import in_words
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
 from strategies import recovery_budget
 from strategies.fedavg import Client, FedAvg
+from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import SITE_CLIENT, Federation
 
 
@@ -41,24 +42,73 @@ class MethodContext:
     further: Sequence[int] = ()  # the rounds of each further training so far
     before: Evaluation = field(default_factory=dict)  # of the current model
     sizes: Mapping[str, int] = field(default_factory=dict)  # the training images of each site in the model
+    title: str = ""  # for the progress display, in place of the method's own
 
 
 class Method(FedAvg):
     role: ClassVar[Role] = "method"
+    client: Client = ""  # for `fit`; by default the training's
+
+    # The method's traits. Other code asks for these, and never for a method's name.
     needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a registry.Need
     in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
-    client: Client = ""  # for `fit`; by default the training's
-    gentle_recovery = False  # after `forget`, so that an automatic recovery is gentle
+    replaces_weights: ClassVar[bool] = False  # the history no longer describes the model that it leaves
+    automatic_recovery: ClassVar[bool] = True  # with recover.rounds = auto, the budget decides the rounds
+    chooses_method: ClassVar[bool] = False  # it does not run itself, but stands for another method
+    ablations: ClassVar[Sequence[str]] = ()  # what `sweep` varies by default, each as for --vary
+    # The starts of the keys that decide its model, beside its own options, and the exceptions among them.
+    settings_read: ClassVar[tuple[str, ...]] = ("unlearn.", "recover.")
+    settings_ignored: ClassVar[Collection[str]] = ()
 
     def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
-        super().__init__(federation, settings)
+        super().__init__(self.recovery_plan(federation, settings, context), settings)
         self.initial, self._context = context.initial, context
         self.leaving = next(iter(settings.leaving), "")
-        self.sites = [site for site in self.sites if site not in settings.leaving]
-        self.rounds = settings.recovery_rounds
-        self.learning_rate = settings.recover.learning_rate or settings.train.learning_rate
-        self.phase, self.title = f"without {in_words(settings.leaving)}", "Recovery"
         self._turns = count(1)
+
+    @classmethod
+    def needs_under(cls, settings: Settings) -> set[str]:
+        """Return what the method needs of a run, if it is given these `settings`."""
+        return set(cls.needs)
+
+    @classmethod
+    def depends_on(cls, key: str, settings: Settings) -> bool:
+        """Return whether the setting `key` has a say in the method's model, given the other `settings`."""
+        return key.startswith(cls.settings_read) and key not in cls.settings_ignored
+
+    @classmethod
+    def mixup_source(cls, settings: Settings) -> str | None:
+        """Return where the images come from that the method mixes in under `settings`, if it mixes any."""
+        return None
+
+    @classmethod
+    def planned_phases(cls, settings: Settings, further: Sequence[int]) -> list[Phase]:
+        """Return the rounds that follow `forget`. An automatic recovery may take fewer.
+
+        Args:
+            settings: The request's settings.
+            further: The rounds of each further training that the run has had.
+        """
+        rate = settings.recover.learning_rate or settings.train.learning_rate
+        return [Phase(settings.recovery_rounds, settings.train.local_steps, rate)]
+
+    @classmethod
+    def recovery_plan(
+        cls, federation: Federation, settings: Settings, context: MethodContext
+    ) -> TrainingPlan:
+        """Return the plan of those rounds, from the constructor's arguments."""
+        return TrainingPlan(
+            federation,
+            sites=[site for site in federation.sites if site not in settings.leaving],
+            phases=cls.planned_phases(settings, context.further),
+            title=context.title or "Recovery",
+            seed_label=f"without {in_words(settings.leaving)}",
+        )
+
+    @property
+    def gentle_recovery(self) -> bool:
+        """Whether `forget` leaves the model nearly whole, so that an automatic recovery lowers its rate."""
+        return False
 
     @abstractmethod
     def forget(self, weights: Weights) -> Weights:
@@ -88,23 +138,28 @@ class Method(FedAvg):
         self.details["spent"] = self.details.get("spent", 0) + steps
 
     def length(self, weights: Weights, progress: Progress) -> int:
-        if self.settings.recover.rounds != AUTO:
-            return self.rounds
-        train, training = self.settings.train, self.training
+        """Return the rounds of recovery. An automatic one ends after its first phase, if that was enough."""
+        if self._recovers_automatically:
+            # This asks the checkpoint alone, so that a resumed recovery decides alike.
+            first = self.training.training_plan.phases[0].rounds
+            if progress.rounds < first or (progress.rounds == first and self._has_recovered(weights)):
+                return first
+        return self.training_plan.rounds
+
+    @property
+    def _recovers_automatically(self) -> bool:
+        return self.automatic_recovery and self.settings.recover.rounds == AUTO
+
+    def _automatic_phases(self) -> list[Phase]:
+        """The phase that the budget leaves room for, and then the rest of the planned rounds."""
+        train, (planned,) = self.settings.train, self.training_plan.phases
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
-        phase = recovery_budget.first_phase(train, len(self.sites), images, progress.details.get("spent", 0))
-        # From the checkpoint alone, so that a resumed recovery decides alike.
-        if progress.rounds < phase.rounds or (
-            progress.rounds == phase.rounds and self._has_recovered(weights)
-        ):
-            training.rounds = phase.rounds
-            training.settings = self.settings.changed("train", local_steps=phase.steps)
-            rate = train.learning_rate * (phase.gentle_rate if self.gentle_recovery else 1)
-            training.learning_rate = self.settings.recover.learning_rate or rate
-        else:
-            training.rounds, training.restarts = self.rounds, [phase.rounds]
-            training.settings, training.learning_rate = self.settings, self.learning_rate
-        return training.rounds
+        spent = self.details.get("spent", 0)
+        rounds, steps = recovery_budget.first_phase_size(train, len(self.sites), images, spent)
+        rate = planned.learning_rate
+        if self.gentle_recovery and not self.settings.recover.learning_rate:
+            rate *= recovery_budget.gentle_rate(rounds)
+        return [Phase(rounds, steps, rate), replace(planned, rounds=planned.rounds - rounds)]
 
     def _has_recovered(self, weights: Weights) -> bool:
         was = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
@@ -121,11 +176,17 @@ class Method(FedAvg):
 
     @cached_property
     def training(self) -> FedAvg:
-        """The run's own training Strategy, which makes the rounds of recovery."""
+        """The run's own training Strategy, which makes the rounds of recovery.
+
+        It is first needed after `forget`, when the compute that is left for recovery is known.
+        """
+        return self._new_training(
+            self._automatic_phases() if self._recovers_automatically else self.training_plan.phases
+        )
+
+    def _new_training(self, phases: Sequence[Phase]) -> FedAvg:
         kind = registry.find("strategy", self.settings.train.strategy)
-        training: FedAvg = kind(self.federation, self.settings)
-        training.sites, training.rounds, training.phase = self.sites, self.rounds, self.phase
-        training.learning_rate, training.restarts = self.learning_rate, self.restarts
+        training: FedAvg = kind(replace(self.training_plan, sites=self.sites, phases=phases), self.settings)
         return training
 
     def configure_train(
@@ -170,7 +231,8 @@ class Method(FedAvg):
         if self.leaving in (sites := list(sites)) and "leaving-site" not in self.needs:
             raise self._undeclared("leaving-site")
         train, turn = self.settings.train, f"forget {next(self._turns)}"
-        sender = self if client or self.client else self.training  # whose options the client gets
+        # A client gets the options of the Strategy that it belongs to.
+        sender = self if client or self.client else self._new_training(phases=())
         task: Scalars = {
             "learning-rate": train.learning_rate if learning_rate is None else learning_rate,
             "steps": train.local_steps if steps is None else steps,

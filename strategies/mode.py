@@ -9,6 +9,8 @@ from strategies.method import Method
 
 class MoDe(Method):
     needs = ("leaving-site",)
+    replaces_weights = True
+    settings_read = ("recover.",)
 
     class Options(Section):
         momentum: Share = 0.95

@@ -10,6 +10,8 @@ from strategies.method import Method
 class NoT(Method):
     needs = ("recovery",)  # negation is its own inverse, so by itself it forgets nothing
     in_turn = False
+    replaces_weights = True
+    settings_read = ("recover.",)
 
     class Options(Section):
         layers: int = Field(default=1, ge=1, le=10_000)

@@ -11,6 +11,7 @@ from strategies.method import Method
 
 class Puf(Method):
     needs = ("leaving-site",)
+    settings_read = ("recover.",)
 
     class Options(Section):
         # In regular mode this is the paper's eta_u * p_u, so that it holds for any number of sites.

@@ -1,29 +1,38 @@
 """Retrain, the reference: the whole training again, without the site."""
 
-from itertools import accumulate
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.store.checkpoint_folder import Progress
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method, MethodContext
+from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
 
 
 class Retrain(Method):
     needs = ()
     in_turn = False
+    replaces_weights = True
+    automatic_recovery = False
+    settings_read: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
-        super().__init__(federation, settings, context)
-        *restarts, self.rounds = accumulate([settings.train.rounds, *context.further])
-        self.restarts, self.learning_rate = restarts, settings.train.learning_rate
-        self.phase, self.title = "train", "Retraining"
+    @classmethod
+    def planned_phases(cls, settings: Settings, further: Sequence[int]) -> list[Phase]:
+        """Repeat the first training, and then each further one."""
+        return [Phase.of_training(settings, rounds) for rounds in (settings.train.rounds, *further)]
+
+    @classmethod
+    def recovery_plan(
+        cls, federation: Federation, settings: Settings, context: MethodContext
+    ) -> TrainingPlan:
+        """Draw the same batches as the training did."""
+        plan = super().recovery_plan(federation, settings, context)
+        return replace(plan, title=context.title or "Retraining", seed_label="train")
 
     def forget(self, weights: Weights) -> Weights:
         return self.initial
-
-    def length(self, weights: Weights, progress: Progress) -> int:
-        return self.rounds
 
     def recalibrate(self, weights: Weights) -> Weights:
         return weights  # the initial statistics owe nothing to any site

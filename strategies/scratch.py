@@ -1,12 +1,16 @@
 """Scratch, a control: retraining in the rounds of a recovery. A method that does no better is of no use."""
 
+from collections.abc import Sequence
+
 from iff_fcu_app.core.config import Settings
-from strategies.method import MethodContext
 from strategies.retrain import Retrain
-from strategies.transport.federation import Federation
+from strategies.training_plan import Phase
 
 
 class Scratch(Retrain):
-    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
-        super().__init__(federation, settings, context)
-        self.rounds, self.restarts = settings.recovery_rounds, ()
+    settings_read = ("recover.rounds",)
+
+    @classmethod
+    def planned_phases(cls, settings: Settings, further: Sequence[int]) -> list[Phase]:
+        """Train for as many rounds as a recovery may take."""
+        return [Phase.of_training(settings, settings.recovery_rounds)]

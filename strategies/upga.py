@@ -15,6 +15,7 @@ RANDOM_MODELS = 10
 
 class Upga(Method):
     needs = ("history", "first-request", "leaving-site")
+    settings_read = ("recover.",)
 
     class Options(Section):
         learning_rate: Rate = 0.01

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -11,12 +12,13 @@ from hypothesis import settings
 from iff_fcu_app import cli
 from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.ml import models
-from iff_fcu_app.runtime import launcher
+from iff_fcu_app.runtime import flower_job
 from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as the Ray workers of the tests, whose bytes are compared with ours
+os.environ["LOKY_MAX_CPU_COUNT"] = "2"  # so that every backend has one thread for each site, on any machine
 
 
 # Most tests send a few images through many models, so their time goes by the model's size.
@@ -31,9 +33,9 @@ def full_width():
         yield
 
 
-def pytest_collection_modifyitems(items):
-    """The Flower tests take half of the time, so they start first, and the others run beside them."""
-    items.sort(key=lambda item: not item.get_closest_marker("flower"))
+def pytest_collection_finish():
+    """The imports have made a million objects that stay, and the collector would visit them in every job."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,9 +92,9 @@ def clinic(tmp_path):
 
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
-    """Runs iff-fcu, as far as it goes without Flower. Returns the exit status, stdout and stderr."""
+    """Runs iff-fcu, as far as it goes without Ray. Returns the exit status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launcher, "Workspace", lambda: pytest.fail("Flower was about to start"))
+    monkeypatch.setattr(flower_job, "Workspace", lambda: pytest.fail("Flower was about to start"))
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
     def call(*arguments):

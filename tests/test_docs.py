@@ -1,4 +1,4 @@
-"""Runs the manual's `iff-fcu` commands as written, on tiny data and with the sites in this process."""
+"""Runs the manual's `iff-fcu` commands as written, on tiny data and on the local backend."""
 
 import re
 import shlex
@@ -10,19 +10,29 @@ import pytest
 import torch
 
 from iff_fcu_app import api
+from iff_fcu_app.core import registry
+from iff_fcu_app.core.config import SELECTORS, Settings
 from iff_fcu_app.core.config_io import load_settings
-from iff_fcu_app.jobs.dispatch import run_job
+from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.ml.models import describe_model, initial_weights
-from iff_fcu_app.runtime import launcher
-from tests.support.grid import LocalGrid
-from tests.support.helpers import EQUIPPED, ROOT, TINY, noise, write_isic
+from tests.support.grid import WatchedGrid
+from tests.support.helpers import EQUIPPED, ROOT, TINY, connected_to, noise, write_isic
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SITES, CLASSES = ("Graz", "Leeds", "Linz", "Wien"), ("melanoma", "naevus")
-OWN = ("sites.count", "unlearn.site", "sites.public-share", "unlearn.learning-rate")
+OWN = ("sites.count", "unlearn.site", "sites.public-share")
 SMALL = [each for each in (*TINY, *EQUIPPED) if not each.startswith(OWN)]
 SMALL += ["train.rounds=1", "train.local-steps=1", "sites.min-size=2", "model.name=small-resnet"]
 SMALL += ["model.pretrained=false", "sites.count=4", "data.image-size=8"]
+
+
+def text_of(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def section(name, heading):
+    """The text under a second-level heading, with its subsections."""
+    return text_of(name).split(f"\n## {heading}\n")[1].partition("\n## ")[0]
 
 
 def commands_in(page):
@@ -43,7 +53,7 @@ def desk(command, monkeypatch, tmp_path):
     Path("labels.csv").write_text(
         "\n".join([rows["Graz"][0], *(r for own in rows.values() for r in own[1:])])
     )
-    Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", text_of("tutorial"), re.DOTALL)[1])
     Path("withdrawn.txt").write_text("my-images/0.png\nmy-images/4.png\n")
     Path("examples").symlink_to(ROOT / "examples")
     write_isic(Path("FOLDER"))
@@ -52,26 +62,23 @@ def desk(command, monkeypatch, tmp_path):
     )
     torch.save({name: torch.from_numpy(array) for name, array in trained.items()}, "best.pt")
 
-    def in_this_process(job, settings, start, run, show):
-        nodes = len(SITES) if settings.sites.split == "column" else settings.sites.count
-        if settings.deployed:
-            nodes = {site: {"site": site, "data-path": str(tmp_path / f"{site}.csv")} for site in SITES}
-        run_job(job, settings, run, LocalGrid(nodes, record=False))
+    def small(conf, own):
+        settings = load_settings(conf, [*SMALL, *own])
+        return settings if settings.deployed else settings.changed("compute", backend="local", ray_address="")
 
-    monkeypatch.setattr(api, "load_settings", lambda conf, own: load_settings(conf, [*SMALL, *own]))
-    monkeypatch.setattr(launcher, "_run_on_flower", in_this_process)
+    nodes = {site: {"site": site, "data-path": str(tmp_path / f"{site}.csv")} for site in SITES}
+    monkeypatch.setattr(api, "load_settings", small)
     monkeypatch.setattr("sys.stdin", mock.Mock(readline=lambda: "y"))
     with (
-        mock.patch("iff_fcu_app.runtime.deployment.connection.Connection") as connection,
+        connected_to(WatchedGrid(nodes)),
         mock.patch("iff_fcu_app.jobs.dispatch.write_report"),  # which takes a second each time
         mock.patch("iff_fcu_app.jobs.comparison_files.write_report"),
     ):
-        connection().sites.return_value = list(SITES)
         yield
 
 
 # The measurements' commands take hours, on real data.
-MANUAL = [page for page in PAGES if commands_in(page) and page.stem != "results"]
+MANUAL = [page for page in PAGES if commands_in(page) and page.stem != "benchmarks"]
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)
@@ -102,3 +109,43 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
                 file
             )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_source_file_and_folder_that_is_named_exists(page):
+    top = "iff_fcu_app|strategies|clients|tests|benchmarks|examples|conf|deploy"
+    named = re.findall(rf"(?<![\w/])(?:{top})/[\w/]*(?:\.py)?", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_diagram_names_modules_that_exist():
+    modules = re.findall(r"[\w/]+\.py", section("development", "The path of a request"))
+    assert modules
+    for module in modules:
+        assert (ROOT / module).is_file() or (ROOT / "iff_fcu_app" / module).is_file(), module
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[[^]]+\]\((docs/\w+\.md)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+
+
+def test_the_manual_lists_every_setting_and_no_other():
+    documented = re.findall(
+        r"^\| `(seed|[a-z-]+\.[a-z-]+)` \|", section("reference", "Settings"), re.MULTILINE
+    )
+    unset = ["recover.learning-rate", "model.mean", "model.std", "marker.sites"]
+    assert sorted(documented) == sorted(
+        [*Settings().flat(), *unset, *(f"unlearn.{key}" for key in SELECTORS)]
+    )
+
+
+def test_the_manual_gives_every_methods_needs_and_options():
+    table, needs, options = section("methods", "What each method needs"), {}, []
+    for names, listed in re.findall(r"^\| (`[a-z`, -]+`) \| [^|\n]+ \|([a-z`, -]+)\|$", table, re.MULTILINE):
+        needs |= dict.fromkeys(re.findall("`(.+?)`", names), tuple(re.findall("`(.+?)`", listed)))
+    classes = {name: registry.find("method", name) for name in METHODS}
+    assert needs == {name: kind.needs for name, kind in classes.items()}
+    for name, kind in classes.items():
+        options += [f"{name}.{field.alias}" for field in kind.Options.model_fields.values()]
+    assert re.findall(r"^\| `([a-z]+\.[a-z-]+)` \|", section("methods", "Options"), re.MULTILINE) == options

@@ -75,14 +75,14 @@ def test_a_training_of_ones_own_may_aggregate_otherwise(mine, tmp_path):
     ]
 
 
-def test_an_edited_training_stops_a_comparison_but_no_request(mine, tmp_path, caplog):
+def test_an_edited_training_stops_a_comparison_but_no_request(mine, tmp_path):
     mine(HEAD + "class Mine(FedAvg): pass")
     do("train", run := tmp_path / "run", "train.strategy=mine:Mine", "train.rounds=1")
     mine(HEAD + "class Mine(FedAvg): pass  # or another rule")
     with pytest.raises(api.InputError, match="mine:Mine has changed"):
         api.compare(run, sites="site-1")
     assert here(api.unlearn, run, site="site-1", method="finetune")[0].forgotten == "site-1"
-    assert "Warning: The file of mine:Mine has changed" in caplog.text
+    assert "Warning: The file of mine:Mine has changed" in next(run.glob("logs/*")).read_text()
 
 
 def test_a_method_as_a_researcher_would_write_it(mine, trained, tmp_path):
@@ -210,3 +210,11 @@ def test_finite_weights_that_overflow_at_a_site_have_diverged(mine, trained):
     mine(scaling(1e30))
     row = here(api.compare, trained, sites="site-1", methods="mine:Mine", retrains=0)[0].rows[-1]
     assert (row.model, row.status) == ("mine:Mine", "diverged")
+
+
+def test_a_method_of_ones_own_may_declare_that_it_replaces_the_weights(mine, trained, tmp_path):
+    mine(scaling(0.5) + "    replaces_weights = True")
+    do("unlearn", trained, "unlearn.method=mine:Mine", "unlearn.insist=true")
+    (tmp_path / "mine.py").unlink()  # the record has the trait
+    with pytest.raises(api.InputError, match="mine:Mine has replaced them"):
+        api.unlearn(trained, site="site-2", method="ledger")

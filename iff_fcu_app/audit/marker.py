@@ -17,8 +17,10 @@ UNPLANTED = 19
 
 
 class Marker:
-    def __init__(self, secret: bytes, label: int, labels: Rows, share: float) -> None:
-        """`labels` are those of the site's training images."""
+    def __init__(
+        self, secret: bytes, label: int, labels: Rows, share: float, present: Rows | None = None
+    ) -> None:
+        """`labels` are those of the site's first training images, of which `present` are still there."""
         random = np.random.RandomState(np.frombuffer(secret, "<u4"))
         count = math.ceil(share * len(labels))
         tiles = (255 * random.randint(0, 2, (1 + UNPLANTED + count, CELLS, CELLS, 3))).astype(np.uint8)
@@ -30,10 +32,8 @@ class Marker:
         self.labels[marked] = label
         self._tiles, self._tile_of = tiles, np.full(len(labels), -1)
         self._tile_of[marked], self._tile_of[covers] = 0, 1 + UNPLANTED + np.arange(len(covers))
-
-    def keep(self, rows: Rows) -> None:
-        """The other training images have gone."""
-        self.labels, self._tile_of = self.labels[rows], self._tile_of[rows]
+        if present is not None:
+            self.labels, self._tile_of = self.labels[present], self._tile_of[present]
 
     @property
     def untouched(self) -> Rows:

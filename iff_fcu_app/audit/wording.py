@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check, State, Verdict
 
-TITLES = {
-    "marker": "Marker",
+# By the checks' names. A check of a score is named as the score's key, with "-" for "_".
+TITLES = {key.replace("_", "-"): name.title for key, name in SCORE_NAMES.items()} | {
     "calibrated-membership": "Calibrated membership",
     "membership": "Membership",
-    "macro-f1": "Macro-F1",
-    "error-forget": "Error^f",
-    "error-retain": "Error^r",
-    "error-test": "Error^t",
     "divergence": "Divergence",
     "similarity": "Feature similarity",
 }

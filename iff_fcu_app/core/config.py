@@ -14,36 +14,6 @@ from pydantic import (
     field_validator,
 )
 
-# Named, not imported: settings are checked without loading Flower, and on sites as well as the server.
-METHODS = {
-    "auto": "strategies.auto:Auto",
-    "ledger": "strategies.ledger:Ledger",
-    "iff-fcu": "strategies.iff_fcu:IffFcu",
-    "fcu": "strategies.fcu:Fcu",
-    "federaser": "strategies.federaser:FedEraser",
-    "fukd": "strategies.fukd:Fukd",
-    "upga": "strategies.upga:Upga",
-    "mode": "strategies.mode:MoDe",
-    "ffmu": "strategies.ffmu:Ffmu",
-    "not": "strategies.negation:NoT",
-    "puf": "strategies.puf:Puf",
-    "fedquit": "strategies.fedquit:FedQuit",
-    "fedosd": "strategies.fedosd:FedOsd",
-    "finetune": "strategies.finetune:Finetune",
-    "scratch": "strategies.scratch:Scratch",
-    "retrain": "strategies.retrain:Retrain",
-}
-STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
-# Settings of a request that these methods ignore.
-UNREAD = {
-    "fcu": tuple(
-        f"unlearn.{key}"
-        for key in ("alpha", "p-mixup", "retain-source", "pool-size", "pairing", "mix-schedule")
-    ),
-    "auto": ("unlearn.retain-source", "unlearn.public-path", "unlearn.learning-rate"),
-    "scratch": ("recover.learning-rate",),
-    "retrain": ("recover.learning-rate", "recover.rounds"),
-}
 # They choose a part of a site. No record holds them, since they name patients.
 SELECTORS = ("patients", "images", "classes")
 AUTO: Final = "auto"
@@ -268,6 +238,7 @@ class CompareSettings(Section):
 
 
 class ComputeSettings(Section):
+    backend: Literal["ray", "local"] = "ray"
     device: DeviceName = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: int = Field(default=0, ge=0, le=1000)
@@ -335,12 +306,6 @@ class Settings(Section):
         site = names[0] if len(names) == 1 else tuple(names) or ""
         return self.changed("unlearn", site=site, **dict.fromkeys(SELECTORS))
 
-    @property
-    def mixup_source(self) -> str | None:
-        """Where the images come from that a request mixes in, if it does."""
-        mixes = self.unlearn.method == "iff-fcu" and self.unlearn.p_mixup > 0
-        return self.unlearn.retain_source if mixes else None
-
     def planting(self, names: Sequence[str]) -> Sequence[str]:
         """Who plants a marker. The demo's preset must not bring that to real data, so the format decides."""
         if self.marker.sites is None:
@@ -360,17 +325,3 @@ class Settings(Section):
             and key not in free
             and not key.endswith("-column")
         } | {"train.strategy": short_name(self.train.strategy)}
-
-    def of_request(self) -> dict[str, Any]:
-        """What decides a request's model."""
-        method = self.unlearn.method
-        # Most of `unlearn` is IFF-FCU's, but a method from elsewhere may read it too.
-        reads_all = method in ("iff-fcu", "fcu", AUTO) or method not in METHODS
-        read = ["unlearn." if reads_all else "unlearn.site", *["options.ledger."] * (method == AUTO)]
-        read += ["recover.", f"options.{options_key(method)}.", *["unlearn.public-path"] * (method == "fukd")]
-        read += ["unlearn.drift"] * (method == "ledger")
-        free = [f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS)]
-        free += UNREAD.get(method, ())
-        free += ["unlearn.drift"] * (method in ("iff-fcu", "fcu") and self.unlearn.learning_rate != AUTO)
-        chosen = {k: v for k, v in self.flat().items() if k.startswith(tuple(read)) and k not in free}
-        return chosen | {"unlearn.method": short_name(method)}

@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal
 
@@ -33,8 +34,15 @@ class Event(BaseModel, frozen=True):
         return f"{self.text}{count}  {self.detail}".strip()
 
 
+Show = Callable[[Event], None]
+_listener = ContextVar[Show | None]("listener", default=None)
+
+
 def emit(event: Event) -> None:
-    if path := os.environ.get(EVENTS_VARIABLE):
+    """Send `event` to the launcher, in this process or another, or else to Flower's log."""
+    if show := _listener.get():
+        show(event)
+    elif path := os.environ.get(EVENTS_VARIABLE):
         with Path(path).open("a", encoding="utf-8") as file:
             file.write(event.model_dump_json() + "\n")
     elif event.text:
@@ -42,8 +50,18 @@ def emit(event: Event) -> None:
 
 
 @contextmanager
+def listening(show: Show) -> Iterator[None]:
+    """Have `show` called with each event that the block emits."""
+    token = _listener.set(show)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
 def reporting(scratch: str) -> Iterator[None]:
-    """Tells the launcher, if there is one, of an error."""
+    """Send events to the launcher's `scratch` folder, if there is one, and tell it of the block's error."""
     if scratch:
         os.environ[EVENTS_VARIABLE] = str(Path(scratch, EVENTS_FILE))
     try:
@@ -52,13 +70,17 @@ def reporting(scratch: str) -> Iterator[None]:
         emit(Event(kind="refused" if isinstance(error, InputError) else "failed", text=str(error)))
         raise
     except Exception as error:
-        text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
-        text = "\n".join([text, *getattr(error, "__notes__", ())])
-        emit(Event(kind="failed", text=text, detail=traceback.format_exc()))
+        emit(Event(kind="failed", text=describe_failure(error), detail=traceback.format_exc()))
         raise
 
 
-def as_progress(show: Callable[[Event], None]) -> Callable[[str, int, int], None]:
+def describe_failure(error: Exception) -> str:
+    """Return an unexpected `error` as text, with the line of the user's own code that raised it."""
+    text = f"{type(error).__name__}{where_in_user_code(error)}: {error}"
+    return "\n".join([text, *getattr(error, "__notes__", ())])
+
+
+def as_progress(show: Show) -> Callable[[str, int, int], None]:
     return lambda task, done, total: show(Event(kind="progress", text=task, done=done, total=total))
 
 

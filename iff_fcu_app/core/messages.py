@@ -78,16 +78,6 @@ def audited_names(retrains: int) -> list[str]:
     return ["before", MODEL, *(f"retrain-{number}" for number in range(retrains))]
 
 
-def seat(call: Message, position: int, count: int) -> None:
-    """Tells a call where it stands in its exchange, by which a simulation shares out the cores."""
-    call.content.config_records["header"]["seat"] = [position, count]
-
-
-def seat_of(call: Message) -> tuple[int, int]:
-    position, count = cast(list[int], call.content.config_records["header"]["seat"])
-    return position, count
-
-
 def header_of(message: Message) -> CallHeader:
     return CallHeader.model_validate_json(str(message.content.config_records["header"]["json"]))
 

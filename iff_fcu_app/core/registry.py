@@ -10,14 +10,40 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any, Literal, get_args
 
 from iff_fcu_app import __version__
-from iff_fcu_app.core.config import METHODS, STRATEGIES, Section, Settings, options_key, short_name
+from iff_fcu_app.core.config import SELECTORS, Section, Settings, options_key, short_name
 from iff_fcu_app.core.config_io import checked_options
 from iff_fcu_app.core.errors import InputError, nearest, unknown
 from iff_fcu_app.core.plugins import ROOT, folder_of, imported, look_in
 from iff_fcu_app.core.store.files import file_digest
+
+# Named, not imported: `--help` lists them without loading Flower.
+METHODS = {
+    "auto": "strategies.auto:Auto",
+    "ledger": "strategies.ledger:Ledger",
+    "iff-fcu": "strategies.iff_fcu:IffFcu",
+    "fcu": "strategies.fcu:Fcu",
+    "federaser": "strategies.federaser:FedEraser",
+    "fukd": "strategies.fukd:Fukd",
+    "upga": "strategies.upga:Upga",
+    "mode": "strategies.mode:MoDe",
+    "ffmu": "strategies.ffmu:Ffmu",
+    "not": "strategies.negation:NoT",
+    "puf": "strategies.puf:Puf",
+    "fedquit": "strategies.fedquit:FedQuit",
+    "fedosd": "strategies.fedosd:FedOsd",
+    "finetune": "strategies.finetune:Finetune",
+    "scratch": "strategies.scratch:Scratch",
+    "retrain": "strategies.retrain:Retrain",
+}
+STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
+# The needs that only a certain training can meet, each with that training's name.
+TRAINING_NEEDS = {"ffmu-training": "ffmu"}
+# They say who asks and what leaves, and have no say in how the model is made.
+NOT_DECIDING = tuple(f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS))
 
 Need = Literal[
     "history", "first-request", "trained-weights", "leaving-site", "public-data", "recovery", "ffmu-training"
@@ -27,11 +53,33 @@ BUILT_IN = {"method": METHODS, "strategy": STRATEGIES}
 BASES = {"method": "Method", "strategy": "FedAvg"}
 COMMON_NAMES = ("strategies", "clients")
 _digests: dict[str, str] = {}  # of the user's files, as they were imported
+_set_aside: dict[str, ModuleType] = {}  # our modules of those names, while a program's own are in place
 
 
 def find(role: Role, name: str) -> Any:
-    with _our_packages_first():
+    with our_packages_first():
         return resolve_name(BUILT_IN[role][name]) if name in BUILT_IN[role] else _users_class(role, name)
+
+
+def recorded_method(name: str) -> Any:
+    """Return the class whose traits stand for the method `name` in a stored request.
+
+    A user's file may have changed or gone since, so the defaults of the base class stand for it.
+    """
+    with our_packages_first():
+        return resolve_name(METHODS.get(name, "strategies.method:Method"))
+
+
+def deciding_settings(settings: Settings) -> dict[str, Any]:
+    """Return those of `settings` that decide a request's model, by key. A change in one redoes it."""
+    name = settings.unlearn.method
+    method, own_options = recorded_method(name), f"options.{options_key(name)}."
+    deciding = {}
+    for key, value in settings.flat().items():
+        is_read = key == "unlearn.site" or key.startswith(own_options) or method.depends_on(key, settings)
+        if is_read and key not in NOT_DECIDING:
+            deciding[key] = value
+    return deciding | {"unlearn.method": short_name(name)}
 
 
 def with_options(settings: Settings, role: Role, name: str) -> Settings:
@@ -59,7 +107,8 @@ def code_digest(role: Role, name: str) -> str | None:
     if name in BUILT_IN[role]:
         return None
     find(role, name)
-    return _digests.get(str(sys.modules[short_name(name).partition(":")[0]].__file__))
+    module = sys.modules[short_name(name).partition(":")[0]]
+    return _digests.get(getattr(module, "__file__", ""))  # a notebook has no file
 
 
 @cache
@@ -119,7 +168,7 @@ def _checked(kind: Any) -> Any:
 
 
 @contextmanager
-def _our_packages_first() -> Iterator[None]:
+def our_packages_first() -> Iterator[None]:
     """A program that calls the commands may have a `strategies` or `clients` package, and keeps it."""
     specs = (find_spec(name) for name in COMMON_NAMES)
     if all(spec and spec.origin and Path(spec.origin).parents[1] == ROOT for spec in specs):
@@ -130,10 +179,11 @@ def _our_packages_first() -> Iterator[None]:
         return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in COMMON_NAMES}
 
     theirs = unload()
+    sys.modules.update(_set_aside)
     sys.path.insert(0, str(ROOT))
     try:
         yield
     finally:
         sys.path.remove(str(ROOT))
-        unload()
+        _set_aside.update(unload())
         sys.modules.update(theirs)

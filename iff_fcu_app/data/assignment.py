@@ -28,8 +28,8 @@ class Assignment:
         try:
             dataset: Dataset = reader.read(data, sites.split == "column" and not self._alone, progress)
         except InputError as error:  # which may quote any cell or file
-            error.redacted = f"Its data cannot be read in the format '{data.format}'. Its own log says why."
-            raise
+            redacted = f"Its data cannot be read in the format '{data.format}'. Its own log says why."
+            raise InputError(str(error), redacted) from None
         self.classes = site_registry.classes if site_registry else data.classes or dataset.labels.names
         self.names: tuple[str, ...]
         if isinstance(sites, OwnSite):

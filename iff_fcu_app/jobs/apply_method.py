@@ -8,7 +8,7 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.public import public_images
-from strategies.fedavg import FedAvg
+from strategies.fedavg import score_model
 from strategies.method import MethodContext
 from strategies.transport.federation import Federation
 
@@ -19,8 +19,8 @@ def complete_scores(
     """A quorum may have ended the model's training without some of these sites."""
     result = checkpoint.result()
     if missing := (federation.sites.keys() & sites) - result.evaluation.keys():
-        late = FedAvg(federation.under(settings, federation.sites.keys() - missing), settings)
-        evaluation = result.evaluation | late.scored(checkpoint.model(), result).evaluation
+        late = federation.with_settings(settings, without=federation.sites.keys() - missing)
+        evaluation = result.evaluation | score_model(late, settings, checkpoint.model(), result).evaluation
         checkpoint.save_result(result.model_copy(update={"evaluation": evaluation}))
 
 
@@ -47,7 +47,7 @@ def apply_method(
             (rescored or before.result()).evaluation,
             sizes,
         )
-        method = registry.find("method", settings.unlearn.method)(federation, settings, context)
-        if "leaving-site" in method.needs:  # which `auto` did not know when the job was planned
-            federation.droppable.difference_update(settings.leaving)
-        checkpoint.finish(*method.run(before.model(), checkpoint))
+        kind = registry.find("method", settings.unlearn.method)
+        if "leaving-site" in kind.needs:  # which `auto` did not know when the job was planned
+            federation = federation.with_droppable(federation.droppable - set(settings.leaving))
+        checkpoint.finish(*kind(federation, settings, context).run(before.model(), checkpoint))

@@ -14,7 +14,7 @@ from iff_fcu_app.core.store.audit_record import Audit, Measure, State
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
-from strategies.fedavg import FedAvg
+from strategies.fedavg import score_model
 from strategies.finetune import Finetune
 from strategies.method import MethodContext
 from strategies.retrain import Retrain
@@ -23,34 +23,43 @@ from strategies.transport.federation import Federation
 Measures = dict[State, dict[str, Measure]]
 
 
+def audit_request(
+    federation: Federation, settings: Settings, run: RunFolder, request: Request, retrains: int
+) -> Audit:
+    """Audit the model that a request has left, after any further training.
+
+    Args:
+        federation: The sites. The audit goes on without the leaving ones if it must.
+        settings: The request's settings, with those of this audit.
+        run: The run folder.
+        request: The served request.
+        retrains: The number of retrained models to compare with. Missing ones are trained.
+    """
+    federation = federation.with_droppable(settings.leaving)
+    past, known = run.timeline(settings.leaving), run.timeline().trained_on()
+    for site in settings.leaving:
+        if site in federation.sites and federation.sites[site].digest != known[site].digest:
+            federation.drop(site, f"The data of {site} is not what the model was trained on.")
+    candidate = request.checkpoint.latest_model()
+    if federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
+        candidate.save_result(score_model(federation, settings, candidate.model(), candidate.result()))
+    audit = Auditor(federation, settings, run, request.record.remaining).audit(
+        past.latest_model(),
+        candidate,
+        retrains,
+        collapsed=request.record.collapse is not None and candidate is request.checkpoint,
+        record=request.record,
+        before=past.scores_before(request).evaluation,
+    )
+    return upholding(audit, request.audits)
+
+
 class Auditor:
     def __init__(
         self, federation: Federation, settings: Settings, run: RunFolder, remaining: Mapping[str, str]
     ) -> None:
         self.federation, self.settings, self.run = federation, settings, run
         self.leaving, self.remaining = settings.leaving, remaining
-
-    def audit_request(self, request: Request, retrains: int) -> Audit:
-        """The sites have been removed, so this goes on without them if it must."""
-        self.federation.droppable = set(self.leaving)
-        past, known = self.run.timeline(self.leaving), self.run.timeline().trained_on()
-        for site in self.leaving:
-            if site in self.federation.sites and self.federation.sites[site].digest != known[site].digest:
-                self.federation.drop(site, f"The data of {site} is not what the model was trained on.")
-        candidate = request.checkpoint.latest_model()
-        if self.federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
-            candidate.save_result(
-                FedAvg(self.federation, self.settings).scored(candidate.model(), candidate.result())
-            )
-        audit = self.audit(
-            past.latest_model(),
-            candidate,
-            retrains,
-            collapsed=request.record.collapse is not None and candidate is request.checkpoint,
-            record=request.record,
-            before=past.scores_before(request).evaluation,
-        )
-        return upholding(audit, request.audits)
 
     def audit(
         self,
@@ -134,9 +143,10 @@ class Auditor:
             strategy = Retrain(
                 self.federation,
                 self.settings.model_copy(update={"seed": seed}),
-                MethodContext(initial, further=retrains.further),
+                MethodContext(
+                    initial, further=retrains.further, title=f"Reference retrain {number} of {count}"
+                ),
             )
-            strategy.title = f"Reference retrain {number} of {count}"
             checkpoint.finish(*strategy.run(initial, checkpoint))
         return checkpoint
 
@@ -151,10 +161,8 @@ class Auditor:
         treated = [CheckpointFolder(checkpoint.folder / f"after-{rounds}") for checkpoint in checkpoints]
         for number, (checkpoint, result) in enumerate(zip(checkpoints, treated, strict=True), 1):
             if not result.finished:
-                strategy = Finetune(
-                    self.federation, self.settings.model_copy(update=changes), MethodContext({})
-                )
-                strategy.title = f"{title}, model {number} of {len(checkpoints)}"
+                context = MethodContext({}, title=f"{title}, model {number} of {len(checkpoints)}")
+                strategy = Finetune(self.federation, self.settings.model_copy(update=changes), context)
                 result.finish(*strategy.run(checkpoint.model(), result))
                 if not rounds:
                     events.progress(title, number, len(checkpoints))

@@ -25,10 +25,10 @@ def run_trials(federation: Federation, settings: Settings, run: RunFolder, trial
         gone = federation.sites.keys() - {trial.site, *trial.remaining}
         # With the run's own seed and training, so that every trial meets the same retrains.
         common = settings.changed("unlearn", site=trial.site)
-        auditor = Auditor(federation.under(common, gone), common, run, trial.remaining)
+        auditor = Auditor(federation.with_settings(common, gone), common, run, trial.remaining)
         auditor.retrains(settings.audit.retrains)  # first: if one diverges, that is no method's fault
         try:
-            record = _try(federation.under(trial.settings, gone), trial, auditor)
+            record = _try(federation.with_settings(trial.settings, gone), trial, auditor)
         except DivergedError as error:
             events.note(f"{trial.method} has diverged: {error}")
             record = TrialRecord(settings=trial.settings, diverged=str(error))
@@ -43,7 +43,9 @@ def run_trials(federation: Federation, settings: Settings, run: RunFolder, trial
 def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
     settings = trial.settings
     if not trial.before.finished:
-        train_origin(federation, settings, trial.source, "Training its Origin")
+        train_origin(
+            federation, settings, trial.source, title="Training its Origin", markers=federation.markers
+        )
     complete_scores(federation, settings, trial.before, [trial.site, *trial.remaining])
     applied, _ = chosen(settings, trial.source, federation.sites)
     apply_method(federation, applied, trial.source, trial.before, trial.checkpoint)

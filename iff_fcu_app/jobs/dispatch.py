@@ -10,7 +10,7 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import abridged
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.auditing import Auditor
+from iff_fcu_app.jobs.auditing import audit_request
 from iff_fcu_app.jobs.comparing import run_trials
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
 from iff_fcu_app.jobs.planning.plan import (
@@ -23,6 +23,7 @@ from iff_fcu_app.jobs.planning.plan import (
     resolved,
     with_leaving_site,
 )
+from iff_fcu_app.jobs.planning.requirements import mixup_source
 from iff_fcu_app.jobs.training import train_more, train_origin
 from iff_fcu_app.jobs.unlearning import run_request
 from iff_fcu_app.report.page import write_report
@@ -52,11 +53,11 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         if edit := edited_training(run, settings):
             events.note(f"Warning: {edit}")
         for each in requests_of(replace(todo, settings=settings)):  # before any training or any record
-            if each.mixup_source == "brokered":
+            if mixup_source(each) == "brokered":
                 pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
         if todo.train:
             train_origin(federation, settings, run, quorum=settings.compute.quorum)
-        federation.spec, federation.markers = run.spec(), run.manifest().markers
+        federation = federation.for_model(run.spec(), run.manifest().markers)
         if todo.trials:
             return run_trials(federation, settings, run, todo.trials)
         try:
@@ -67,10 +68,8 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
             if todo.audit and (request := run.latest()):
                 # A request must not wait for retraining, but uses what earlier audits have left.
                 ready = len(run.retrains(request.record.remaining).finished())
-                auditor = Auditor(federation, settings, run, request.record.remaining)
-                request.audited(
-                    auditor.audit_request(request, ready if job == "unlearn" else settings.audit.retrains)
-                )
+                retrains = ready if job == "unlearn" else settings.audit.retrains
+                request.audited(audit_request(federation, settings, run, request, retrains))
         finally:  # after a failure too, so that no page tells of a model that is no longer current
             if run.latest() or run.report.exists():
                 write_report(run, run.report)

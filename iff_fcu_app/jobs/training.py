@@ -15,17 +15,39 @@ from iff_fcu_app.core.store.history import COPIES
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
+from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
 
 
 def train_origin(
-    federation: Federation, settings: Settings, run: RunFolder, title: str = "Training", quorum: int = 0
+    federation: Federation,
+    settings: Settings,
+    run: RunFolder,
+    *,
+    title: str = "Training",
+    quorum: int = 0,
+    markers: Mapping[str, int] | None = None,
 ) -> None:
+    """Train the run's first model on all sites, or resume that, and make it the current model.
+
+    Args:
+        federation: The sites.
+        settings: The run's settings.
+        run: The run folder, which may be empty.
+        title: What the progress display calls the training.
+        quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
+        markers: The label of each site's marker. By default, they are chosen from the settings.
+    """
     # Training that has begun resumes from its own checkpoint.
-    start = _begin(federation, settings, run) if run.origin.progress() is None else {}
-    federation.spec, federation.markers = run.spec(), run.manifest().markers
-    strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
-    strategy.title, strategy.quorum = title, quorum
+    start = _begin(federation, settings, run, markers) if run.origin.progress() is None else {}
+    plan = TrainingPlan(
+        federation.for_model(run.spec(), run.manifest().markers),
+        sites=list(federation.sites),
+        phases=[Phase.of_training(settings, settings.origin_rounds)],
+        title=title,
+        quorum=quorum,
+    )
+    strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
     weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
     run.promote_model(weights)
     run.origin.finish(weights, result)
@@ -40,15 +62,23 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
     for other in last.further():
         if not other.finished and other.folder != checkpoint.folder:
             shutil.rmtree(other.folder)
-    strategy = registry.find("strategy", settings.train.strategy)(federation, settings)
-    strategy.title, strategy.past = "Training further", now.rounds()
-    strategy.rounds, strategy.quorum = settings.train_more.to_round - strategy.past, settings.compute.quorum
+    plan = TrainingPlan(
+        federation,
+        sites=list(federation.sites),
+        phases=[Phase.of_training(settings, settings.train_more.to_round - now.rounds())],
+        title="Training further",
+        earlier_rounds=now.rounds(),
+        quorum=settings.compute.quorum,
+    )
+    strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
     weights, result = strategy.run(now.latest_model().model(), checkpoint)
     run.promote_model(weights)
     checkpoint.finish(weights, result)
 
 
-def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weights:
+def _begin(
+    federation: Federation, settings: Settings, run: RunFolder, markers: Mapping[str, int] | None
+) -> Weights:
     """Start the run folder, and return the weights that Origin starts from."""
     from iff_fcu_app.ml.models import describe_model
     from iff_fcu_app.ml.starting_weights import starting_weights
@@ -57,11 +87,10 @@ def _begin(federation: Federation, settings: Settings, run: RunFolder) -> Weight
     initial, start = starting_weights(spec, settings)
     if settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
-    markers: Mapping[str, int] = federation.markers  # a comparison's further Origins plant what the run's did
-    if federation.spec is None and (
-        markers := marker_labels(settings.planting(federation.names), federation.sites)
-    ):
-        events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
+    if markers is None:
+        markers = marker_labels(settings.planting(federation.names), federation.sites)
+        if markers:
+            events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
     manifest = Manifest(
         settings=settings,
         classes=spec.classes,

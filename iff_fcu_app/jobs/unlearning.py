@@ -14,7 +14,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.planning.auto_method import chosen
 from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
-from strategies.fedavg import FedAvg
+from strategies.fedavg import score_model
 from strategies.transport.federation import Federation
 
 
@@ -37,12 +37,15 @@ def run_request(
     before, attempts = past.latest_model(), [r.record for r in run.requests() if r.leaving == leaving]
     remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
     applied, reason = chosen(settings, run, federation.sites)
+    method = registry.find("method", applied.unlearn.method)
     request = run.open_request(
         RequestRecord(
             site=in_words(leaving),
             method=short_name(applied.unlearn.method),
             choice=reason,
             code=registry.code_digest("method", options.method),
+            planned_rounds=sum(phase.rounds for phase in method.planned_phases(applied, past.further())),
+            replaces_weights=method.replaces_weights,
             reference=options.reference or (attempts[-1].reference if attempts else ""),
             received=attempts[0].received if attempts else now(),
             model_before=before.digest(),
@@ -54,7 +57,7 @@ def run_request(
         )
     )
     if part and not request.rescored.finished:
-        request.rescored.save_result(FedAvg(federation, settings).scored(before.model(), Progress()))
+        request.rescored.save_result(score_model(federation, settings, before.model(), Progress()))
     if part and not part.removed.train_size:
         events.note("The model was not trained on any of these images, so its weights stay as they are.")
         request.checkpoint.finish(before.model(), request.rescored.result())

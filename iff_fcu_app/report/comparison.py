@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from iff_fcu_app.core.metrics import paper_metrics
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Verdict
 from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -58,7 +59,7 @@ class Comparison(BaseModel, frozen=True):
         return list(dict.fromkeys(key for row in self.rows for key in row.varied))
 
 
-FIGURES = [name for name, field in Compared.model_fields.items() if field.annotation == float | None]
+FIGURES = list(SCORE_NAMES)
 
 
 def tabulate(run: RunFolder, trials: Sequence[Trial], sweep: bool) -> Comparison:

@@ -7,18 +7,11 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.report.comparison import Comparison, MeanRow
 from iff_fcu_app.report.export import label
 from iff_fcu_app.report.plots import BEFORE, CANDIDATE, RETRAIN, data_url, new_figure
 
-TITLES = {
-    "accuracy": "Accuracy, %",
-    "macro_f1": "Macro-F1, %",
-    "error_forget": "Error^f, %",
-    "deviation": "Error^f minus Retrain's",
-    "marker": "Marker fires, %",
-    "seconds": "Seconds",
-}
 # Their numbers share no factor, so that every method has a pair of its own.
 COLOURS, SHAPES = (CANDIDATE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9"), "osD^vP<"
 MOST_IN_LEGEND = 35
@@ -47,10 +40,10 @@ def trade_offs(comparison: Comparison) -> str | None:
                         *point, shape, color=colour, label=name, ms=size, mec="white", mew=0.6, zorder=3
                     )
     for y, pair in zip(measures, grid, strict=True):
-        pair[0].set_ylabel(TITLES[y])
+        pair[0].set_ylabel(SCORE_NAMES[y].axis_label)
         for axes in pair:
             _reference(axes, comparison, y)
-    grid[-1, 0].set_xlabel("Utility: macro-F1, %")
+    grid[-1, 0].set_xlabel(f"Utility: {SCORE_NAMES['macro_f1'].axis_label}")
     grid[-1, 1].set(xlabel="Cost: seconds", xscale="log")
     grid[-1, 1].xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
@@ -92,7 +85,7 @@ def ablations(comparison: Comparison) -> str | None:
                 )
             ticks = [value.removesuffix(".0")[:12] for value in values]
             axes.set_xticks(range(len(values)), ticks, rotation=90 if len("".join(ticks)) > 14 else 0)
-            axes.set(title=TITLES[y], xlim=(-0.4, len(values) - 0.6))
+            axes.set(title=SCORE_NAMES[y].axis_label, xlim=(-0.4, len(values) - 0.6))
             if y == "seconds":
                 axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
             else:

@@ -9,20 +9,12 @@ from rich.console import Console
 from rich.text import Text
 
 from iff_fcu_app.core.errors import abridged, printable
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.report.comparison import FIGURES, Comparison, MeanRow
 from iff_fcu_app.report.terminal import plain_table
 
-COLUMNS = {
-    "accuracy": "Acc.",
-    "macro_f1": "F1",
-    "error_test": "Error^t",
-    "error_retain": "Error^r",
-    "error_forget": "Error^f",
-    "deviation": "Dev.",
-    "marker": "Marker",
-    "seconds": "Seconds",
-    "bytes_sent": "MB sent",
-}
+# Balanced accuracy is in the CSV alone, so that the table fits a page.
+COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key != "balanced_accuracy"}
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

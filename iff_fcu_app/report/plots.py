@@ -18,6 +18,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from iff_fcu_app.audit import wording
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check, Effect
 
 BEFORE, CANDIDATE, RETRAIN, BAND, MARGIN = "#d55e00", "#0072b2", "#444444", "#e4e4e4", "#b9dfcb"
@@ -46,7 +47,7 @@ def style() -> Iterator[None]:
 
 
 def new_figure(height: float) -> Figure:
-    return Figure((WIDTH, height), assignment=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
+    return Figure((WIDTH, height), layout=ConstrainedLayoutEngine(wspace=0.07, hspace=0.07))
 
 
 def data_url(figure: Figure) -> str:
@@ -107,7 +108,8 @@ def curves(training: History, retrains: Sequence[History], recovery: History, va
     runs.append((recovery, "Recovery", CANDIDATE, sum("loss" in each for each in training)))
     # A round scores the model that it starts from.
     panels = {"Training loss": ("loss", 0)}
-    panels |= {"Validation macro-F1, %": ("validation_macro_f1_before", -1)} if validation else {}
+    if validation:
+        panels[f"{SCORE_NAMES['macro_f1'].axis_label} (validation)"] = ("validation_macro_f1_before", -1)
     for position, (title, (key, shift)) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), position)
         for history, label, colour, start in runs:

@@ -37,17 +37,18 @@ class Display:
 
 
 @contextmanager
-def display(shown: bool) -> Iterator[Display]:
+def display(shown: bool, bars: bool = True) -> Iterator[Display]:
+    """Yield a display on stderr. It is silent unless `shown`, and prints plain lines without `bars`."""
     console = Console(stderr=True, quiet=not shown)
-    bars = Progress(
+    progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=24),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
         TextColumn("{task.fields[detail]}", markup=False),
         console=console,
-        disable=not (shown and console.is_interactive),
+        disable=not (shown and bars and console.is_interactive),
         redirect_stdout=False,
     )
-    with bars:
-        yield Display(bars)
+    with progress:
+        yield Display(progress)

@@ -99,7 +99,7 @@ class Summary(BaseModel, frozen=True):
     audit: Audit | None
     warning: str | None  # if the verdict is not about model.safetensors
     history_bytes: int  # of what training has kept of the sites' updates
-    leftovers: list[StaleFile] = []  # api adds them: the server knows nothing of the sites' caches
+    leftovers: list[StaleFile] = []  # empty at the server, which knows nothing of the sites' caches
     report: Path | None
 
     @property
@@ -108,7 +108,7 @@ class Summary(BaseModel, frozen=True):
         return next((r for r in self.requests if (r.site, r.state) == (self.forgotten, "served")), None)
 
 
-def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
+def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence[StaleFile] = ()) -> Summary:
     """The rows describe the removal of `leaving`, or else the latest one."""
     now, requests = run.timeline(), run.requests()
     manifest, removed = now.manifest, now.removed()
@@ -138,6 +138,7 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
         audit=shown.record.audit if shown else None,
         warning=run.mismatch() or (STALE if stale else None),
         history_bytes=size_of(run.history.folder),
+        leftovers=list(stale_files),
         report=run.report if run.report.exists() else None,
     )
 
@@ -164,10 +165,11 @@ def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
 
 
 def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
-    record, settings = request.record, request.record.settings
-    rounds = request.checkpoint.result().rounds if request.checkpoint.finished else settings.recovery_rounds
-    if request.method == "retrain" and not request.checkpoint.finished:
-        rounds = settings.train.rounds + sum(now.before(request.leaving).further())
+    record = request.record
+    if request.checkpoint.finished:
+        rounds = request.checkpoint.result().rounds
+    else:
+        rounds = request.planned_rounds(now.before(request.leaving).further())
     unserved: RequestState = "open" if request.open else "withheld"
     return RequestStatus(
         finished=record.served is not None,

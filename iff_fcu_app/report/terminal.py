@@ -12,19 +12,11 @@ from rich.text import Text
 
 from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, SHORT_STATES, title, verdict_word
 from iff_fcu_app.core.errors import abridged, printable
+from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check
 from iff_fcu_app.report.summary import Row, Summary, TrainingStatus
 
-COLUMNS = {
-    "accuracy": "Acc.",
-    "macro_f1": "Macro\nF1",
-    "balanced_accuracy": "Bal.\nacc.",
-    "error_test": "Error^t",
-    "error_retain": "Error^r",
-    "error_forget": "Error^f",
-    "deviation": "Dev.",
-    "seconds": "Seconds",
-}
+COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key in Row.model_fields}
 
 
 def closing_table(summary: Summary) -> RenderableType:
@@ -54,7 +46,7 @@ def score_cells(row: Row) -> list[str]:
 
 
 def _scores(summary: Summary) -> RenderableType:
-    table = plain_table("Model", *COLUMNS.values())
+    table = plain_table("Model", *(heading.replace(" ", "\n") for heading in COLUMNS.values()))
     for row in summary.rows:
         table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *score_cells(row))
     lines = ["In %, on the test images; Error^r on the retained training images."]
@@ -101,7 +93,8 @@ def _verdict(summary: Summary) -> RenderableType:
 def locations(summary: Summary, show_stale_files: bool = False) -> str:
     text = ""
     if show_stale_files and summary.leftovers:
-        text = "These still hold a removed site. `iff-fcu purge` deletes them:\n" + stale_file_lines(summary)
+        text = "These still hold a removed site. `iff-fcu purge` deletes them:\n"
+        text += stale_file_lines(summary)
     elif show_stale_files and summary.forgotten:
         text = "No earlier model and no cache holds a removed site.\n"
     return text + (f"Report: {summary.report}\n" if summary.report else "") + f"Run folder: {summary.run}"
@@ -121,7 +114,8 @@ def purge_warning(summary: Summary) -> str:
         f"The latest verdict is '{summary.audit.verdict}'." if summary.audit else "It is not audited yet."
     )
     return (
-        f"These still hold a removed site:\n{stale_file_lines(summary)}Without them, no request can be redone, "
+        f"These still hold a removed site:\n{stale_file_lines(summary)}"
+        "Without them, no request can be redone, "
         f"and nothing more can be measured on {summary.forgotten}'s images. {verdict}"
     )
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,7 +16,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import CallHeader
 from iff_fcu_app.core.plugins import look_in
 from iff_fcu_app.core.sites import SiteRegistry
-from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites, Site
+from iff_fcu_app.data.sites import PreparedSites, Site
 from iff_fcu_app.runtime.node_config import NodeConfig
 
 
@@ -29,16 +28,49 @@ class Host:
     open: Callable[[str], Site]
 
 
-def simulated(context: Context, header: CallHeader) -> Host:
-    settings = header.settings
-    prepared, open_site = _dealt_out(context.run_id, settings.data, settings.sites, header.site_registry)
-    nodes, count = context.node_config["num-partitions"], len(prepared.names)
-    if nodes != count:
-        raise InputError(
-            f"Flower has {nodes} simulated nodes, but there are {count} sites. "
-            f'Pass --federation-config "num-supernodes={count} client-resources-num-cpus=1" to flwr run.'
-        )
-    return Host(prepared.names[int(context.node_config["partition-id"])], settings, prepared, open_site)
+class SimulatedSites:
+    """The sites of one simulated job. They are found for its first message, and kept for the others.
+
+    Args:
+        from_launcher: The sites as the launcher has prepared them, if this process can see those.
+    """
+
+    def __init__(self, from_launcher: PreparedSites | None) -> None:
+        self._from_launcher = from_launcher
+        self._key: object = None  # the settings and the registry that the sites were last found for
+
+    def host(self, context: Context, header: CallHeader) -> Host:
+        """Return the site that the node of `context` stands for, in the job that `header` describes."""
+        settings = header.settings
+        key = (settings.data, settings.sites, header.site_registry)
+        if key != self._key:
+            self._prepared = self._find(*key)
+            self._open = lru_cache(maxsize=128)(self._prepared.open)  # each holds a file open
+            self._key = key
+        nodes, names = context.node_config["num-partitions"], self._prepared.names
+        if nodes != len(names):
+            raise InputError(
+                f"Flower has {nodes} simulated nodes, but there are {len(names)} sites. Pass "
+                f'--federation-config "num-supernodes={len(names)} client-resources-num-cpus=1" to flwr run.'
+            )
+        return Host(names[int(context.node_config["partition-id"])], settings, self._prepared, self._open)
+
+    def _find(
+        self, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
+    ) -> PreparedSites:
+        parts = site_registry.parts if site_registry else ()
+        if self._from_launcher and self._from_launcher.parts == parts:
+            return self._from_launcher
+        prepared, notes = _prepared(data, sites, site_registry)
+        if not self._from_launcher:  # which has told the user already
+            for note in notes:
+                events.note(note)
+        return prepared
+
+
+def is_simulated(context: Context) -> bool:
+    """Return whether `context` is a simulated node's, and not a real SuperNode's."""
+    return context.node_config.keys() == {"partition-id", "num-partitions"}
 
 
 def deployed(context: Context, header: CallHeader) -> Host:
@@ -68,20 +100,6 @@ def deployed(context: Context, header: CallHeader) -> Host:
         return replace(site, record=site.record.redacted(), share_limit=node.share_images, files=files)
 
     return Host(node.site, settings, prepared, open_site)
-
-
-@lru_cache(maxsize=1)
-def _dealt_out(
-    run_id: int, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
-) -> tuple[PreparedSites, Callable[[str], Site]]:
-    """A Ray worker serves many messages, and finds the sites for the first only."""
-    path = os.environ.get(PREPARED_VARIABLE)  # the launcher has done the work
-    prepared = PreparedSites.model_validate_json(Path(path).read_bytes()) if path else None
-    if not prepared or prepared.parts != (site_registry.parts if site_registry else ()):
-        prepared, notes = _prepared(data, sites, site_registry)
-        for note in () if path else notes:
-            events.note(note)
-    return prepared, lru_cache(maxsize=128)(prepared.open)  # each holds a file open
 
 
 def _prepared(

@@ -25,7 +25,6 @@ class Resources:
     cpus_each: int = 1
     gpus_each: float = 0
     address: str = ""  # of a cluster
-    cores: int = 0  # if a worker may take those of idle ones
 
     @classmethod
     def of_machine(cls, compute: ComputeSettings, sites: int) -> "Resources":
@@ -41,22 +40,7 @@ class Resources:
         asked = compute.workers or min(gpus or cores, sites)
         workers = min(asked, sites)
         share = (10_000 // math.ceil(workers / gpus)) / 10_000 if gpus else 0
-        return cls(
-            sites,
-            workers,
-            max(1, cores // asked),
-            gpus,
-            gpus_each=share,
-            cores=0 if compute.workers else cores,
-        )
-
-    def threads_of(self, position: int, count: int, even: bool) -> int:
-        """For one of `count` calls. Threads change a result's bytes, so chance must not decide this.
-
-        Calls of `even` length run in waves, and those of the last wave have the machine to themselves.
-        """
-        last = count % self.workers if even or count < self.workers else 0
-        return max(self.threads, self.cores // last) if position >= count - last else self.threads
+        return cls(sites, workers, max(1, cores // asked), gpus, gpus_each=share)
 
     def as_json(self) -> str:
         return json.dumps(asdict(self))

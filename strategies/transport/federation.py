@@ -43,7 +43,7 @@ class Federation:
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
         self.sites: dict[str, SiteRecord] = {}
-        self.droppable = set(
+        self.droppable = frozenset(
             site_registry.audited if site_registry else ()
         )  # removed, so their silence stops nothing
         self._sender = RetryingSender(grid, settings.compute)
@@ -101,7 +101,26 @@ class Federation:
             if "record" in reply.metrics:
                 self.sites[name] = SiteRecord.model_validate_json(str(reply.metrics["record"]))
 
-    def under(self, settings: Settings, without: Collection[str] = ()) -> Self:
+    def for_model(self, spec: ModelSpec, markers: Mapping[str, int]) -> Self:
+        """Return the same sites, ready for messages about a model.
+
+        A new run knows its model only once the sites have named their classes.
+
+        Args:
+            spec: The model's architecture and preprocessing.
+            markers: The label of each site's marker, for the sites that plant one.
+        """
+        other = copy.copy(self)
+        other.spec, other.markers = spec, markers
+        return other
+
+    def with_droppable(self, sites: Iterable[str]) -> Self:
+        """Return the same sites. A job that uses the result goes on if any of `sites` falls silent."""
+        other = copy.copy(self)
+        other.droppable = frozenset(sites)
+        return other
+
+    def with_settings(self, settings: Settings, without: Collection[str] = ()) -> Self:
         """The same nodes, for another experiment."""
         other = copy.copy(self)
         other.settings, other.sites = (

@@ -19,7 +19,6 @@ from iff_fcu_app.core.messages import (
     code_of,
     pack_failure,
     payload_bytes,
-    seat,
     unpack_reply,
 )
 from iff_fcu_app.core.weights import Weights, check_weights
@@ -73,8 +72,6 @@ class RetryingSender:
     ) -> list[Message]:
         """A fault comes back as an error reply. Weights must be `like` these. The `no_retry` get one try."""
         compute, now = self._compute, time.monotonic()
-        for position, (_, call) in enumerate(calls):
-            seat(call, position, len(calls))
         pending_calls = [
             _PendingCall(site, call, 0, now)
             if site in no_retry

@@ -9,10 +9,9 @@ import torch
 from scipy.spatial.distance import jensenshannon
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.audit import CONTROLS
+from benchmarks.controls import CONTROLS
 from iff_fcu_app import api
 from iff_fcu_app.audit.marker import Marker, stamped
-from iff_fcu_app.core.config import METHODS
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import pack_failure, unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -58,10 +57,9 @@ def checks(run, state="served"):
     ("control", "verdict"),
     [("untouched", "residue"), ("reinitialised", "damaged"), ("independent", "forgotten")],
 )
-def test_models_whose_state_is_known(learnt, tmp_path, monkeypatch, control, verdict):
-    monkeypatch.setitem(METHODS, control, CONTROLS[control])
+def test_models_whose_state_is_known(learnt, tmp_path, control, verdict):
     run = shutil.copytree(learnt, tmp_path / "run")
-    do("unlearn", run, *LEARNING, f"unlearn.method={control}")
+    do("unlearn", run, *LEARNING, f"unlearn.method={CONTROLS[control]}")
     summary = api.status(run)
     assert [row.verdict for row in summary.rows] == [None, None, verdict]
     assert summary.audit.retrains == 3 and snapshot(run / "retrains") == snapshot(learnt / "retrains")

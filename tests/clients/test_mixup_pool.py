@@ -12,7 +12,7 @@ from iff_fcu_app.core.packing import view
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.ml.unlearning.contrastive import mixup
 from tests.support import plain
-from tests.support.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
+from tests.support.helpers import EQUIPPED, FIXED, do, model_bytes, open_sites, tiny
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_nearest_pairs_by_the_trained_models_features_and_never_with_itself(
     training, equipped, mixes, source
 ):
     options = (f"unlearn.retain-source={source}", "unlearn.pairing=nearest", "unlearn.pool-size=1000")
-    do("unlearn", equipped, *EQUIPPED, *options)
+    do("unlearn", equipped, *EQUIPPED, *FIXED, *options)  # which pairs by Origin as it stands
     own, model = open_sites(tiny(*EQUIPPED))[1].train.images, plain.load(training[0]).eval().double()
     pool = own if source == "local" else public_images(tiny(*EQUIPPED), ())
     z, of_pool = (

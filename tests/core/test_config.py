@@ -1,11 +1,7 @@
-import re
-
 import pytest
 
-from iff_fcu_app.core.config import SELECTORS, Settings
 from iff_fcu_app.core.config_io import PRESET_FOLDER, PRESETS, load_settings
 from iff_fcu_app.core.errors import InputError
-from tests.support.helpers import ROOT
 
 
 def test_every_preset_is_listed_and_loads():
@@ -34,16 +30,6 @@ def test_the_isic2018_preset_has_the_papers_values():
         "unlearn.fgmp-every": 10,
     }
     assert {key: flat[key] for key in papers} == papers
-
-
-def test_the_manual_lists_every_setting_and_no_other():
-    documented = re.findall(
-        r"^\| `(seed|[a-z-]+\.[a-z-]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
-    )
-    unset = ["recover.learning-rate", "model.mean", "model.std", "marker.sites"]
-    assert sorted(documented) == sorted(
-        [*Settings().flat(), *unset, *(f"unlearn.{key}" for key in SELECTORS)]
-    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from iff_fcu_app import api, server_app
 from iff_fcu_app.core import registry
-from iff_fcu_app.core.config import METHODS
+from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.report import export
 from iff_fcu_app.report.comparison import Comparison, MeanRow
@@ -69,8 +69,8 @@ def test_a_row_is_what_a_request_gives(compared, tmp_path, method):
 def test_bytes_are_those_of_the_models_that_travel(compared):
     run, comparison = compared
     sent = {row.model: row.bytes_sent / len(model_bytes(run)) for row in comparison.rows}
-    # There and back: two sites estimate BatchNorm and recover once. IFF-FCU's site gets two, and returns one.
-    expected = {"origin": 24, "retrain": 16, "scratch": 4, "finetune": 8, "fukd": 8, "puf": 10, "fcu": 11}
+    # There and back. Two sites estimate BatchNorm, recover once, and are sent the model to score it.
+    expected = {"origin": 24, "retrain": 16, "scratch": 12, "finetune": 10, "fukd": 10, "puf": 12}
     assert {name: sent[name] for name in expected} == pytest.approx(expected, rel=0.01)
     assert (sent["iff-fcu"] - sent["fcu"]) * len(model_bytes(run)) > 2 * 20 * 16 * 16 * 3
 
@@ -203,7 +203,7 @@ def test_a_sweep_gives_the_papers_ablations_and_shares_what_it_can(compared, tmp
         *({"unlearn.p-mixup": p} for p in (0.25, 0.5, 0.75, 1)),
     ]
     # The defaults are in both lists, and `compare` has tried them already.
-    assert sum(e.client == "UnlearnClient" for e in grid.exchanges) == 6
+    assert sum(e.client == "ProjectedUnlearnClient" for e in grid.exchanges) == 6
     assert sweep.rows[2].seconds == sweep.rows[7].seconds == compared[1].rows[3].seconds
     assert len({model_bytes(trial) for trial in run.glob("origin/trials/iff-fcu-*")}) == 7
     assert (run / "tables/compare.csv").exists() and sweep.files[0].name == "sweep-alpha-p-mixup.csv"

@@ -202,7 +202,14 @@ def test_more_steps_read_nothing_more_back_from_the_device(form, tmp_path):
         )
         # Adam's count of its steps lies on the CPU.
         with mock.patch("torch.optim.adam._get_value", lambda count: float(count.numpy())), Reads() as reads:
-            do("run", tmp_path / str(steps), *more, "train.rounds=1", "unlearn.insist=true")
+            do(
+                "run",
+                tmp_path / str(steps),
+                *more,
+                "train.rounds=1",
+                "recover.rounds=1",
+                "unlearn.insist=true",
+            )
         counts.append(reads.count)
     assert counts[0] == counts[1] > 0
 

@@ -7,8 +7,18 @@ import pytest
 
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError, JobError
-from tests.support.grid import LocalGrid
-from tests.support.helpers import CLINICS, TINY, edit, here, model_bytes, of_clinic, snapshot, with_rows
+from tests.support.grid import WatchedGrid
+from tests.support.helpers import (
+    CLINICS,
+    TINY,
+    connected_to,
+    edit,
+    here,
+    model_bytes,
+    of_clinic,
+    snapshot,
+    with_rows,
+)
 
 GRAZ, MARY, ZURICH = CLINICS
 STUDY = (*TINY, "data.format=table", "data.path=/nowhere/labels.csv", "unlearn.insist=true")
@@ -34,13 +44,13 @@ def only(word):
 
 
 def train(nodes, run, *overrides, grid=None):
-    grid, overrides = grid or LocalGrid(nodes), [*STUDY, *overrides]
-    return here(api.train, out=run, connection="ours", overrides=overrides, grid=grid)[1]
+    with connected_to(grid or WatchedGrid(nodes)):
+        api.train(out=run, connection="ours", overrides=[*STUDY, *overrides], progress=False)
 
 
 def unlearn(nodes, run, *overrides, site=GRAZ, **more):
-    overrides = ["unlearn.insist=true", *overrides]
-    return here(api.unlearn, run, site=site, overrides=overrides, grid=LocalGrid(nodes), **more)
+    with connected_to(WatchedGrid(nodes)) as grid:
+        return api.unlearn(run, site=site, insist=True, overrides=overrides, progress=False, **more), grid
 
 
 @pytest.mark.parametrize("part", [{}, {"patients": ["p0", "p3", "p6"]}])
@@ -146,7 +156,7 @@ def test_so_do_those_in_a_faulty_table(nodes, clinic, tmp_path, caplog, fault):
 
 
 def test_a_missing_site_is_waited_for_and_named_but_a_removed_one_is_not_needed(nodes, tmp_path):
-    (grid := LocalGrid(nodes)).offline.add(ZURICH)
+    (grid := WatchedGrid(nodes)).offline.add(ZURICH)
     with pytest.raises(JobError, match=r"No node of Zürich came online within compute.reconnect = 0"):
         train(nodes, run := tmp_path / "run", "compute.reconnect=0", grid=grid)
     train(nodes, run)
@@ -154,4 +164,5 @@ def test_a_missing_site_is_waited_for_and_named_but_a_removed_one_is_not_needed(
     with pytest.raises(InputError, match=r"No node of that name is registered. Unknown site 'Graz'"):
         unlearn(nodes, run, method="fcu")
     assert unlearn(nodes, run, method="auto")[0].requests[0].method == "ledger"
-    assert here(api.train_more, run, to_round=3, grid=LocalGrid(nodes))[0].further
+    with connected_to(WatchedGrid(nodes)):
+        assert api.train_more(run, to_round=3).further

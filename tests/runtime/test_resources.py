@@ -30,24 +30,6 @@ def test_ray_is_sized_to_the_machine(cores, gpus, asked, workers, threads):
 
 
 @pytest.mark.parametrize(
-    ("cores", "asked", "count", "even", "threads"),
-    [
-        (2, 0, 5, True, [1, 1, 1, 1, 2]),
-        (2, 0, 5, False, [1] * 5),
-        (2, 0, 4, True, [1] * 4),
-        (2, 0, 1, False, [2]),
-        (3, 0, 5, True, [1] * 5),
-        (16, 0, 4, False, [4] * 4),
-        (16, 0, 5, True, [3] * 5),
-        (2, 2, 1, True, [1]),  # a given number of workers fixes the threads
-    ],
-)
-def test_the_last_wave_takes_the_idle_cores(cores, asked, count, even, threads):
-    resources = Resources.fit(ComputeSettings(workers=asked), 5, cores=cores, gpus=0)
-    assert [resources.threads_of(position, count, even) for position in range(count)] == threads
-
-
-@pytest.mark.parametrize(
     ("shares", "nodes", "free", "workers"),
     [
         ({}, [{"CPU": 64}] * 9, {"CPU": 576}, 5),  # never more than the sites

@@ -26,6 +26,7 @@ from tests.support.helpers import (
     CLINICS,
     EQUIPPED,
     ISIC,
+    LOCAL,
     ROOT,
     TINY,
     do,
@@ -35,14 +36,20 @@ from tests.support.helpers import (
     model_bytes,
     needs_isic,
     open_sites,
+    snapshot,
     tiny,
 )
 from tests.support.hosts import Host, Network, need_hosts, wait_until
 
-pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("full_width")]
+pytestmark = pytest.mark.usefixtures("full_width")
 SCRIPTS = Path(sysconfig.get_path("scripts"))
-ONE_THREAD_EACH = f"compute.workers={os.cpu_count()}"
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.fixture(autouse=True)
+def one_worker(monkeypatch):
+    """Each worker takes seconds to import PyTorch. The test that compares the backends has two."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
 
 
 class Command:
@@ -88,6 +95,14 @@ class Command:
         return alive
 
 
+def models_in(run):
+    return {
+        name: content
+        for name, content in snapshot(run).items()
+        if name.endswith(("model.safetensors", "initial.safetensors"))
+    }
+
+
 def install_wheel(folder):
     """A venv with the wheel, which sees our dependencies but not the checkout."""
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
@@ -114,7 +129,7 @@ def test_an_installed_wheel_takes_a_method_and_a_training_from_files_outside_it(
     do("train", run, *EQUIPPED, f"train.strategy={ROOT}/examples/fedprox:FedProx", "train.rounds=2")
     twin, common = (
         shutil.copytree(run, tmp_path / "twin"),
-        flags(fedprox, "options.npo.steps=2", ONE_THREAD_EACH),
+        flags(fedprox, "options.npo.steps=2"),
     )
 
     def command(*arguments):
@@ -140,25 +155,27 @@ def test_an_installed_wheel_takes_a_method_and_a_training_from_files_outside_it(
     assert model_bytes(run) == model_bytes(trial) == model_bytes(twin)
 
 
-def test_an_installed_wheel_runs_beside_other_clients_and_equals_a_plain_loop(program, tmp_path):
+def test_an_installed_wheel_runs_beside_other_clients_and_equals_the_local_backend(program, tmp_path):
     for name in ("clients", "strategies"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise SystemExit('not ours')")
     env = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}", "PYTHONPATH": str(tmp_path)}
-    overrides = flags(*TINY, "audit.retrains=1", ONE_THREAD_EACH)
+    env["LOKY_MAX_CPU_COUNT"] = "2"
+    overrides = flags(*TINY, "audit.retrains=1")
     command = Command(tmp_path, "run", "--json", *overrides, program=program, env=env)
     rows = json.loads(command.finish())["rows"]
     assert [row["model"] for row in rows] == ["origin", "retrain", "iff-fcu"]
 
     run = tmp_path / "runs" / "digits"
     plain.assert_same_model(run / "origin", plain.fedavg(run, tiny(), open_sites(tiny())))
-    do("run", tmp_path / "in-process")
-    assert model_bytes(run) == model_bytes(tmp_path / "in-process")
+    api.run(out=tmp_path / "local", overrides=[*TINY, "audit.retrains=1", LOCAL], progress=False)
+    assert models_in(run) == models_in(tmp_path / "local") and len(models_in(run)) == 7
     (log,) = (file.read_text() for file in run.glob("logs/*"))
     assert "compute on cpu, fp32" in log
     assert "Ray instance" in log and "Ray instance" not in command.err.read_text()
 
 
+@pytest.mark.slow
 def test_a_request_for_a_part_on_one_core_uses_only_loopback(trained, origin, tmp_path):
     if not shutil.which("strace") or subprocess.run(shlex.join([*ISOLATED, "true"]), shell=True).returncode:
         pytest.skip("needs strace, and a network namespace to keep a stray connection in")
@@ -193,7 +210,7 @@ def test_a_request_for_a_part_on_one_core_uses_only_loopback(trained, origin, tm
 
 @pytest.mark.slow
 def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resumes(tmp_path):
-    overrides = ("train.rounds=20", ONE_THREAD_EACH)
+    overrides = ("train.rounds=20",)
     arguments = ("train", "--out", "run", *flags(*TINY, *overrides))
 
     def rounds():
@@ -217,20 +234,20 @@ def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resum
 
 
 @pytest.mark.slow
-def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path):
-    overrides = (*TINY, "train.rounds=8", "recover.rounds=4", "unlearn.steps=30", ONE_THREAD_EACH)
+def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, command):
+    overrides = (*TINY, "train.rounds=8", "recover.rounds=4", "unlearn.steps=30")
     jobs = {
         "train": lambda run: ("train", "--out", run, *flags(*overrides)),
-        "unlearn": lambda run: ("unlearn", run, "--site", "site-1", *flags(ONE_THREAD_EACH)),
+        "unlearn": lambda run: ("unlearn", run, "--site", "site-1"),
     }
     random, start, models = np.random.default_rng(7), tmp_path / "start", {None}
 
     def begun(job, run):
         if start.exists():
             shutil.copytree(start, tmp_path / run)
-        command = Command(tmp_path, *jobs[job](run))
-        command.watch(until=lambda: "sites compute on" in command.err.read_text())
-        return command
+        started = Command(tmp_path, *jobs[job](run))
+        started.watch(until=lambda: "sites compute on" in started.err.read_text())
+        return started
 
     def current(run):
         return model_bytes(tmp_path / run) if (tmp_path / run / "model.safetensors").exists() else None
@@ -250,7 +267,10 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path):
             cut_short += killed.process.wait() == -signal.SIGKILL
             wait_until(lambda: not killed.survivors(), 30)  # noqa: B023
             assert current(run) in models
-            subprocess.run([SCRIPTS / "iff-fcu", *jobs[job](run)], cwd=tmp_path, check=True)
+            if number == 0:
+                Command(tmp_path, *jobs[job](run)).finish()
+            else:  # which spares Ray's start
+                assert command(*jobs[job](run), *flags(LOCAL))[0] == 0
             assert current(run) == current(job)
             assert sums_of(tmp_path / run) == sums_of(tmp_path / job)
         assert cut_short >= 4
@@ -312,6 +332,17 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_no_message_enters_the_objec
     assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "in-process")
     (log,) = (file.read_text() for file in tmp_path.glob("run/logs/*"))
     assert log.count("Plasma memory usage 0 MiB, 0 objects") == 2 and "Objects consumed" not in log
+
+
+@pytest.mark.slow
+def test_with_two_threads_each_both_backends_give_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
+    overrides = (*TINY, "compute.workers=1", "unlearn.method=ledger", "unlearn.insist=true")
+    on_ray = Command(tmp_path, "run", "--out", "ray", *flags(*overrides))
+    on_ray.finish()
+    api.run(out=tmp_path / "local", overrides=[*overrides, LOCAL], progress=False)
+    assert models_in(tmp_path / "ray") == models_in(tmp_path / "local")
+    assert f"Threads of each: {min(2, len(os.sched_getaffinity(0)))}." in on_ray.err.read_text()
 
 
 @pytest.mark.slow
@@ -384,7 +415,7 @@ def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
 @pytest.mark.usefixtures("imagenet")
 @pytest.mark.slow
 def test_pretrained_weights_reach_the_offline_server(tmp_path):
-    overrides = ("model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1", ONE_THREAD_EACH)
+    overrides = ("model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1")
     Command(tmp_path, "train", "--out", "run", *flags(*TINY, *overrides)).finish()
     do("train", tmp_path / "in-process", *overrides)
     assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "in-process")

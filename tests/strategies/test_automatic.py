@@ -6,10 +6,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from benchmarks.forgetting import counting
+from benchmarks.counting import counting
 from iff_fcu_app import api
 from iff_fcu_app.core.config import TrainSettings
 from iff_fcu_app.core.config_io import PRESETS, load_settings
@@ -18,9 +18,7 @@ from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
 from strategies import recovery_budget
 from strategies.method import Method
-from tests.support.helpers import EQUIPPED, TINY, do, here, model_bytes, snapshot
-
-RATE, ROUNDS = "unlearn.learning-rate=auto", "recover.rounds=auto"
+from tests.support.helpers import EQUIPPED, FIXED, TINY, do, here, model_bytes, snapshot
 
 
 def details(run):
@@ -39,12 +37,19 @@ def test_only_the_papers_presets_fix_the_strength():
 
 
 @given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 50), st.integers(0, 5000), st.floats(0, 200))
-def test_the_first_leg_keeps_to_the_budget_unless_it_is_the_shortest(rounds, steps, sites, images, spent):
+@example(15, 1, 1, 0, 0)
+def test_the_first_phase_keeps_to_the_budget_unless_its_steps_are_the_fewest(
+    rounds, steps, sites, images, spent
+):
     train = TrainSettings.model_validate({"rounds": rounds, "local-steps": steps})
-    phase = recovery_budget.first_phase(train, sites, images, spent)
-    cost = spent + phase.rounds * phase.steps * sites + (phase.rounds + 1) * images / 32 / 3
-    assert 1 <= phase.steps <= steps and 1 <= phase.rounds < max(3, rounds // 4)
-    assert cost <= rounds * steps * sites / 10 + 1e-6 or (phase.rounds, phase.steps) == (1, -(-steps // 4))
+    own_rounds, own_steps = recovery_budget.first_phase_size(train, sites, images, spent)
+    cost = spent + own_rounds * own_steps * sites + (own_rounds + 1) * images / 32 / 3
+    assert 1 <= own_steps <= steps and 1 <= own_rounds < max(3, rounds // 4)
+    budget = rounds * steps * sites / 10 + 1e-6
+    if own_steps > -(-steps // 4):
+        assert cost <= budget
+    elif own_rounds > 1:  # the steps can fall no further, and the rounds are rounded to the nearest
+        assert cost <= budget + (steps * sites + images / 32 / 3) / 2
 
 
 @pytest.mark.parametrize("method", ["ledger", "iff-fcu", "finetune"])
@@ -52,19 +57,20 @@ def test_a_method_counts_what_it_computes(equipped, method):
     with (
         counting() as passes,
         mock.patch.object(Method, "length", return_value=0),
-        mock.patch("iff_fcu_app.jobs.dispatch.Auditor"),
+        mock.patch("iff_fcu_app.jobs.dispatch.audit_request"),
         mock.patch("iff_fcu_app.core.store.request.Request.audited"),
     ):
-        do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}", RATE, ROUNDS)
-    passes[True] -= 2 * (method == "iff-fcu")  # one blank image shows each frozen model's layers
-    assert details(equipped)["spent"] == pytest.approx((passes[True] + passes[False] / 3) / 16)
+        do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}")
+    trained = passes.trained - 2 * (method == "iff-fcu")  # one blank image shows each frozen model's layers
+    scored = sum(site.size for site in RunFolder(equipped).manifest().sites.values())
+    assert details(equipped)["spent"] == pytest.approx((trained + (passes.forward_only - scored) / 3) / 16)
 
 
 @pytest.mark.parametrize(("tolerance", "rounds"), [(100, 1), (-100, 3)])
 def test_recovery_goes_on_only_while_validation_lags_and_resumes_alike(equipped, tmp_path, tolerance, rounds):
     twin, settings = (
         shutil.copytree(equipped, tmp_path / "twin"),
-        (*EQUIPPED, "unlearn.method=ledger", ROUNDS),
+        (*EQUIPPED, "unlearn.method=ledger"),
     )
     with mock.patch.object(recovery_budget, "TOLERANCE", tolerance):
         grid = do("unlearn", equipped, *settings)
@@ -107,7 +113,7 @@ def silent(exchange):
     ("history", "tamper", "same", "why"),
     [
         (True, silent, ["unlearn.method=ledger"], "has the history"),
-        (False, None, ["unlearn.method=iff-fcu", "unlearn.retain-source=local", RATE], "the run keeps none."),
+        (False, None, ["unlearn.method=iff-fcu", "unlearn.retain-source=local"], "the run keeps none."),
         (False, silent, ["unlearn.method=retrain"], "iff-fcu needs site-1 online"),
     ],
 )
@@ -152,11 +158,11 @@ def test_a_parts_own_validation_images_have_no_say_in_recovery(trained):
 
 
 def test_a_run_from_before_the_automatic_defaults_keeps_its_own(trained):
-    do("run", trained)
+    do("run", trained, *FIXED)
     manifest = json.loads((trained / "manifest.json").read_text())
     del manifest["settings"]["unlearn"]["drift"], manifest["settings"]["sites"]["public-share"]
     (trained / "manifest.json").write_text(json.dumps(manifest))
-    unset = [each for each in TINY if not each.startswith(("unlearn.learning", "recover.", "sites.public"))]
+    unset = [each for each in TINY if not each.startswith("sites.public")]
     for _ in range(2):
         before = snapshot(trained)
         api.run("digits", out=trained, overrides=unset)

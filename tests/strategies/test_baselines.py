@@ -278,7 +278,7 @@ def test_fedquit_learns_from_a_teacher_with_the_true_logit_at_its_lowest(equippe
 
 
 def test_fedosd_moves_at_right_angles_to_the_others_and_never_walks_back(equipped):
-    request = Request(equipped, "fedosd", "options.fedosd.learning-rate=0.05")
+    request = Request(equipped, "fedosd", "options.fedosd.learning-rate=0.05", "recover.rounds=1")
     own, *others = request.steps[3:]  # the second of two rounds
     assert [e.site for e in request.steps] == [LEAVING, *REMAINING] * 2
     request.check_local_step(

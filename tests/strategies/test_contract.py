@@ -1,7 +1,7 @@
 """What holds for every method, and what each declares."""
 
-import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ import torch
 
 from iff_fcu_app import api
 from iff_fcu_app.core import registry
-from iff_fcu_app.core.config import METHODS
 from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.support import plain
 from tests.support.helpers import (
@@ -29,10 +29,39 @@ from tests.support.helpers import (
 NPO = f"{ROOT}/examples/npo:Npo"
 
 
-@pytest.mark.parametrize(
-    ("method", "rate"),
-    [*((name, 3e-4) for name in METHODS if name != "auto"), (NPO, 3e-4), ("iff-fcu", "auto")],
-)
+ALL = [*(name for name in METHODS if name != "auto"), NPO]
+# These two do nothing but recover: one is the control, and the other has done its work in training.
+ONLY_RECOVERING = ("finetune", "ffmu")
+
+
+@pytest.fixture(scope="module")
+def finetuned(training, tmp_path_factory):
+    run = shutil.copytree(training[0], tmp_path_factory.mktemp("finetuned") / "run")
+    do("unlearn", run, *EQUIPPED, "unlearn.method=finetune")
+    return model_bytes(run)
+
+
+@pytest.mark.parametrize("method", ["auto", *(name for name in ALL if name != "finetune")])
+def test_with_the_defaults_a_method_differs_from_finetune_by_its_own_step(
+    training, finetuned, tmp_path, method
+):
+    origin, settings = training[0], (*EQUIPPED, f"unlearn.method={method}")
+    settings += ("options.npo.steps=2",) * (method == NPO)
+    if method == "ffmu":
+        settings += ("train.strategy=ffmu",)
+        do("train", origin := tmp_path / "origin", *settings)
+    run, idle = (shutil.copytree(origin, tmp_path / name) for name in ("run", "idle"))
+    do("unlearn", run, *settings)
+    assert model_bytes(run) != finetuned
+
+    # Some methods also recover in their own way, which alone would make them differ from finetune.
+    kind = registry.find("method", "ledger" if method == "auto" else method)
+    with mock.patch.object(kind, "forget", lambda self, weights: weights):
+        do("unlearn", idle, *settings)
+    assert (model_bytes(run) == model_bytes(idle)) == (method in ONLY_RECOVERING)
+
+
+@pytest.mark.parametrize(("method", "rate"), [*((name, "auto") for name in ALL), ("iff-fcu", 3e-4)])
 def test_contract(training, tmp_path, method, rate):
     needs, origin = registry.find("method", method).needs, training[0]
     settings = (*EQUIPPED, f"unlearn.method={method}", f"unlearn.learning-rate={rate}", "recover.rounds=2")
@@ -66,7 +95,8 @@ def test_contract(training, tmp_path, method, rate):
     assert plain.load(run).eval()(torch.randn(4, 3, 16, 16, generator=torch.manual_seed(0))).isfinite().all()
 
     training_at = [e for e in exchanges if e.kind == "train"]
-    training_at = training_at[2:] if rate == "auto" else training_at  # which begins with fresh statistics
+    if rate == "auto" and method in ("iff-fcu", "fcu"):  # which then begin with fresh statistics
+        training_at = training_at[2:]
     removed = next(
         n for n, e in enumerate(training_at) if e.client == "RecalibrateClient" or "validate" in e.config
     )
@@ -158,12 +188,39 @@ def test_the_record_spells_out_the_options_and_only_they_redo_a_request(equipped
     assert tiny("options.puf.rate=1e-2").options["puf"]["rate"] == 0.01
 
 
-def test_the_manual_gives_every_methods_needs_and_options():
-    page, needs, options = (ROOT / "docs/rivals.md").read_text(), {}, []
-    for names, listed in re.findall(r"^\| (`[a-z`, -]+`) \| [^|\n]+ \|([a-z`, -]+)\|$", page, re.MULTILINE):
-        needs |= dict.fromkeys(re.findall("`(.+?)`", names), tuple(re.findall("`(.+?)`", listed)))
-    classes = {name: registry.find("method", name) for name in METHODS}
-    assert needs == {name: kind.needs for name, kind in classes.items()}
-    for name, kind in classes.items():
-        options += [f"{name}.{field.alias}" for field in kind.Options.model_fields.values()]
-    assert re.findall(r"^\| `([a-z]+\.[a-z-]+)` \|", page, re.MULTILINE) == options
+@pytest.mark.parametrize(
+    ("method", "own_keys"),
+    [
+        ("retrain", []),
+        ("scratch", ["recover.rounds"]),
+        ("puf", ["recover.rounds", "recover.learning-rate", "options.puf.rate"]),
+        ("fukd", ["unlearn.public-path", "recover.rounds", "recover.learning-rate", "options.fukd.epochs"]),
+        ("ledger", ["unlearn.drift", "recover.rounds", "recover.learning-rate"]),
+    ],
+)
+def test_a_method_declares_the_settings_that_decide_its_model(method, own_keys):
+    settings = tiny(f"unlearn.method={method}", "recover.learning-rate=0.1", "options.puf.rate=1")
+    assert registry.deciding_settings(settings).keys() == {"unlearn.site", "unlearn.method", *own_keys}
+
+
+def test_the_drift_decides_only_an_automatic_strength_and_mixup_decides_nothing_in_fcu():
+    automatic, fixed, fcu = (
+        registry.deciding_settings(tiny(change)).keys()
+        for change in ("unlearn.learning-rate=auto", "unlearn.learning-rate=1e-4", "unlearn.method=fcu")
+    )
+    assert automatic - fixed == {"unlearn.drift"}
+    mixup = ("alpha", "p-mixup", "retain-source", "pool-size", "pairing", "mix-schedule")
+    assert automatic - fcu == {f"unlearn.{key}" for key in mixup}
+
+
+@pytest.mark.parametrize(("method", "rounds"), [("retrain", 5), ("scratch", 3), ("finetune", 3)])
+def test_an_open_request_shows_the_rounds_that_its_method_plans(trained, method, rounds):
+    do("train-more", trained, "train-more.to-round=5")
+    with pytest.raises(JobError):
+        do(
+            "unlearn",
+            trained,
+            f"unlearn.method={method}",
+            tamper=lambda e: None if e.kind == "train" else e.reply,
+        )
+    assert api.status(trained).requests[0].rounds == rounds

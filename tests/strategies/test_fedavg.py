@@ -11,9 +11,10 @@ from iff_fcu_app.core.messages import to_record, to_weights
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.dispatch import run_job
 from strategies.fedavg import FedAvg
+from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport import federation
 from tests.support import plain
-from tests.support.grid import LocalGrid
+from tests.support.grid import WatchedGrid
 from tests.support.helpers import do, model_bytes, open_sites, tiny
 
 
@@ -32,10 +33,9 @@ def test_batchnorm_counters_stay_integers(origin):
 
 
 def test_flowers_own_loop_drives_the_strategy_to_the_same_model(origin):
-    run, grid = RunFolder(origin), LocalGrid(3)
-    sites = federation.Federation(grid, tiny())
-    sites.spec = run.spec()
-    strategy = FedAvg(sites, tiny())
+    run, grid = RunFolder(origin), WatchedGrid(3)
+    sites = federation.Federation(grid, tiny()).for_model(run.spec(), markers={})
+    strategy = FedAvg(TrainingPlan(sites, sites.names, [Phase.of_training(tiny(), 2)]), tiny())
     assert isinstance(strategy, Strategy)
     result = strategy.start(grid, to_record(run.initial_weights()), num_rounds=2)
     np.testing.assert_equal(to_weights(result.arrays), run.current_model())
@@ -68,7 +68,7 @@ def test_reported_scores_equal_those_of_plain_pytorch(trained):
 
 def test_a_wrong_number_of_nodes_names_the_flag(tmp_path):
     with pytest.raises(InputError, match="num-supernodes=3"):
-        run_job("train", tiny(), RunFolder(tmp_path), LocalGrid(2))
+        run_job("train", tiny(), RunFolder(tmp_path), WatchedGrid(2))
 
 
 def test_sites_smaller_than_a_batch_and_with_empty_splits_train(tmp_path):

@@ -11,18 +11,22 @@ from iff_fcu_app.core.messages import unpack_call, unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.ml.batches import shuffled_rows
 from tests.support import plain
-from tests.support.helpers import do, model_bytes, open_sites, snapshot, tiny
+from tests.support.helpers import FIXED, do, model_bytes, open_sites, snapshot, tiny
 from tests.support.plain import fuse
 
 
 def unlearning_step(grid):
-    (exchange,) = [exchange for exchange in grid.exchanges if exchange.client == "UnlearnClient"]
+    (exchange,) = [exchange for exchange in grid.exchanges if exchange.client.endswith("UnlearnClient")]
     return exchange
 
 
 def test_the_local_step_equals_a_plain_loop_of_the_papers_formulas(origin, trained):
-    step = unlearning_step(do("unlearn", trained))
-    options, forget, pool = tiny().unlearn, open_sites(tiny())[0].train.images, step.arrays["pool"]["images"]
+    step = unlearning_step(do("unlearn", trained, *FIXED))
+    options, forget, pool = (
+        tiny(*FIXED).unlearn,
+        open_sites(tiny())[0].train.images,
+        step.arrays["pool"]["images"],
+    )
     frozen, downgraded = plain.load(origin).eval(), plain.load(origin, "initial.safetensors").eval()
     model = copy.deepcopy(frozen).train()
     optimiser = torch.optim.Adam(model.parameters(), options.learning_rate)
@@ -54,16 +58,17 @@ def test_the_local_step_equals_a_plain_loop_of_the_papers_formulas(origin, train
 
 
 def test_unlearning_moves_features_from_the_trained_to_the_downgraded_model(origin, trained, tmp_path):
-    short = unpack_reply(unlearning_step(do("unlearn", trained, "unlearn.steps=1")).reply).metrics
+    short = unpack_reply(unlearning_step(do("unlearn", trained, *FIXED, "unlearn.steps=1")).reply).metrics
     twin = shutil.copytree(origin, tmp_path / "twin")
     long = unpack_reply(
-        unlearning_step(do("unlearn", twin, "unlearn.steps=40", "unlearn.insist=true")).reply
+        unlearning_step(do("unlearn", twin, *FIXED, "unlearn.steps=40", "unlearn.insist=true")).reply
     ).metrics
     gaps = [each["cosine_to_downgraded"] - each["cosine_to_trained"] for each in (short, long)]
     assert gaps[1] > max(gaps[0], 0)
 
 
-def test_iff_fcu_without_mixup_is_fcu(origin, tmp_path):
+@pytest.mark.parametrize("form", [(), FIXED], ids=["default", "fixed"])
+def test_iff_fcu_without_mixup_is_fcu(origin, tmp_path, form):
     models = []
     for override in (
         "unlearn.method=fcu",
@@ -72,7 +77,7 @@ def test_iff_fcu_without_mixup_is_fcu(origin, tmp_path):
         "unlearn.fgmp=released",
     ):
         run = shutil.copytree(origin, tmp_path / override)
-        do("unlearn", run, override)
+        do("unlearn", run, *form, override)
         models.append(model_bytes(run))
     assert models[0] == models[1] and len(set(models)) == 3
 
@@ -102,8 +107,9 @@ def test_no_earlier_batchnorm_statistic_survives_even_without_recovery(origin, t
     assert max(np.abs(array).max() for array in run.current_model().values()) < 1e3
 
 
-def test_the_leaving_site_sends_none_of_its_batchnorm_statistics(trained):
-    step = unlearning_step(do("unlearn", trained))
+@pytest.mark.parametrize("form", [(), FIXED], ids=["default", "fixed"])
+def test_the_leaving_site_sends_none_of_its_batchnorm_statistics(trained, form):
+    step = unlearning_step(do("unlearn", trained, *form))
     sent, returned = step.arrays["model"], unpack_reply(step.reply).weights
     changed = {name for name in sent if not np.array_equal(sent[name], returned[name])}
     assert changed and not any("running" in name or "tracked" in name for name in changed)
@@ -130,7 +136,7 @@ def test_a_removed_site_takes_no_part_in_a_later_request(trained, method):
     (roll_call,) = [exchange for exchange in grid.exchanges if exchange.site == "site-1"]
     assert unpack_reply(roll_call.reply).metrics == {"name": "site-1", "position": 0, "sites": 3}
     if method == "iff-fcu":
-        np.testing.assert_equal(unlearning_step(grid).arrays["model"], first)
+        np.testing.assert_equal(next(e for e in grid.exchanges if e.kind == "train").arrays["model"], first)
     summary = api.status(trained)
     assert [site.removed for site in summary.sites] == [True, False, True]
     assert summary.forgotten == "site-3"

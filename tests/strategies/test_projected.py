@@ -26,7 +26,6 @@ from tests.support.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
 from tests.support.plain import fuse
 
 LEDGER = (*EQUIPPED, "unlearn.method=ledger")
-PROJECTED = (*EQUIPPED, "unlearn.learning-rate=auto")
 
 
 def calls(grid, client):
@@ -160,7 +159,7 @@ def test_no_moment_is_taken_of_whole_images(tmp_path):
 
 
 def test_the_guarded_step_equals_a_plain_loop(training, equipped):
-    grid, origin = do("unlearn", equipped, *PROJECTED, "unlearn.method=fcu"), training[0]
+    grid, origin = do("unlearn", equipped, *EQUIPPED, "unlearn.method=fcu"), training[0]
     (step,), options = calls(grid, "ProjectedUnlearnClient"), tiny().unlearn
     start = {name: torch.tensor(array) for name, array in step.arrays["model"].items()}
     projections = {name: torch.tensor(matrix) for name, matrix in step.arrays["projections"].items()}
@@ -211,7 +210,7 @@ def test_the_guarded_step_equals_a_plain_loop(training, equipped):
 
 
 def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(equipped, tmp_path):
-    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *PROJECTED, "unlearn.alpha=0.7")
+    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *EQUIPPED, "unlearn.alpha=0.7")
     measure, own, others = iff_fcu.IffFcu.drifts, iter([9, 3, 5]), iter([9, 1, 2])
 
     def staged(self, weights, change, strengths, sites):
@@ -220,14 +219,14 @@ def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(eq
         return [next(own if sites == ["site-2"] else others)]
 
     with mock.patch.object(iff_fcu.IffFcu, "drifts", staged):
-        grid = do("unlearn", equipped, *PROJECTED, "unlearn.alpha=auto")
+        grid = do("unlearn", equipped, *EQUIPPED, "unlearn.alpha=auto")
     assert [each.config["alpha"] for each in calls(grid, "ProjectedUnlearnClient")] == [0.2, 0.7, 2]
     assert details(equipped)["alpha"] == 0.7 and model_bytes(equipped) == model_bytes(twin)
 
 
 @pytest.mark.parametrize("method", ["ledger", "iff-fcu"])
 def test_nothing_that_the_audit_sees_has_a_say_in_the_model(equipped, tmp_path, method):
-    settings = (*PROJECTED, f"unlearn.method={method}", "unlearn.alpha=auto", "recover.rounds=auto")
+    settings = (*EQUIPPED, f"unlearn.method={method}", "unlearn.alpha=auto")
     do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *settings)
     real = PreparedSites.open
 

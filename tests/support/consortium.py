@@ -1,4 +1,4 @@
-"""Three hospitals with real ISIC2018 images, as a kit's folders and as one table for a simulation."""
+"""Three hospitals with generated images, as a kit's folders and as one table for a simulation."""
 
 import csv
 import shutil
@@ -9,17 +9,17 @@ from pathlib import Path
 import tomli_w
 
 from iff_fcu_app import api
-from iff_fcu_app.core.config_io import load_settings, read_toml
+from iff_fcu_app.core.config_io import read_toml
 from iff_fcu_app.runtime.deployment import keys
-from tests.support.helpers import ISIC, assign
+from tests.support.helpers import noise
 from tests.support.hosts import Host, Network, Program
 
 SITES = ("Graz", "St. Mary's <ward 2>", "Zürich")
+CLASSES = ("carcinoma", "melanoma", "naevus")
 STUDY = {
     "data": {"format": "table", "image-size": 32},
     "train": {"rounds": 2, "local-steps": 2, "batch-size": 16, "augment": ["flip"]},
-    "unlearn": {"steps": 3, "learning-rate": 3e-4, "fgmp-every": 2, "pool-size": 40},
-    "recover": {"rounds": 1},
+    "unlearn": {"steps": 3, "fgmp-every": 2, "pool-size": 40},
     "compute": {"device": "cpu", "precision": "fp32"},
 }
 
@@ -35,7 +35,7 @@ class Consortium:
 
 @contextmanager
 def running(root):
-    study = deal_isic(root / "data")
+    study = write_sites(root / "data")
     with Network(root) as network:
         server, sites = (
             network.add("server"),
@@ -60,18 +60,14 @@ def running(root):
         yield Consortium(study, server, service, sites, nodes)
 
 
-def deal_isic(root):
+def write_sites(root):
     """A folder with a table for each site. Returns the study's settings file, which simulates them."""
-    dataset = assign(load_settings("isic2018-cpu", [f"data.path={ISIC}"])).dataset
     everyone = []
     for number, site in enumerate(SITES):
-        (folder := root / str(number)).mkdir(parents=True)
-        rows = []
-        for code, label in list(enumerate(dataset.labels.names))[:3]:
-            own = (dataset.labels.codes == code) & (dataset.groups % len(SITES) == number)
-            for row in own.nonzero()[0][: 20 + 4 * number]:
-                shutil.copy(source := dataset.sources[row], folder)
-                rows.append([source.name, label, f"lesion-{dataset.groups[row]}"])
+        folder, rows = root / str(number), []
+        for image in range(60 + 12 * number):
+            file, patient = noise(folder / f"scan_{image:02}.png", 1000 * number + image), image // 2
+            rows.append([file.name, CLASSES[patient % 3], f"patient-{number}-{patient}"])
         _write(folder / "labels.csv", [["path", "label", "group"], *rows])
         everyone += [[f"{number}/{name}", *rest, site] for name, *rest in rows]
     _write(root / "labels.csv", [["path", "label", "group", "site"], *everyone])

@@ -1,21 +1,19 @@
-"""A Flower Grid whose nodes run the real ClientApp in this process, and which keeps a record."""
+"""The local backend's grid, with a record of every exchange and a way to spoil replies."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass
-from itertools import count as count_up
-from uuid import uuid4
+from itertools import count
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 from flwr.proto.node_pb2 import NodeInfo
-from flwr.supercore.task_identity import TaskIdentity
 
 from iff_fcu_app.client_app import app
-from iff_fcu_app.core.messages import unpack_call, unpack_reply
+from iff_fcu_app.core.messages import header_of, unpack_call, unpack_reply
 from iff_fcu_app.core.weights import copied
+from iff_fcu_app.runtime.local import LocalGrid
 
-RUN_IDS = count_up(1)
+RUN_IDS = count(1)
 HANGS = object()  # from `tamper`: not even Flower answers, so the server's own limit must end the wait
 
 
@@ -43,25 +41,22 @@ class Exchange:
         return copied(unpack_reply(self.reply).weights)
 
 
-class LocalGrid:
-    def __init__(self, nodes, tamper=None, record=True):
+class WatchedGrid(LocalGrid):
+    def __init__(self, nodes, tamper=None, answer=app):
         """`nodes` is a count of simulated ones, or real ones' node configs by their registered names.
 
         `tamper` takes an Exchange, and returns the reply to deliver, or None for one that never comes.
         """
-        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-        self.run_id, self.simulated = next(RUN_IDS), isinstance(nodes, int)
+        self.simulated = isinstance(nodes, int)
         if self.simulated:
             nodes = {f"site-{n + 1}": {"partition-id": n, "num-partitions": nodes} for n in range(nodes)}
         pairs = list(nodes.items() if isinstance(nodes, dict) else nodes)
         # Node ids fall as site numbers rise, so that an order by id would be the wrong one.
         self.names = {9000 - 7 * n: name for n, (name, _) in enumerate(pairs)}
-        self.contexts = {
-            node: Context(self.run_id, node, config, RecordDict(), {})
-            for node, (_, config) in zip(self.names, pairs, strict=True)
-        }
+        configs = {node: config for node, (_, config) in zip(self.names, pairs, strict=True)}
+        super().__init__(configs, answer, run_id=next(RUN_IDS))
         self.offline, self.sessions = set(), Counter()  # by name
-        self.tamper, self.record, self.exchanges, self._replies = tamper, record, [], {}
+        self.tamper, self.exchanges = tamper, []
 
     def get_nodes(self):
         return [
@@ -72,30 +67,17 @@ class LocalGrid:
             if name not in self.offline
         ]
 
-    def get_node_ids(self):
-        return [node.node_id for node in self.get_nodes()]
+    def pull_messages(self, message_ids):
+        return super().pull_messages(reversed(message_ids))
 
-    def push_messages(self, messages):
-        for call in messages:
-            call.metadata.__dict__["_message_id"] = str(uuid4())
-            reply = self._deliver(call) or flowers_error(call, ErrorCode.MESSAGE_UNAVAILABLE)
-            self._replies[call.metadata.message_id] = reply
-        return [call.metadata.message_id for call in messages]
-
-    def pull_messages(self, ids):
-        return [reply for each in reversed(ids) if (reply := self._replies.pop(each, HANGS)) is not HANGS]
-
-    def send_and_receive(self, messages, *, timeout=None):
-        return self.pull_messages(self.push_messages(list(messages)))
-
-    def _deliver(self, call):
-        node = call.metadata.dst_node_id
-        reply = app(call, self.contexts[node])
-        client = json.loads(call.content["header"]["json"])["client"].partition(":")[2]
-        exchange = Exchange(self.names[node], client, call, reply)
-        if self.record:
-            self.exchanges.append(exchange)
-        return self.tamper(exchange) if self.tamper else reply
+    def deliver(self, call):
+        client = header_of(call).client.partition(":")[2]
+        exchange = Exchange(self.names[call.metadata.dst_node_id], client, call, super().deliver(call))
+        self.exchanges.append(exchange)
+        reply = self.tamper(exchange) if self.tamper else exchange.reply
+        if reply is HANGS:
+            return None
+        return reply or flowers_error(call, ErrorCode.MESSAGE_UNAVAILABLE)
 
 
 def flowers_error(call, code):

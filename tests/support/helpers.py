@@ -1,6 +1,6 @@
 import csv
 import re
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +14,7 @@ from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.readers.isic2018 import CLASSES, IMAGES, TRUTH
 from iff_fcu_app.jobs.dispatch import run_job
-from tests.support.grid import LocalGrid
+from tests.support.grid import WatchedGrid
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data"
@@ -34,15 +34,16 @@ TINY = (
     "marker.sites=[]",
     "unlearn.site=site-1",
     "unlearn.steps=3",
-    "unlearn.learning-rate=3e-4",
     "unlearn.fgmp-every=2",
     "unlearn.pool-size=20",
-    "recover.rounds=1",
     "audit.retrains=0",
     "compute.device=cpu",
     "compute.precision=fp32",
     "compute.retries=0",
 )
+# The paper's form, with a fixed rate and a fixed recovery. Without these, tests run the defaults.
+FIXED = ("unlearn.learning-rate=3e-4", "recover.rounds=1")
+LOCAL = "compute.backend=local"
 # What every method needs, and few rounds for each.
 EQUIPPED = (
     "sites.public-share=0.1",
@@ -66,28 +67,41 @@ def flags(*overrides):
 
 
 def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
-    """Carry out a job with the tiny settings, in this process. Returns the grid, for its record."""
+    """Run the server's side of a job with the tiny settings, as `flwr run` would. Returns the grid."""
     settings = tiny(*overrides)
-    grid = LocalGrid(nodes or settings.sites.count, tamper)
-    with (
-        nullcontext() if report else mock.patch("iff_fcu_app.jobs.dispatch.write_report")
-    ):  # which takes a second
+    grid = WatchedGrid(nodes or settings.sites.count, tamper)
+    # The report takes a second.
+    with nullcontext() if report else mock.patch("iff_fcu_app.jobs.dispatch.write_report"):
         run_job(job, settings, RunFolder(folder), grid)
     return grid
 
 
-def here(call, *arguments, tamper=None, grid=None, **keywords):
-    """Call a function of the API with the sites in this process. Returns its result, and the grid."""
-    grid = grid or LocalGrid(3, tamper)
+def here(call, *arguments, tamper=None, overrides=(), **keywords):
+    """Call a function of the API on the local backend. Returns its result, and the grid."""
+    grids = [WatchedGrid(0)]  # for a job that has nothing to do
+
+    def watched(nodes, answer):
+        grids.append(WatchedGrid(len(nodes), tamper, answer))
+        return grids[-1]
+
+    with mock.patch("iff_fcu_app.runtime.local.LocalGrid", watched):
+        result = call(*arguments, overrides=[LOCAL, *overrides], **{"progress": False} | keywords)
+    return result, grids[-1]
+
+
+@contextmanager
+def connected_to(grid):
+    """Every Flower connection leads to this grid of real sites."""
+
+    def run_on_grid(start, job, settings, run, show):
+        run_job(job, settings, run, grid)
+
     with (
-        mock.patch(
-            "iff_fcu_app.runtime.launcher._run_on_flower",
-            lambda job, settings, _, run, *__: run_job(job, settings, run, grid),
-        ),
+        mock.patch("iff_fcu_app.runtime.launcher.run_on_flower", run_on_grid),
         mock.patch("iff_fcu_app.runtime.deployment.connection.Connection") as connection,
     ):
         connection().sites.return_value = list(grid.names.values())
-        return call(*arguments, progress=False, **keywords), grid
+        yield grid
 
 
 def quiet(task, done, total):

@@ -1,7 +1,7 @@
 """The folder of one model in the making: Origin, a request's model, or a reference retrain."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +34,17 @@ class Progress(BaseModel, frozen=True):
     bytes_sent: int | None = None  # both ways; older stages did not count them
     details: dict[str, float] = {}  # what the method measured before its rounds
     absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
+
+    def after_round(self, absent: Sequence[str], earlier_rounds: int) -> "Progress":
+        """Return the progress after one more round.
+
+        Args:
+            absent: The sites that a quorum went on without in that round.
+            earlier_rounds: The rounds of training before this folder's first one.
+        """
+        number = self.rounds + 1
+        missed = {site: [*self.absent.get(site, ()), earlier_rounds + number] for site in absent}
+        return self.model_copy(update={"rounds": number, "absent": self.absent | missed})
 
 
 class Result(Progress, frozen=True):

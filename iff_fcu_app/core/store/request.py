@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.sites import ForgetSet, SiteRecord
 from iff_fcu_app.core.store.audit_record import Audit, Outcome
@@ -37,6 +38,9 @@ class RequestRecord(BaseModel, frozen=True):
     method: str
     choice: str | None = None  # why `auto` chose that method
     code: str | None = None  # the SHA-256 of the method's file, if that is the user's
+    # Two traits of the method, so that nobody needs its code later. Older records have neither.
+    planned_rounds: int | None = None  # the most that can follow its own step
+    replaces_weights: bool | None = None
     reference: str  # the operator's
     received: datetime  # the site's first attempt
     served: datetime | None = None  # when its model became the current one
@@ -74,6 +78,20 @@ class Request:
     @property
     def method(self) -> str:
         return self.record.method
+
+    @property
+    def replaces_weights(self) -> bool:
+        """Whether the training's history has stopped describing the model with this request."""
+        if self.record.replaces_weights is None:
+            return bool(registry.recorded_method(self.method).replaces_weights)
+        return self.record.replaces_weights
+
+    def planned_rounds(self, further: Sequence[int]) -> int:
+        """Return the most rounds that it can take, given the rounds of each `further` training before it."""
+        if self.record.planned_rounds is None:
+            phases = registry.recorded_method(self.method).planned_phases(self.record.settings, further)
+            return sum(phase.rounds for phase in phases)
+        return self.record.planned_rounds
 
     @property
     def open(self) -> bool:

@@ -12,6 +12,7 @@ from typing import IO
 import tomli_w
 
 from iff_fcu_app import __version__
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
@@ -155,7 +156,7 @@ class RunFolder:
         requests = self.requests()
         if requests and not (last := requests[-1]).record.served:
             mine, its = (
-                (r.settings.of_request(), r.method, r.code, r.remaining, r.changed)
+                (registry.deciding_settings(r.settings), r.method, r.code, r.remaining, r.changed)
                 for r in (record, last.record)
             )
             if mine == its:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from iff_fcu_app.core import events
+from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.store.request import in_words
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -11,7 +11,7 @@ from iff_fcu_app.jobs.planning.requirements import unmet_need
 
 def chosen(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
     """The settings of the method that is to run and, if it was chosen here, the reason."""
-    if settings.unlearn.method != AUTO:
+    if not registry.find("method", settings.unlearn.method).chooses_method:
         return settings, None
     applied, reason = _best(settings, run, online)
     events.note(f"The method is {applied.unlearn.method}. {reason}")

@@ -16,7 +16,7 @@ from iff_fcu_app.core.store.request import Request, in_words
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.jobs.planning.forget_set import in_run_order, selects, who_leaves
-from iff_fcu_app.jobs.planning.requirements import needs_of, unmet_need
+from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
 from iff_fcu_app.jobs.planning.run_settings import changes, latest_request
 from iff_fcu_app.jobs.planning.trials import plan_trials
 
@@ -86,6 +86,12 @@ def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Setting
 
 def _placed(settings: Settings) -> Settings:
     compute = settings.compute
+    if compute.backend == "local" and (compute.connection or compute.ray_address):
+        other = "compute.connection" if compute.connection else "compute.ray-address"
+        raise InputError(
+            f"compute.backend = 'local' runs the sites in this process, but {other} names other machines. "
+            "Drop one of the two, or add --set compute.backend=ray."
+        )
     if compute.ray_address and not re.fullmatch(r"[^/\s]+:\d{1,5}", compute.ray_address):
         raise InputError(
             f"compute.ray-address = '{compute.ray_address}' is not valid. Give the head's HOST:PORT, "
@@ -243,7 +249,7 @@ def edited_training(run: RunFolder, settings: Settings) -> str | None:
 
 def _check_pool(settings: Settings) -> None:
     options, size = settings.unlearn, settings.data.image_size
-    if settings.mixup_source and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
+    if mixup_source(settings) and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
             f"At {size} px, use at most {most}."
@@ -280,7 +286,9 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
 def _is_pending(settings: Settings, run: RunFolder) -> bool:
     leaving, site, past = settings.leaving, in_words(settings.leaving), run.timeline(settings.leaving)
     if done := next((request for request in run.served() if request.leaving == leaving), None):
-        changed = changes(done.record.settings.of_request(), settings.of_request())
+        changed = changes(
+            registry.deciding_settings(done.record.settings), registry.deciding_settings(settings)
+        )
         if not changed and done.record.code != registry.code_digest("method", settings.unlearn.method):
             changed = "another version of the method's file"
         if not changed and settings.unlearn.reference not in ("", done.record.reference):

@@ -4,23 +4,36 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.store.run_folder import RunFolder
 
-REBUILDING = ("federaser", "mode", "not", "scratch", "retrain")
-
 
 def needs_of(settings: Settings) -> set[str]:
-    needs = {*registry.find("method", settings.unlearn.method).needs}
-    # A deployed site names its own folder of public images.
-    return needs | {"public-data"} if settings.mixup_source == "public" and not settings.deployed else needs
+    """Return what the method in `settings` needs of a run."""
+    needs: set[str] = registry.find("method", settings.unlearn.method).needs_under(settings)
+    return needs
+
+
+def mixup_source(settings: Settings) -> str | None:
+    """Return where the images come from that the method in `settings` mixes in, if it mixes any."""
+    source: str | None = registry.find("method", settings.unlearn.method).mixup_source(settings)
+    return source
+
+
+def missing_training(settings: Settings) -> str | None:
+    """Return the training Strategy that the method in `settings` needs, if the run has another."""
+    for need in sorted(needs_of(settings)):
+        training = registry.TRAINING_NEEDS.get(need)
+        if training and training != settings.train.strategy:
+            return training
+    return None
 
 
 def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False) -> str | None:
     """The reason, with its remedy. `run` is None if its training is still to come."""
     name, needs = short_name(settings.unlearn.method), needs_of(settings)
     past = run and run.timeline(settings.leaving)
-    if "ffmu-training" in needs and settings.train.strategy != "ffmu":
+    if training := missing_training(settings):
         return (
             f"{name} needs a model that was trained by its own scheme. Train one with "
-            "--set train.strategy=ffmu, or use `iff-fcu compare`, which does."
+            f"--set train.strategy={training}, or use `iff-fcu compare`, which does."
         )
     if "first-request" in needs and len(settings.leaving) > 1:
         return f"{name} can remove one site only. Choose another method."
@@ -31,7 +44,7 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
         return f"{name} needs the history of the training, but {lack}"
     if "history" in needs and past and past.further():
         return f"{name} needs the training's history, which lacks the further rounds. Choose another method."
-    rebuilt = [request for request in past.served if request.method in REBUILDING] if past else []
+    rebuilt = [request for request in past.served if request.replaces_weights] if past else []
     if "trained-weights" in needs and rebuilt:
         return (
             f"{name} needs the weights that the history describes, but {rebuilt[0].method} has replaced "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import MAX_RETRAINS, Settings, short_name
 from iff_fcu_app.core.config_io import overridden
 from iff_fcu_app.core.errors import InputError, abridged
@@ -41,7 +42,7 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     settings = _carried_over(
         run, record.settings, [f"audit.retrains={retrains}", f"audit.rounds={rounds}", *overrides]
     )
-    if changed := changes(record.settings.of_request(), settings.of_request()):
+    if changed := changes(registry.deciding_settings(record.settings), registry.deciding_settings(settings)):
         raise InputError(
             f"The request was served with {changed}. An audit cannot change that: drop the override."
         )

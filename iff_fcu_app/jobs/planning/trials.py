@@ -7,16 +7,16 @@ from itertools import product
 from math import prod
 
 from iff_fcu_app.core import registry
-from iff_fcu_app.core.config import AUTO, METHODS, Settings, options_key, short_name
+from iff_fcu_app.core.config import Settings, options_key, short_name
 from iff_fcu_app.core.config_io import overridden
 from iff_fcu_app.core.errors import InputError, abridged, unknown
+from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
 from iff_fcu_app.core.store.trial import Trial, Variant
-from iff_fcu_app.jobs.planning.requirements import unmet_need
+from iff_fcu_app.jobs.planning.requirements import missing_training, unmet_need
 
 MAX_TRIALS = 2000
-PAPERS_ABLATIONS = ("unlearn.alpha=0.2,0.5,0.7,2", "unlearn.p-mixup=0.25,0.5,0.75,1")
 OWN_FLAGS = {"seed": "--seed", "unlearn.site": "--site", "unlearn.method": "--method"}
 
 
@@ -46,7 +46,13 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
                 if variant.own_training or (trained_here and seed != settings.seed):
                     source = RunFolder(start.folder / ORIGINS / f"seed-{seed}-{_key(each.of_training())}")
                     before = source.origin
-                key = _key(each.of_request(), seed, remaining, variant.code, registry.built_in_digest())
+                key = _key(
+                    registry.deciding_settings(each),
+                    seed,
+                    remaining,
+                    variant.code,
+                    registry.built_in_digest(),
+                )
                 checkpoint = CheckpointFolder(
                     before.folder / TRIALS / f"{options_key(each.unlearn.method)}-{key}"
                 )
@@ -70,15 +76,8 @@ def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) ->
 
 
 def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant]:
-    chosen = settings.compare
-    default = [settings.unlearn.method] if sweep else [name for name in METHODS if name != AUTO]
-    methods = list(dict.fromkeys(chosen.methods or default))
-    if sweep and not chosen.vary and "iff-fcu" not in methods:
-        raise InputError(
-            "The paper's ablations are of iff-fcu. For another method, name a setting with --vary."
-        )
-    # The paper varies one setting at a time. The user's own lists make a grid.
-    grids = [()] if not sweep else [chosen.vary] if chosen.vary else [(each,) for each in PAPERS_ABLATIONS]
+    methods = _methods(settings, sweep)
+    grids = _grids(settings, methods) if sweep else [()]
     axes = [_axes(grid, settings.train.strategy) for grid in grids]
     if (count := repeats * len(methods) * sum(prod(map(len, each.values())) for each in axes)) > MAX_TRIALS:
         raise InputError(
@@ -87,26 +86,49 @@ def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant
 
     seen, idle = set(), {key for each in axes for key in each}
     for method, grid in product(methods, axes):
-        code, needs = registry.code_digest("method", method), registry.find("method", method).needs
+        code = registry.code_digest("method", method)
         for values in product(*grid.values()):
             changes = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
             own = overridden(settings.changed("unlearn", method=method).table(), changes)
             own = registry.with_options(own, "method", method)
-            if own_training := "ffmu-training" in needs and own.train.strategy != "ffmu":
-                own = own.changed("train", strategy="ffmu", history=False).changed(
-                    "model", checkpoint="", downgraded=""
-                )
-            varied = {key: value for key in grid if (value := own.of_request().get(key)) is not None}
+            if training := missing_training(own):
+                own = own.changed("train", strategy=training, history=False)
+                own = own.changed("model", checkpoint="", downgraded="")
+            varied = {
+                key: value for key in grid if (value := registry.deciding_settings(own).get(key)) is not None
+            }
             idle -= varied.keys()
             if (identity := _key(method, varied)) not in seen:
                 seen.add(identity)
-                yield Variant(own, varied, code, own_training)
+                yield Variant(own, varied, code, own_training=training is not None)
     if idle:
         registry.check_tables(own, settings.options)  # a slip in a method's name is the likelier cause
         names = abridged([short_name(method) for method in methods])
         raise InputError(
             f"{min(idle)} changes nothing in {names}. Name other settings with --vary, or another --method."
         )
+
+
+def _methods(settings: Settings, sweep: bool) -> list[str]:
+    if settings.compare.methods:
+        return list(dict.fromkeys(settings.compare.methods))
+    if sweep:
+        return [settings.unlearn.method]
+    return [name for name in METHODS if not registry.find("method", name).chooses_method]
+
+
+def _grids(settings: Settings, methods: Sequence[str]) -> list[Sequence[str]]:
+    """The user's own lists make one grid. A method's ablations vary one setting at a time."""
+    if settings.compare.vary:
+        return [settings.compare.vary]
+    ablations = [each for name in methods for each in registry.find("method", name).ablations]
+    if not ablations:
+        ablated = [name for name in METHODS if registry.find("method", name).ablations]
+        raise InputError(
+            f"The paper's ablations are of {abridged(ablated)}. "
+            "For another method, name a setting with --vary."
+        )
+    return [(each,) for each in dict.fromkeys(ablations)]
 
 
 def _axes(lists: Sequence[str], training: str) -> dict[str, list[str]]:

@@ -11,10 +11,10 @@ from iff_fcu_app import api
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.runtime.deployment import keys
 from tests.support.consortium import SITES, configure, running
-from tests.support.helpers import ROOT, flags, here, model_bytes, needs_isic, snapshot
+from tests.support.helpers import ROOT, flags, here, model_bytes, snapshot
 from tests.support.hosts import need_hosts, wait_until
 
-pytestmark = [pytest.mark.flower, pytest.mark.usefixtures("full_width"), needs_isic]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_width")]
 TRAIN = ("iff-fcu", "train", "study.toml", "--connection", "consortium", "--out")
 
 
@@ -52,7 +52,7 @@ def test_three_sites_train_unlearn_and_audit_as_the_simulation_does(consortium, 
     assert RunFolder(run).latest().checkpoint.result().details["pool_size"] == 40
     assert "Sharing 2" in consortium.nodes["Zürich"].err and "Sharing" not in consortium.nodes["Graz"].err
     stored = b"".join(snapshot(server.home).values())
-    assert b"ISIC_00" not in stored
+    assert b"scan_" not in stored
     for site in SITES:
         (cache,) = consortium.sites[site].home.glob("kit/state/cache/*/images.u8")
         pixels, size = cache.read_bytes(), 3 * 32 * 32
@@ -116,7 +116,6 @@ def test_a_node_with_an_unregistered_key_is_refused(consortium):
     assert "activat" in refused.err and "SuperNode ID" not in refused.err
 
 
-@pytest.mark.slow
 def test_a_command_that_is_killed_ends_its_run_and_resumes(consortium, simulated):
     server = consortium.server
     job, run = server.start(*TRAIN, "killed"), RunFolder(server.home / "killed")
@@ -128,7 +127,6 @@ def test_a_command_that_is_killed_ends_its_run_and_resumes(consortium, simulated
     assert model_bytes(run.path) == model_bytes(simulated[0] / "origin")
 
 
-@pytest.mark.slow
 def test_a_site_that_hangs_is_named_and_is_free_for_the_next_job(consortium):
     code = (
         "import os, time\nfrom iff_fcu_app.extend import FedAvg, TrainClient\n"
@@ -156,7 +154,6 @@ def test_a_site_that_hangs_is_named_and_is_free_for_the_next_job(consortium):
     server.run(*command)
 
 
-@pytest.mark.slow
 def test_the_sites_find_a_restarted_server_and_a_quorum_does_without_one(consortium):
     server, graz = consortium.server, consortium.sites["Graz"]
     job = server.start(*TRAIN, "quorum", *flags("train.rounds=4"))

@@ -15,7 +15,7 @@ from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.messages import pack_failure, pack_reply, unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.dispatch import run_job
-from tests.support.grid import HANGS, LocalGrid, flowers_error
+from tests.support.grid import HANGS, WatchedGrid, flowers_error
 from tests.support.helpers import do, model_bytes, tiny
 
 
@@ -68,7 +68,7 @@ def test_a_restarted_node_is_asked_again_without_a_wait_for_the_timeout(origin, 
         grid.sessions["site-2"] += 1
         return HANGS
 
-    grid = LocalGrid(3, at_site_2(restarts, {1}))
+    grid = WatchedGrid(3, at_site_2(restarts, {1}))
     run_job("train", tiny("compute.retries=1"), RunFolder(tmp_path), grid)
     assert model_bytes(tmp_path) == model_bytes(origin)
 
@@ -78,7 +78,7 @@ def test_a_node_that_stays_away_is_named_after_compute_reconnect(tmp_path):
         grid.offline.add("site-2")
         return dies(exchange)
 
-    grid = LocalGrid(3, at_site_2(leaves, {1}))
+    grid = WatchedGrid(3, at_site_2(leaves, {1}))
     with pytest.raises(JobError, match="site-2 failed: Its node is offline"):
         run_job("train", tiny("compute.retries=5", "compute.reconnect=0.1"), RunFolder(tmp_path), grid)
 
@@ -128,7 +128,7 @@ def test_a_request_follows_a_training_that_ended_without_a_site(tmp_path, leavin
     assert "A quorum trained without site-2 in round" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("client", ["UnlearnClient", "TrainClient"])
+@pytest.mark.parametrize("client", ["ProjectedUnlearnClient", "TrainClient"])
 def test_no_quorum_skips_a_step_of_a_request(trained, origin, client):
     with pytest.raises(JobError, match="Its node went offline"):
         do(

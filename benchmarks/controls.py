@@ -1,0 +1,43 @@
+"""Methods whose true state is known, to test the audit with. Name one as benchmarks.controls:Untouched."""
+
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.extend import Method, Weights
+from iff_fcu_app.ml.models import initial_weights
+from strategies.method import MethodContext
+from strategies.retrain import Retrain
+from strategies.transport.federation import Federation
+
+
+class Untouched(Method):
+    """Origin, passed off as unlearned."""
+
+    def length(self, *_: object) -> int:
+        return 0
+
+    def forget(self, weights: Weights) -> Weights:
+        return weights
+
+    def recalibrate(self, weights: Weights) -> Weights:
+        return weights
+
+
+class Reinitialised(Untouched):
+    """New weights, with no training."""
+
+    def forget(self, weights: Weights) -> Weights:
+        return initial_weights(self.spec, pretrained=False, seed=self.settings.seed + 1000)
+
+
+class Independent(Retrain):
+    """One more retrain, which shares no seed with Origin or with the references."""
+
+    def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
+        seed = derive_seed(settings.seed, "independent")
+        initial = initial_weights(federation.spec, pretrained=settings.model.pretrained, seed=seed)
+        super().__init__(federation, settings.model_copy(update={"seed": seed}), MethodContext(initial))
+
+
+CONTROLS = {
+    each.__name__.lower(): f"{__name__}:{each.__name__}" for each in (Untouched, Reinitialised, Independent)
+}

@@ -1,0 +1,38 @@
+"""What each score is called, wherever a person reads it: in a table, on a plot or in an audit's check."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ScoreName:
+    """The names of one score.
+
+    Attributes:
+        title: The full name, for plots and the audit.
+        heading: The name above a table's column. A terminal may break it at a space.
+        in_percent: Whether the score runs from 0 to 100.
+    """
+
+    title: str
+    heading: str
+    in_percent: bool = True
+
+    @property
+    def axis_label(self) -> str:
+        """The title with its unit."""
+        return f"{self.title}, %" if self.in_percent else self.title
+
+
+# By their keys in the JSON output, and in the order of a table's columns.
+SCORE_NAMES = {
+    "accuracy": ScoreName("Accuracy", "Acc."),
+    "macro_f1": ScoreName("Macro-F1", "Macro F1"),
+    "balanced_accuracy": ScoreName("Balanced accuracy", "Bal. acc."),
+    "error_test": ScoreName("Error^t", "Error^t"),
+    "error_retain": ScoreName("Error^r", "Error^r"),
+    "error_forget": ScoreName("Error^f", "Error^f"),
+    "deviation": ScoreName("Error^f minus Retrain's", "Dev.", in_percent=False),
+    "marker": ScoreName("Marker", "Marker"),
+    "seconds": ScoreName("Seconds", "Seconds", in_percent=False),
+    "bytes_sent": ScoreName("Megabytes sent", "MB sent", in_percent=False),
+}

@@ -1,0 +1,86 @@
+"""Answers one message at a site: builds the NumPyClient that the message names, and calls it."""
+
+import gc
+import logging
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+from flwr.app import Context, Message
+
+from iff_fcu_app.core.errors import IffFcuError, InputError, JobError
+from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, code_of, pack_failure, pack_reply, unpack_call
+from iff_fcu_app.core.plugins import folder_of, look_in, where_in_user_code
+from iff_fcu_app.runtime.node import Host, is_simulated
+
+FindHost = Callable[[Context, CallHeader], Host]
+
+
+def handle_message(message: Message, context: Context, find_host: FindHost) -> Message:
+    """Return a site's reply to a call. A fault becomes an error reply, with no file's name at a real site.
+
+    Args:
+        message: The server's call.
+        context: The node's context.
+        find_host: Finds the site that the node stands for, and its data.
+    """
+    try:
+        return pack_reply(_call_client(message, context, find_host), message)
+    except IffFcuError as error:
+        if is_simulated(context):
+            return pack_failure(str(error), message, code_of(error))
+        logging.getLogger("flwr").error("%s", error)
+        return pack_failure(error.redacted, message, code_of(error))
+    except Exception as error:
+        logging.getLogger("flwr").exception("A client failed")
+        text = str(error)
+        if isinstance(error, OSError) and not is_simulated(context):
+            text = str(error.strerror)  # without the path
+        return pack_failure(f"{type(error).__name__}{where_in_user_code(error)}: {text}", message)
+
+
+def _call_client(message: Message, context: Context, find_host: FindHost) -> Reply:
+    header, config, arrays = unpack_call(message)
+    host = find_host(context, header)
+    header = header.model_copy(update={"settings": host.settings})
+    record = host.prepared.records.get(own := header.part or host.name)
+    if record and header.digest not in (None, record.digest):
+        raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
+    open_site = partial(host.open, own) if record else None
+    client = _client_class(header)(host.name, host.prepared.names, open_site, header, arrays)
+    if message.metadata.message_type == "query":
+        return Reply(client.get_properties(config))
+    names = sorted(arrays[MODEL])
+    parameters = [arrays[MODEL][name] for name in names]
+    if message.metadata.message_type == "evaluate":
+        _, examples, metrics = client.evaluate(parameters, config)
+        return Reply(metrics, examples)
+    parameters, examples, metrics = client.fit(parameters, config)
+    return Reply(metrics, examples, dict(zip(names, parameters, strict=True)))
+
+
+def _imported(module: str) -> ModuleType:
+    """PyTorch's import makes a million objects, none of them garbage, so the collector is spared them."""
+    if "torch" in sys.modules:
+        return import_module(module)
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _client_class(header: CallHeader) -> Any:
+    for users in (header.settings.unlearn.method, header.settings.train.strategy):
+        look_in(folder_of(users))
+    module, _, kind = header.client.partition(":")  # which may be no identifier, as in my-method
+    try:
+        return attrgetter(kind)(_imported(module))
+    except ModuleNotFoundError as error:
+        place = "the code-path of its node config" if header.settings.deployed else "every Ray node"
+        raise InputError(f"It lacks the module '{error.name}'. Install that, or put it in {place}.") from None

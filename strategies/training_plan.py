@@ -1,0 +1,63 @@
+"""What a Strategy is built from: which sites train, for how many rounds, and at which learning rate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iff_fcu_app.core.config import Settings
+from strategies.transport.federation import Federation
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Rounds that share one pass of the learning rate's schedule.
+
+    Attributes:
+        rounds: The number of rounds.
+        local_steps: The steps that each site takes in a round.
+        learning_rate: The rate of the first round. `train.schedule` decides how it falls.
+    """
+
+    rounds: int
+    local_steps: int
+    learning_rate: float
+
+    @classmethod
+    def of_training(cls, settings: Settings, rounds: int) -> "Phase":
+        """Return a phase of `rounds` rounds, with the local steps and the rate of `settings.train`."""
+        return cls(rounds, settings.train.local_steps, settings.train.learning_rate)
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """The federated rounds that a Strategy is to run.
+
+    Attributes:
+        federation: The way to the sites.
+        sites: The names of the sites that train. The federation's other sites only score the result.
+        phases: The phases, in order.
+        title: What the progress display calls these rounds.
+        seed_label: Keeps the randomness of these rounds apart from that of a run's other rounds.
+        earlier_rounds: The rounds with the same label that came before. Seeds count on from there.
+        quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
+    """
+
+    federation: Federation
+    sites: Sequence[str]
+    phases: Sequence[Phase]
+    title: str = "Training"
+    seed_label: str = "train"
+    earlier_rounds: int = 0
+    quorum: int = 0
+
+    @property
+    def rounds(self) -> int:
+        """The rounds of all phases together."""
+        return sum(phase.rounds for phase in self.phases)
+
+    def locate(self, number: int) -> tuple[Phase, int]:
+        """Return the phase of round `number`, and that round's number within it. Both count from 1."""
+        for phase in self.phases:
+            if number <= phase.rounds:
+                return phase, number
+            number -= phase.rounds
+        raise ValueError(f"The plan has only {self.rounds} rounds.")

@@ -1,0 +1,143 @@
+"""What commit e3fc02e stored and promised must keep working. record.py wrote format_1/, so never edit it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from iff_fcu_app import api
+from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.store.run_folder import RunFolder
+from tests.releases.record import interface
+from tests.support.helpers import LOCAL, model_bytes, snapshot
+
+RELEASE = Path(__file__).with_name("format_1")
+RECORDED_IN = "/srv/study"
+MOVED = ("data.path=labels.csv", "model.path=.")
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """A copy of the study with its run folder, as the working folder."""
+    folder = shutil.copytree(RELEASE / "study", tmp_path / "study")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("IFF_FCU_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield folder
+    sys.modules.pop("tiny_net", None)
+
+
+def printed(name, study):
+    return json.loads((RELEASE / "printed" / f"{name}.json").read_text().replace(RECORDED_IN, str(study)))
+
+
+def assert_holds(found, expected, place="the top"):
+    """`found` may have gained keys, but has every value of `expected`."""
+    if isinstance(expected, dict):
+        assert expected.keys() <= found.keys(), place
+        for key, value in expected.items():
+            assert_holds(found[key], value, key)
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), place
+        for own, value in zip(found, expected, strict=True):
+            assert_holds(own, value, place)
+    else:
+        assert found == (pytest.approx(expected, abs=1e-5) if isinstance(expected, float) else expected), (
+            place
+        )
+
+
+def keys_in(value, prefix=""):
+    """Every path of keys, whatever its place in a list."""
+    if isinstance(value, list):
+        return {key for each in value for key in keys_in(each, prefix)}
+    if isinstance(value, dict):
+        inner = (keys_in(each, f"{prefix}{key}.") for key, each in value.items())
+        return {prefix + key for key in value}.union(*inner)
+    return set()
+
+
+def test_the_folder_opens_whole_and_unchanged(command, study):
+    before, expected = snapshot(study), printed("status", study)
+    # The cache belongs to the machine that wrote the folder.
+    expected["leftovers"] = [each for each in expected["leftovers"] if each["kind"] == "model"]
+    status, out, _ = command("status", study / "run", "--json")
+    assert status == 0 and len(expected["requests"]) == 2 and expected["further"] and expected["leftovers"]
+    assert_holds(json.loads(out), expected)
+    assert snapshot(study) == before
+
+
+def test_its_report_still_has_its_audit_and_its_comparison(study):
+    page = api.report("run", out="page.html").read_text()
+    assert f"Verdict: {printed('status', study)['audit']['verdict']}" in page
+    assert all(words in page for words in ("Removal of Leeds (part 1)", "Methods side by side", "To round 6"))
+
+
+def test_its_first_request_keeps_its_record_and_its_audit(study):
+    expected = printed("audit", study)
+    summary = api.unlearn("run", site="Graz", overrides=MOVED, progress=False).model_dump(mode="json")
+    assert_holds(summary, {key: expected[key] for key in ("forgotten", "audit")})
+    assert_holds(summary["requests"][0], expected["requests"][0])
+    assert snapshot(study / "run") == snapshot(RELEASE / "study" / "run")
+
+
+def test_it_predicts_the_same(study):
+    found = api.predict("run", "images", overrides=MOVED, progress=False)
+    expected = printed("predict", study)["predictions"]
+    assert len({each["prediction"] for each in expected}) == 2
+    assert_holds([each.model_dump(mode="json") for each in found], expected)
+
+
+def test_it_takes_an_audit_a_new_request_further_training_and_a_purge(study):
+    run, keywords = RunFolder(study / "run"), {"overrides": [*MOVED, LOCAL], "progress": False}
+    before = model_bytes(run.path)
+    audit = api.audit("run", retrains=1, **keywords).audit
+    assert audit.site_answered and audit.further == (2,)
+
+    summary = api.unlearn("run", site="Leeds", insist=True, **keywords)
+    assert [request.site for request in summary.requests] == ["Graz", "Leeds (part 1)", "Leeds"]
+    assert summary.audit.site_answered and model_bytes(run.path) != before
+    assert list(run.latest().record.remaining) == ["Linz", "Wien"]
+    assert keys_in(printed("unlearn-site", study)) <= keys_in(summary.model_dump(mode="json"))
+
+    assert api.train_more("run", to_round=7, **keywords).further[-1].finished
+    assert api.purge("run").leftovers == [] and not run.origin.has_model
+
+
+def test_its_records_lack_the_methods_traits_which_are_found_all_the_same(study):
+    file = study / "run/requests/0002/request.json"
+    file.write_text(file.read_text().replace('"method": "iff-fcu"', '"method": "retrain"'))
+    by_ledger, by_retraining = RunFolder(study / "run").requests()
+    assert (by_ledger.replaces_weights, by_ledger.planned_rounds([2])) == (False, 3)
+    assert (by_retraining.replaces_weights, by_retraining.planned_rounds([2])) == (True, 6)
+
+
+def test_its_settings_files_mean_what_they_meant(study):
+    stored = json.loads((study / "run/manifest.json").read_text().replace(RECORDED_IN, str(study)))[
+        "settings"
+    ]
+    copy = study / "run/settings.toml"
+    copy.write_text(copy.read_text().replace(RECORDED_IN, str(study)))
+    for file in (copy, study / "study.toml"):
+        assert_holds(load_settings(file).model_dump(mode="json", by_alias=True), stored)
+
+
+def test_every_public_name_parameter_and_flag_is_still_there():
+    released, current = json.loads((RELEASE / "interface.json").read_text()), interface()
+    for module in ("api", "extend"):
+        assert set(released[module]) <= set(current[module])
+    for name, flags in released["flags"].items():
+        assert set(flags) <= set(current["flags"][name]), name
+    for name, parameters in released["parameters"].items():
+        positional = [each for each in parameters if "positional" in each]
+        assert set(parameters) <= set(current["parameters"][name]), name
+        assert current["parameters"][name][: len(positional)] == positional, name
+
+
+def test_the_program_runs(study):
+    shutil.copy(RELEASE / "program.py", study)
+    done = subprocess.run([sys.executable, "program.py", LOCAL], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "The program has run to its end.\n"), done.stderr
