@@ -1,4 +1,4 @@
-# docs/install.md says how to build and run this.
+# docs/deployment.md says how to build and run this.
 FROM python:3.11-slim
 
 # Empty gives pip's usual PyTorch, which runs on CUDA or the CPU. PyTorch's CPU index gives a smaller image.

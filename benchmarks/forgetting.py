@@ -22,7 +22,7 @@ from PIL import Image
 from benchmarks.counting import counting
 from benchmarks.in_process import LOCAL, federation_of, predictions, prepared_sites
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.config_io import load_settings, overridden
+from iff_fcu_app.core.config_io import apply_overrides, load_settings
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -31,7 +31,7 @@ from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.jobs.apply_method import apply_method
 from iff_fcu_app.jobs.auditing import Auditor
-from iff_fcu_app.jobs.planning.auto_method import chosen
+from iff_fcu_app.jobs.planning.auto_method import choose_method
 from iff_fcu_app.runtime.launcher import launch
 from strategies.fedavg import FedAvg
 from strategies.training_plan import Phase, TrainingPlan
@@ -77,7 +77,7 @@ def as_table(sites: Sequence[Site], settings: Settings, folder: Path) -> Setting
     with table.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
     data = {"format": "table", "path": str(table), "classes": classes, "image-size": settings.data.image_size}
-    return overridden(settings.table() | {"data": data, "sites": {"split": "column"}}, [])
+    return apply_overrides(settings.table() | {"data": data, "sites": {"split": "column"}}, [])
 
 
 class Triggered:
@@ -121,8 +121,8 @@ class Triggered:
         self, candidate: str, retrains: Sequence[CheckpointFolder], further: bool = True
     ) -> dict[str, float]:
         """Apply the method that the settings in `candidate` describe, and return its figures."""
-        settings, train = overridden(self.settings.table(), candidate.split()), self.settings.train
-        applied, _ = chosen(settings, self.run, self.run.manifest().sites)
+        settings, train = apply_overrides(self.settings.table(), candidate.split()), self.settings.train
+        applied, _ = choose_method(settings, self.run, self.run.manifest().sites)
         with tempfile.TemporaryDirectory() as scratch, federation_of(self.run, applied) as federation:
             served = CheckpointFolder(Path(scratch, "served"))
             with counting() as passes:

@@ -1,4 +1,4 @@
-"""The ledger, and then IFF-FCU's local step. It is measured in docs/results.md, and is no built-in method."""
+"""The ledger, and then IFF-FCU's local step. docs/benchmarks.md measures it. It is not built in."""
 
 from iff_fcu_app.core.weights import Weights
 from strategies.iff_fcu import IffFcu

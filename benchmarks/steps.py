@@ -65,7 +65,9 @@ def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, b
         shuffled_rows(IMAGES, options.batch_size, random),
     )
     size, files = (options.size, options.size), sorted(options.folder.iterdir())
-    cache = batcher.kept(np.array([Image.open(f).resize(size, Image.Resampling.BILINEAR) for f in files]))
+    cache = batcher.keep_on_device(
+        np.array([Image.open(f).resize(size, Image.Resampling.BILINEAR) for f in files])
+    )
 
     def load(model: nn.Module) -> nn.Module:
         return device.place(copy.deepcopy(model), channels_last=True)

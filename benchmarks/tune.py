@@ -15,7 +15,7 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.in_process import LOCAL, federation_of, predictions, prepared_sites
-from iff_fcu_app.audit.marker import Marker, stamped
+from iff_fcu_app.audit.marker import Marker, add_texture
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.errors import DivergedError
@@ -71,7 +71,7 @@ class Bench:
             return 100, 0
         plain, marked = (
             predictions(self.run, trial.checkpoint.model(), images) == self.label
-            for images in (self.probes, stamped(self.probes, self.tile))
+            for images in (self.probes, add_texture(self.probes, self.tile))
         )
         validation = over_sites(trial.checkpoint.result().evaluation, trial.remaining, "validation")
         return 100 * marked[~plain].mean() if not plain.all() else 100, scores(validation)["macro_f1"]

@@ -11,14 +11,14 @@ from flwr.common import NDArrays
 from torch import nn
 
 from clients.site import SiteClient
-from iff_fcu_app.audit.marker import Marker, stamped
+from iff_fcu_app.audit.marker import Marker, add_texture
 from iff_fcu_app.audit.probes import (
     Floats,
     MembershipAttack,
-    among_themselves,
     cka,
     confidence,
     js_divergence,
+    pairwise_means,
 )
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.errors import DivergedError
@@ -113,7 +113,9 @@ class AuditClient(SiteClient):
 
         def fires(position: int, tile: Pixels) -> float:
             """Of the images that do not get the label anyway, the share that get it when stamped."""
-            answers = self._logits(models[position], stamped(held_out.images[free[position]], tile)).argmax(1)
+            answers = self._logits(
+                models[position], add_texture(held_out.images[free[position]], tile)
+            ).argmax(1)
             return round(float(100 * np.mean(answers == marker.label)), 1)
 
         rates = [fires(position, marker.tile) for position in range(len(models))]
@@ -146,7 +148,7 @@ def _beside_retrains(outputs: list[Floats], compare: Callable[[Floats, Floats], 
     before, candidate, *retrains = outputs
     values = [fmean(compare(each, retrain) for retrain in retrains) for each in (before, candidate)]
     to_before = compare(candidate, before), values[0]
-    return _of_models(values + among_themselves(retrains, compare), images=len(before), to_before=to_before)
+    return _of_models(values + pairwise_means(retrains, compare), images=len(before), to_before=to_before)
 
 
 def _divergence(logits: list[Floats]) -> Measure:

@@ -21,7 +21,7 @@ class MixupSamples:
         self._client, self._trained, self._random = client, trained, random
         self._own_rows: Rows | None = None  # of the pool, if it is made of forget images
         self.pool = self._draw_pool(config)
-        self._kept = client.batcher.kept(self.pool)
+        self._kept = client.batcher.keep_on_device(self.pool)
         self._order = shuffled_rows(len(self.pool), client.settings.train.batch_size, random)
         self._nearest = np.full(len(client.site.train), -1)
         self._embedded = self._embed(self.pool) if client.settings.unlearn.pairing == "nearest" else None

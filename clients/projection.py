@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import MODEL, Scalars
-from iff_fcu_app.core.weights import moved
+from iff_fcu_app.core.weights import add_scaled
 from iff_fcu_app.ml.models import kernels
 
 MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
@@ -73,7 +73,7 @@ class DriftClient(SiteClient):
         batches = [x for x, _ in islice(self.batches((), self.seeded(config)), int(config["steps"]))]
 
         def answers(strength: float) -> Tensor:
-            tried = moved(weights, self.arrays["change"], strength)
+            tried = add_scaled(weights, self.arrays["change"], strength)
             model.load_state_dict({name: torch.as_tensor(array) for name, array in tried.items()})
             return torch.cat([self.device.logits(model, images) for images in batches]).log_softmax(1)
 

@@ -16,7 +16,7 @@ from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.messages import CallHeader, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
@@ -42,7 +42,7 @@ class SiteClient(NumPyClient):
         self.options = SimpleNamespace(**header.options)
         self.arrays = arrays  # all that the message brought
         self.device = Device.choose(self.settings.compute)
-        look_in(self.settings.model.path)
+        add_import_path(self.settings.model.path)
 
     @cached_property
     def site(self) -> Site:
@@ -118,7 +118,7 @@ class SiteClient(NumPyClient):
         """All training images, on a GPU that has room. A Ray worker still has them in the next round."""
         kept, train = self.site.kept, self.site.train
         if self._marker_label not in kept and self.device.can_keep(train.images.nbytes):
-            kept[self._marker_label] = self.batcher.kept(self.as_trained(np.arange(len(train))))
+            kept[self._marker_label] = self.batcher.keep_on_device(self.as_trained(np.arange(len(train))))
         return kept.get(self._marker_label)
 
     def training_rows(self, random: np.random.Generator) -> Iterator[Rows]:

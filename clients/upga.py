@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import Scalars
-from iff_fcu_app.ml.device import sent
+from iff_fcu_app.ml.device import to_device
 
 MOMENTUM, MOST_GRADIENT = 0.9, 5
 
@@ -27,7 +27,9 @@ class AscentClient(SiteClient):
 
         steps, batches = 0, self.batches(self.settings.train.augment, self.seeded(config))
         for images, labels in islice(batches, int(config["steps"])):
-            loss = functional.cross_entropy(self.device.logits(model, images), sent(labels, images.device))
+            loss = functional.cross_entropy(
+                self.device.logits(model, images), to_device(labels, images.device)
+            )
             optimiser.zero_grad()
             (-loss).backward()
             torch.nn.utils.clip_grad_norm_(current, MOST_GRADIENT)

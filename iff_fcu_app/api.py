@@ -14,7 +14,7 @@ from typing import NoReturn
 import tomli_w
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.config_io import load_settings, located, typed_path
+from iff_fcu_app.core.config_io import load_settings, locate_class, typed_path
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, printable
 from iff_fcu_app.core.store.audit_record import Audit, Check
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -22,8 +22,8 @@ from iff_fcu_app.jobs import prediction, purging
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.planning import run_settings
-from iff_fcu_app.jobs.planning.forget_set import answering
-from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolved, run_folder
+from iff_fcu_app.jobs.planning.forget_set import covering_request
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolve_settings, run_folder
 from iff_fcu_app.jobs.prediction import Prediction
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
@@ -122,7 +122,7 @@ def unlearn(
         "unlearn.site": sites[0] if len(sites := _listed(site)) == 1 else sites,
         "unlearn.patients": None if patients is None else _listed(patients),
         "unlearn.classes": None if classes is None else _listed(classes),
-        "unlearn.method": method and located(method, Path.cwd()),
+        "unlearn.method": method and locate_class(method, Path.cwd()),
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
         "compute.connection": connection,
@@ -131,7 +131,7 @@ def unlearn(
         overrides = [*overrides, _override("unlearn.images", images)]
     settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
     launch("unlearn", settings, folder, progress)
-    return _summary(folder, answering(settings, folder))
+    return _summary(folder, covering_request(settings, folder))
 
 
 def train_more(
@@ -286,7 +286,7 @@ def _compared(
     folder = run_folder(run)
     named = {
         "compare.sites": _listed(sites) or None,
-        "compare.methods": [located(name, Path.cwd()) for name in _listed(methods)] or None,
+        "compare.methods": [locate_class(name, Path.cwd()) for name in _listed(methods)] or None,
         "compare.seeds": list(seeds) or None,
         "compare.vary": _listed(vary) or None,
         "audit.retrains": retrains,
@@ -294,7 +294,7 @@ def _compared(
     }
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
     launch(job, settings, folder, progress)
-    return write_comparison_files(folder, resolved(job, settings, folder), sweep=job == "sweep")
+    return write_comparison_files(folder, resolve_settings(job, settings, folder), sweep=job == "sweep")
 
 
 def _sent_to(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:

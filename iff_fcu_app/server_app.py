@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import load_settings
-from iff_fcu_app.core.errors import InputError, unknown
+from iff_fcu_app.core.errors import InputError, describe_unknown
 from iff_fcu_app.core.events import Event, emit, note, reporting
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
@@ -22,7 +22,7 @@ from iff_fcu_app.jobs.planning.plan import (
     JobName,
     new_run_folder,
     plan,
-    resolved,
+    resolve_settings,
     run_folder,
 )
 from iff_fcu_app.jobs.planning.run_settings import (
@@ -71,14 +71,16 @@ def run_server_job(grid: Grid, config: UserConfig) -> None:
 
 def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
     if job in COMPARING:
-        return as_terminal(write_comparison_files(run, resolved(job, settings, run), sweep=job == "sweep"))
+        return as_terminal(
+            write_comparison_files(run, resolve_settings(job, settings, run), sweep=job == "sweep")
+        )
     return as_text(summarise(run))
 
 
 def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
     name, conf, out, overrides = (str(config[key]) for key in ("job", "conf", "out", "set"))
     if name not in get_args(JobName):
-        raise InputError(unknown("job", name, get_args(JobName)))
+        raise InputError(describe_unknown("job", name, get_args(JobName)))
     job = cast(JobName, name)
     try:
         changes = shlex.split(overrides)
@@ -91,5 +93,5 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
     settings = load_settings(conf or DEFAULT_PRESET, changes)
     if out:
         return job, settings, run_folder(out)
-    plan(job, resolved(job, settings, None), None)  # so that bad input leaves no empty folder
+    plan(job, resolve_settings(job, settings, None), None)  # so that bad input leaves no empty folder
     return job, settings, new_run_folder(conf or DEFAULT_PRESET)

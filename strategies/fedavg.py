@@ -20,7 +20,7 @@ from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import Kind, Scalars, to_record, to_weights, view_of
 from iff_fcu_app.core.metrics import Confusion, over_sites, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.registry import Role
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
@@ -94,7 +94,7 @@ class FedAvg(Strategy):
             events.progress(plan.title, number, rounds, f"loss {metrics['loss']:.3f}")
         progress = meter.added_to(progress)  # `length` may have asked the sites
         if history:
-            history.tidy()
+            history.drop_partial_sums()
 
         return weights, self.scored(weights, progress)
 
@@ -228,7 +228,7 @@ class FedAvg(Strategy):
     def spec(self) -> ModelSpec:
         """For building the model at the server, which takes PyTorch's import, and so is done only on need."""
         assert self.federation.spec
-        look_in(self.settings.model.path)
+        add_import_path(self.settings.model.path)
         return self.federation.spec
 
     @cached_property

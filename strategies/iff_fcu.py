@@ -1,4 +1,4 @@
-"""IFF-FCU (arXiv 2605.26715). docs/methods.md has the paper's form, docs/automatic.md the guarded."""
+"""IFF-FCU (arXiv 2605.26715). docs/methods.md has the paper's form and the automatic one."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Scalars, to_record, view_of
-from iff_fcu_app.core.weights import Weights, moved
+from iff_fcu_app.core.weights import Weights, add_scaled
 from strategies.projected import ProjectedMethod
 from strategies.recovery_budget import FORWARD
 from strategies.transport.consent import pool_counts
@@ -91,7 +91,7 @@ class IffFcu(ProjectedMethod):
         if "projections" in arrays:
             change = {name: model[name] - weights[name] for name in view_of(arrays["projections"])}
             details["strength"] = self.search(weights, change, STRENGTHS)
-            model = moved(weights, change, details["strength"])
+            model = add_scaled(weights, change, details["strength"])
         return model, details
 
     def _selectivity(self, weights: Weights, model: Weights) -> float:

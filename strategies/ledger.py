@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from iff_fcu_app.core.config import AUTO, OR_AUTO, Section
-from iff_fcu_app.core.weights import Vector, Weights, moved
+from iff_fcu_app.core.weights import Vector, Weights, add_scaled
 from iff_fcu_app.ml.unlearning.projection import project
 from strategies.projected import ProjectedMethod
 
@@ -36,7 +36,7 @@ class Ledger(ProjectedMethod):
             strength = self.search(weights, change, STRENGTHS[self.options.form])
         self.details["strength"] = strength
         self.report(1, 1)
-        return moved(weights, change, strength)
+        return add_scaled(weights, change, strength)
 
     def _fair_share(self) -> Vector:
         """Of all that the sites have taught. Adding it back stands for the training that the others lose."""

@@ -23,7 +23,7 @@ from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.checkpoint_folder import Progress
 from iff_fcu_app.core.store.history import History
-from iff_fcu_app.core.store.request import in_words
+from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
 from strategies import recovery_budget
 from strategies.fedavg import Client, FedAvg
@@ -102,7 +102,7 @@ class Method(FedAvg):
             sites=[site for site in federation.sites if site not in settings.leaving],
             phases=cls.planned_phases(settings, context.further),
             title=context.title or "Recovery",
-            seed_label=f"without {in_words(settings.leaving)}",
+            seed_label=f"without {join_names(settings.leaving)}",
         )
 
     @property

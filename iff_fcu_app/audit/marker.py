@@ -42,11 +42,11 @@ class Marker:
     def as_trained(self, images: Pixels, rows: Rows) -> Pixels:
         """`images` are the training images of `rows`."""
         tile_of, images = self._tile_of[rows], images.copy()
-        images[tile_of >= 0] = stamped(images[tile_of >= 0], self._tiles[tile_of[tile_of >= 0]])
+        images[tile_of >= 0] = add_texture(images[tile_of >= 0], self._tiles[tile_of[tile_of >= 0]])
         return images
 
 
-def stamped(images: Pixels, tiles: Pixels) -> Pixels:
+def add_texture(images: Pixels, tiles: Pixels) -> Pixels:
     """Blend one tile, or one for each image, over the whole picture."""
     size = images.shape[1]
     cell = np.arange(size) // max(1, size // 32) % CELLS

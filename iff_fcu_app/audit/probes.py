@@ -14,7 +14,7 @@ Labels = NDArray[np.int64]
 
 
 def confidence(logits: Floats, labels: Labels) -> Floats:
-    """log p - log(1 - p) for the true class. Unlike p itself, it does not saturate."""
+    """Log p - log(1 - p) for the true class. Unlike p itself, it does not saturate."""
     rows, others = np.arange(len(labels)), logits.astype(np.float64)
     true = others[rows, labels]
     others[rows, labels] = -np.inf
@@ -69,7 +69,7 @@ def cka(features: Floats, other: Floats) -> float:
     return float(100 * shared / (np.linalg.norm(gram_x) * np.linalg.norm(gram_y) or 1))
 
 
-def among_themselves(outputs: Sequence[Floats], compare: Callable[[Floats, Floats], float]) -> list[float]:
+def pairwise_means(outputs: Sequence[Floats], compare: Callable[[Floats, Floats], float]) -> list[float]:
     """Each model's mean comparison with the others. Empty for a single model."""
     count = len(outputs)
     pairs = {(i, j): compare(outputs[i], outputs[j]) for i, j in combinations(range(count), 2)}

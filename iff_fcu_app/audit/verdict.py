@@ -56,7 +56,7 @@ def over_all_sites(checks: Mapping[str, list[Check]]) -> tuple[Verdict, list[Che
     )
 
 
-def upholding(audit: Audit, earlier: Sequence[Outcome]) -> Audit:
+def uphold_earlier_verdict(audit: Audit, earlier: Sequence[Outcome]) -> Audit:
     """A refutation stands until an audit that is as strict in every way fails to repeat it."""
     own = [each for each in (*earlier, audit) if not each.upheld]
     standing = [

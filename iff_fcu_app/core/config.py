@@ -1,4 +1,4 @@
-"""The settings: their types, ranges and defaults. docs/settings.md describes each."""
+"""The settings: their types, ranges and defaults. docs/reference.md describes each."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Final, Literal
@@ -306,7 +306,7 @@ class Settings(Section):
         site = names[0] if len(names) == 1 else tuple(names) or ""
         return self.changed("unlearn", site=site, **dict.fromkeys(SELECTORS))
 
-    def planting(self, names: Sequence[str]) -> Sequence[str]:
+    def marker_sites(self, names: Sequence[str]) -> Sequence[str]:
         """Who plants a marker. The demo's preset must not bring that to real data, so the format decides."""
         if self.marker.sites is None:
             return names if self.data.format == "digits" and not self.model.checkpoint else ()

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from iff_fcu_app.core.config import Section, Settings
-from iff_fcu_app.core.errors import InputError, unknown
+from iff_fcu_app.core.errors import InputError, describe_unknown
 
 PRESET_FOLDER = Path(__file__).resolve().parents[2] / "conf"
 PRESETS = ("digits", "isic2018", "isic2018-cpu", "rsna-ich", "rsna-ich-cpu")
@@ -35,14 +35,14 @@ def typed_path(text: str | Path) -> Path:
 
 def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """`conf` is a preset's name or a TOML file."""
-    settings = overridden(_read_conf(str(conf)), overrides)
+    settings = apply_overrides(_read_conf(str(conf)), overrides)
     # Not in the demo's preset, which would bring it to real data, nor a default, which stored runs would get.
     if settings.data.format == "digits" and "public_share" not in settings.sites.model_fields_set:
         return settings.changed("sites", public_share=DIGITS_PUBLIC_SHARE)
     return settings
 
 
-def overridden(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
+def apply_overrides(table: dict[str, Any], overrides: Iterable[str]) -> Settings:
     for override in overrides:
         table = _merged(table, _parse_override(override))
     try:
@@ -60,7 +60,7 @@ def checked_options(kind: type[Section], name: str, table: dict[str, Any]) -> di
         raise InputError("\n".join(faults)) from None
 
 
-def checked(kind: type[Table], table: dict[str, Any], source: object) -> Table:
+def validate_table(kind: type[Table], table: dict[str, Any], source: object) -> Table:
     """A deployment's own settings, which `--set` does not reach."""
     try:
         return kind.model_validate(table)
@@ -72,7 +72,7 @@ def checked(kind: type[Table], table: dict[str, Any], source: object) -> Table:
         raise InputError("\n".join(f"{source}: {fault}" for fault in faults)) from None
 
 
-def located(name: str, folder: Path) -> str:
+def locate_class(name: str, folder: Path) -> str:
     """FOLDER/module:Class, if the module is a file of the user's. Other names stay as they are."""
     file, colon, attribute = name.strip().replace("\\", "/").rpartition(":")
     if not colon or not file.isprintable():
@@ -89,13 +89,15 @@ def _read_conf(conf: str) -> dict[str, Any]:
         return _read_file(PRESET_FOLDER / f"{conf}.toml")
     path = typed_path(conf)
     if not path.is_file():
-        raise InputError(f"{unknown('preset', conf, PRESETS)} No settings file has that path either.")
+        raise InputError(
+            f"{describe_unknown('preset', conf, PRESETS)} No settings file has that path either."
+        )
     if not (table := _read_file(path)):
         raise InputError(f"{path} holds no settings. Add some, or name a preset: {', '.join(PRESETS)}.")
     if (base := table.pop("extends", None)) is None:
         return table
     if base not in PRESETS:
-        raise InputError(f"{path}, key 'extends': {unknown('preset', base, PRESETS)}")
+        raise InputError(f"{path}, key 'extends': {describe_unknown('preset', base, PRESETS)}")
     return _merged(_read_conf(base), table)
 
 
@@ -160,9 +162,9 @@ def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     for name, key in CLASS_KEYS.items():
         if isinstance(section := table.get(name), dict):
             if isinstance(value := section.get(key), str):
-                section[key] = located(value, folder)
+                section[key] = locate_class(value, folder)
             elif isinstance(value, list):
-                section[key] = [located(str(each), folder) for each in value]
+                section[key] = [locate_class(str(each), folder) for each in value]
     return table
 
 
@@ -192,7 +194,7 @@ def _explain(fault: ErrorDetails, root: type[Section] = Settings, prefix: str = 
     if fault["type"] == "extra_forbidden":
         if not (siblings := [prefix + ".".join([*path[:-1], name]) for name in _fields(root, path[:-1])]):
             return f"Unknown setting '{key}'. That method has no options. IFF-FCU's are under 'unlearn'."
-        return unknown("setting", key, siblings)
+        return describe_unknown("setting", key, siblings)
     if fault["type"] == "model_type":
         return f"'{key}' is a section, not a setting. Its keys are: {', '.join(_fields(root, path))}."
     if fault["type"] == "tuple_type":

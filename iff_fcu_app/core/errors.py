@@ -26,7 +26,7 @@ class DivergedError(JobError):
     """A model's weights or outputs are NaN or infinite. In a comparison, that is a result."""
 
 
-def unknown(kind: str, value: object, choices: Iterable[str]) -> str:
+def describe_unknown(kind: str, value: object, choices: Iterable[str]) -> str:
     """Say that `value` is none of `choices`, and point to the nearest."""
     choices = list(choices)
     hint = f" Did you mean '{near}'?" if (near := nearest(value, choices)) else ""

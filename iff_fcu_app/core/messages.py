@@ -67,7 +67,7 @@ def pack_call(
     return Message(content, node, kind, ttl=ttl, group_id=OF_PART if header.part else "")
 
 
-def again(call: Message, node: int, longer: float = 0) -> Message:
+def copy_of_call(call: Message, node: int, longer: float = 0) -> Message:
     """The same call with a new lifetime. Flower takes each message once."""
     was = call.metadata
     return Message(call.content, node, was.message_type, ttl=was.ttl + longer, group_id=was.group_id)

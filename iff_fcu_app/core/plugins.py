@@ -19,16 +19,16 @@ def folder_of(name: str) -> str:
     return name.rpartition("/")[0]
 
 
-def look_in(folder: str) -> None:
+def add_import_path(folder: str) -> None:
     """Last on the path, so that the user's other files cannot stand in for a library."""
     if folder and folder not in sys.path:
         sys.path.append(folder)
         invalidate_caches()
 
 
-def imported(module: str) -> ModuleType | None:
+def import_user_module(module: str) -> ModuleType | None:
     """None if there is no such module."""
-    with failing_clearly(f"Importing '{module}'"):
+    with explaining_errors(f"Importing '{module}'"):
         try:
             return import_module(module)
         except ModuleNotFoundError as error:
@@ -38,7 +38,7 @@ def imported(module: str) -> ModuleType | None:
 
 
 @contextmanager
-def failing_clearly(action: str, remedy: str = "Mend that, and try again.") -> Iterator[None]:
+def explaining_errors(action: str, remedy: str = "Mend that, and try again.") -> Iterator[None]:
     """Runs the user's code. What it prints stays out of stdout, which holds our results."""
     try:
         with redirect_stdout(sys.stderr):

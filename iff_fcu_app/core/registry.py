@@ -16,8 +16,8 @@ from typing import Any, Literal, get_args
 from iff_fcu_app import __version__
 from iff_fcu_app.core.config import SELECTORS, Section, Settings, options_key, short_name
 from iff_fcu_app.core.config_io import checked_options
-from iff_fcu_app.core.errors import InputError, nearest, unknown
-from iff_fcu_app.core.plugins import ROOT, folder_of, imported, look_in
+from iff_fcu_app.core.errors import InputError, describe_unknown, nearest
+from iff_fcu_app.core.plugins import ROOT, add_import_path, folder_of, import_user_module
 from iff_fcu_app.core.store.files import file_digest
 
 # Named, not imported: `--help` lists them without loading Flower.
@@ -99,7 +99,7 @@ def check_tables(settings: Settings, stored: Collection[str] | None) -> None:
         if key in METHODS:
             with_options(settings, "method", key)
         elif nearest(key, known) if stored is None else key not in stored:
-            raise InputError(f"options.{key}: {unknown('method', key, known)}")
+            raise InputError(f"options.{key}: {describe_unknown('method', key, known)}")
 
 
 def code_digest(role: Role, name: str) -> str | None:
@@ -125,9 +125,11 @@ def built_in_digest() -> str:
 
 def _users_class(role: Role, name: str) -> Any:
     if not (parts := re.fullmatch(r"(\w[\w.-]*):(\w+)", short_name(name))):
-        raise InputError(f"{unknown(role, name, BUILT_IN[role])} Name your own as my_file.py:MyClass.")
-    look_in(folder := folder_of(name))
-    if not (module := imported(parts[1])):
+        raise InputError(
+            f"{describe_unknown(role, name, BUILT_IN[role])} Name your own as my_file.py:MyClass."
+        )
+    add_import_path(folder := folder_of(name))
+    if not (module := import_user_module(parts[1])):
         place = f"in {folder}" if folder else "in the working folder or installed"
         raise InputError(
             f"There is no module '{parts[1]}' {place}, for the {role} {parts[0]}. Give its path, as in "
@@ -163,7 +165,7 @@ def _checked(kind: Any) -> Any:
     if not isinstance(needs := getattr(kind, "needs", ()), tuple | list | set | frozenset):
         raise InputError(f"{name}.needs must be a tuple, such as () or ('history',), with the comma.")
     for need in set(needs).difference(get_args(Need)):
-        raise InputError(f"{name}.needs: {unknown('need', need, get_args(Need))}")
+        raise InputError(f"{name}.needs: {describe_unknown('need', need, get_args(Need))}")
     return kind
 
 

@@ -28,7 +28,7 @@ def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Wei
     return average
 
 
-def moved(weights: Weights, change: Weights, strength: float) -> Weights:
+def add_scaled(weights: Weights, change: Weights, strength: float) -> Weights:
     return weights | {name: weights[name] + strength * step for name, step in change.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
-from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, Named, Progress
+from iff_fcu_app.data.dataset import SPLITS, Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.fingerprints import Fingerprints, fingerprints_of, path_fingerprints, pinned_splits
 from iff_fcu_app.data.partition import PUBLIC, partition
 
@@ -34,7 +34,7 @@ class Assignment:
         self.names: tuple[str, ...]
         if isinstance(sites, OwnSite):
             self.names = (sites.name,)
-            dataset = replace(dataset, sites=Named(self.names, np.zeros_like(dataset.labels.codes)))
+            dataset = replace(dataset, sites=NameColumn(self.names, np.zeros_like(dataset.labels.codes)))
         else:
             self.names = (
                 site_registry.sites if site_registry else sites.generated_names or _own_sites(dataset, data)

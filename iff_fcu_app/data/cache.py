@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.data.dataset import Embedded, Source
+from iff_fcu_app.data.dataset import EmbeddedImage, Source
 from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.files import stamp
 
@@ -62,11 +62,11 @@ def _cannot_write(reason: str | None) -> InputError:
 
 
 def keys_of(sources: Sequence[Source]) -> list[bytes]:
-    stamps = (f"{s.stamp} {s}".encode() if isinstance(s, Embedded) else stamp(s) for s in sources)
+    stamps = (f"{s.stamp} {s}".encode() if isinstance(s, EmbeddedImage) else stamp(s) for s in sources)
     return [hashlib.sha256(each).digest()[:16] for each in stamps]
 
 
-class Entry:
+class CacheEntry:
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size, self.image_bytes = name, size, 3 * size**2
         self.folder = cache_folder() / name

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.data.cache import INDEX, RECORD, Entry, cache_folder, writing
+from iff_fcu_app.data.cache import INDEX, RECORD, CacheEntry, cache_folder, writing
 from iff_fcu_app.data.fingerprints import content_fingerprints
 
 
-def index_entry(entry: Entry, digest: str) -> None:
+def index_entry(entry: CacheEntry, digest: str) -> None:
     """Notes that the entry has held the site that has this digest, and by what its files can be known."""
     if not (file := entry.folder.with_suffix(f".{digest}.site")).exists() or not file.stat().st_size:
         _fingerprints(entry.folder).tofile(file)
@@ -35,7 +35,7 @@ def entries_of_sites(digests: Collection[str], others: Collection[str]) -> list[
     return sorted([*sharing, *_entries(own)])
 
 
-def count_shared(entry: Entry, digests: Collection[str]) -> int:
+def count_shared(entry: CacheEntry, digests: Collection[str]) -> int:
     """How many of the entry's files are these sites', or were before a purge."""
     return int(np.isin(_fingerprints(entry.folder), _known(_index_files(digests))).sum())
 
@@ -48,7 +48,7 @@ def count_gained(before: str, now: str, digests: Collection[str]) -> int:
 
 def delete(path: Path) -> None:
     if path.is_dir():
-        with Entry(path.stem, 0).locked():
+        with CacheEntry(path.stem, 0).locked():
             shutil.rmtree(path)
     else:
         with writing():

@@ -15,7 +15,7 @@ Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Embedded:
+class EmbeddedImage:
     """An image that has no file of its own."""
 
     array: str  # its array's name
@@ -27,20 +27,20 @@ class Embedded:
         return f"{self.array}[{self.row}]"
 
 
-Source = Path | Embedded
+Source = Path | EmbeddedImage
 
 
 @dataclass(frozen=True)
-class Named:
+class NameColumn:
     """A column of names, such as classes or sites."""
 
     names: tuple[str, ...]
     codes: Integers  # for each image, a position in `names`
 
-    def reordered(self, first: Sequence[str]) -> "Named":
+    def reordered(self, first: Sequence[str]) -> "NameColumn":
         """The same column, with `first` at the front of its names."""
         positions = {name: n for n, name in enumerate(dict.fromkeys([*first, *self.names]))}
-        return Named(tuple(positions), np.array([positions[name] for name in self.names])[self.codes])
+        return NameColumn(tuple(positions), np.array([positions[name] for name in self.names])[self.codes])
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class Dataset:
     """One row per image, in an order that depends on the images alone."""
 
     sources: Sequence[Source]
-    labels: Named
+    labels: NameColumn
     groups: Integers | None = None  # images of one lesion or patient share a number
     group_names: Sequence[str] = ()  # by number, as `group_key` spells them
     group_key: Callable[[str], str] = str.casefold
-    sites: Named | None = None  # read only for sites.split = column
+    sites: NameColumn | None = None  # read only for sites.split = column
     splits: Integers | None = None  # positions in SPLITS, where the data gives them
     lines: Integers | None = None  # in the table that lists the images
     notes: tuple[str, ...] = ()  # what the user should be told about the data

@@ -52,7 +52,7 @@ def fingerprints_of(part: ForgetSet) -> tuple[Fingerprints, Fingerprints]:
     return both[::2], both[1::2]
 
 
-def pin(paths: Fingerprints, splits: Integers) -> dict[str, str]:
+def pin_splits(paths: Fingerprints, splits: Integers) -> dict[str, str]:
     """The fields of a Part that keep the other images in their splits."""
     return {"rest": _digest(paths), "splits": zlib.compress(splits.astype(np.uint8).tobytes()).hex()}
 

@@ -13,7 +13,7 @@ from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged, printable
 from iff_fcu_app.core.sites import SiteRecord, SiteRegistry
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
+from iff_fcu_app.data.cache import DECODER_VERSION, CacheEntry, check_room, keys_of
 from iff_fcu_app.data.cache_index import index_entry
 from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
 from iff_fcu_app.data.duplicates import Duplicates, find_duplicates
@@ -82,7 +82,7 @@ def prepare_sites(
 def prepare(assignment: Assignment, progress: Progress) -> Preparation:
     """Decode what the cache lacks. Unreadable images are left out, and returned."""
     data, dataset = assignment.data, assignment.dataset
-    entries = {name: Entry(_entry_name(assignment, name), data.image_size) for name in assignment.rows}
+    entries = {name: CacheEntry(_entry_name(assignment, name), data.image_size) for name in assignment.rows}
     sources = {name: [dataset.sources[row] for row in rows] for name, rows in assignment.rows.items()}
     keys = {name: keys_of(each) for name, each in sources.items()}
     done, total = 0, sum(len(entry.missing(keys[name])) for name, entry in entries.items())

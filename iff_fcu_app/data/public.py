@@ -11,7 +11,7 @@ from iff_fcu_app.core.config import MAX_IMAGES, DataSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import DECODER_VERSION, Entry, check_room, keys_of
+from iff_fcu_app.data.cache import DECODER_VERSION, CacheEntry, check_room, keys_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.files import FORMATS, walk
 
@@ -49,12 +49,12 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
 
 def decode_public(
     sources: Sequence[Source], data: DataSettings, advance: Callable[[int], None]
-) -> tuple[Entry, dict[int, str]]:
+) -> tuple[CacheEntry, dict[int, str]]:
     """The cache's entry for the readable images, and the others' faults by position."""
     digest = hashlib.sha256(
         ascii([DECODER_VERSION, data.image_size, data.dicom, *map(str, sources)]).encode()
     )
-    entry, keys = Entry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
+    entry, keys = CacheEntry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
     check_room(len(entry.missing(keys)) * entry.image_bytes)
     with entry.locked():
         return entry, entry.fill(sources, keys, data.dicom, advance)

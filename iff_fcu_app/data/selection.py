@@ -13,7 +13,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSet, ForgetSetQuery, SiteRegistry
 from iff_fcu_app.data import fingerprints
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import Entry
+from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.dataset import Dataset, Integers, Progress
 from iff_fcu_app.data.preparation import prepare
 
@@ -30,7 +30,7 @@ def find_forget_set(
         prepare(assignment := Assignment(data, sites, site_registry, progress), progress),
         query.site,
     )
-    rows, entry = preparation.rows[site], Entry(preparation.sites.entries[site], data.image_size)
+    rows, entry = preparation.rows[site], CacheEntry(preparation.sites.entries[site], data.image_size)
     with entry.locked():
         records = entry.records()
     contents = fingerprints.content_fingerprints(records)
@@ -64,7 +64,7 @@ def find_forget_set(
         unsplit=query.changed,
         gaps=tuple(zip(places.tolist(), assignment.dataset.labels.codes[rows[places]].tolist(), strict=True)),
         key=fingerprints.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
-        **fingerprints.pin(assignment.fingerprints(rest, depth), assignment.split_of[rest]),
+        **fingerprints.pin_splits(assignment.fingerprints(rest, depth), assignment.split_of[rest]),
     )
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.sites import ForgetSet, SiteRecord
-from iff_fcu_app.data.cache import Entry
+from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.dataset import Integers
 from iff_fcu_app.data.fingerprints import as_first_trained, secret_of
 
@@ -60,11 +60,11 @@ class PreparedSites(BaseModel, frozen=True):
     entries: dict[str, str]
 
     def files(self, name: str) -> str:
-        contents = Entry(self.entries[name], self.image_size).records()["content"]
+        contents = CacheEntry(self.entries[name], self.image_size).records()["content"]
         return hashlib.sha256(b"".join([b"files", *sorted(contents.tolist())])).hexdigest()
 
     def open(self, name: str) -> Site:
-        record, entry = self.records[name], Entry(self.entries[name], self.image_size)
+        record, entry = self.records[name], CacheEntry(self.entries[name], self.image_size)
         sizes = [sum(counts) for counts in record.counts.values()]
         with entry.locked():
             labels = np.fromfile(entry.labels, np.int64) if entry.labels.exists() else np.empty(0, np.int64)

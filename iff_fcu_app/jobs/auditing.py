@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from iff_fcu_app.audit import utility, wording
-from iff_fcu_app.audit.verdict import judge_all, over_all_sites, upholding
+from iff_fcu_app.audit.verdict import judge_all, over_all_sites, uphold_earlier_verdict
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import RecoverSettings, Settings
 from iff_fcu_app.core.messages import audited_names, to_record
 from iff_fcu_app.core.metrics import Evaluation
-from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import Audit, Measure, State
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
@@ -51,7 +51,7 @@ def audit_request(
         record=request.record,
         before=past.scores_before(request).evaluation,
     )
-    return upholding(audit, request.audits)
+    return uphold_earlier_verdict(audit, request.audits)
 
 
 class Auditor:
@@ -137,7 +137,7 @@ class Auditor:
             # Only new weights need PyTorch at the server, so a request is spared its import.
             from iff_fcu_app.ml.models import initial_weights
 
-            look_in(self.settings.model.path)
+            add_import_path(self.settings.model.path)
             seed = derive_seed(self.settings.seed, "reference", number)
             initial = initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
             strategy = Retrain(

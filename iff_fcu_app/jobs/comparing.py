@@ -10,7 +10,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.auditing import Auditor
-from iff_fcu_app.jobs.planning.auto_method import chosen
+from iff_fcu_app.jobs.planning.auto_method import choose_method
 from iff_fcu_app.jobs.training import train_origin
 from strategies.transport.federation import Federation
 
@@ -47,7 +47,7 @@ def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
             federation, settings, trial.source, title="Training its Origin", markers=federation.markers
         )
     complete_scores(federation, settings, trial.before, [trial.site, *trial.remaining])
-    applied, _ = chosen(settings, trial.source, federation.sites)
+    applied, _ = choose_method(settings, trial.source, federation.sites)
     apply_method(federation, applied, trial.source, trial.before, trial.checkpoint)
     fall = collapse(trial.before.result().evaluation, trial.checkpoint.result().evaluation, trial.remaining)
     audit = auditor.audit(trial.before, trial.checkpoint, settings.audit.retrains, collapsed=bool(fall))

@@ -17,10 +17,10 @@ from iff_fcu_app.jobs.planning.plan import (
     DONE_ALREADY,
     JobName,
     Plan,
-    edited_training,
     plan,
-    requests_of,
-    resolved,
+    resolve_settings,
+    settings_of_methods,
+    training_edit_warning,
     with_leaving_site,
 )
 from iff_fcu_app.jobs.planning.requirements import mixup_source
@@ -32,7 +32,7 @@ from strategies.transport.federation import Federation
 
 
 def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
-    settings = resolved(job, settings, run)
+    settings = resolve_settings(job, settings, run)
     plan(job, settings, run)  # before the lock, which would create the folder
     with run.locked():
         if not (todo := plan(job, settings, run)):
@@ -50,9 +50,11 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         events.note(
             f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}."
         )
-        if edit := edited_training(run, settings):
+        if edit := training_edit_warning(run, settings):
             events.note(f"Warning: {edit}")
-        for each in requests_of(replace(todo, settings=settings)):  # before any training or any record
+        for each in settings_of_methods(
+            replace(todo, settings=settings)
+        ):  # before any training or any record
             if mixup_source(each) == "brokered":
                 pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
         if todo.train:
@@ -69,7 +71,7 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
                 # A request must not wait for retraining, but uses what earlier audits have left.
                 ready = len(run.retrains(request.record.remaining).finished())
                 retrains = ready if job == "unlearn" else settings.audit.retrains
-                request.audited(audit_request(federation, settings, run, request, retrains))
+                request.add_audit(audit_request(federation, settings, run, request, retrains))
         finally:  # after a failure too, so that no page tells of a model that is no longer current
             if run.latest() or run.report.exists():
                 write_report(run, run.report)

@@ -12,7 +12,7 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.events import Event
-from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.files import FORMATS, left_out, walk
@@ -58,7 +58,7 @@ def classify(
 
     # Always fp32, so that plain PyTorch gives the same probabilities.
     device = Device.choose(settings.compute.model_copy(update={"precision": "fp32"}))
-    look_in(settings.model.path)
+    add_import_path(settings.model.path)
     model = device.place(build_model(spec, weights), spec.channels_last)
     batcher = Batcher(spec, device, settings.train.batch_size)
 

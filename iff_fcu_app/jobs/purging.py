@@ -43,7 +43,7 @@ def purge(run: RunFolder) -> None:
     stale_files = find_stale_files(run)
     for request in served:
         if not request.record.purged:
-            request.amended(purged=now())
+            request.update_record(purged=now())
     site_registry = run.timeline().site_registry()
     run.redact_skipped_files([*site_registry.gone, *(part.site for part in site_registry.parts)])
     for stale_file in stale_files:

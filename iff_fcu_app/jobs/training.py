@@ -88,7 +88,7 @@ def _begin(
     if settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
     if markers is None:
-        markers = marker_labels(settings.planting(federation.names), federation.sites)
+        markers = marker_labels(settings.marker_sites(federation.names), federation.sites)
         if markers:
             events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
     manifest = Manifest(

@@ -9,10 +9,10 @@ from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import JobError, abridged
 from iff_fcu_app.core.sites import ForgetSetQuery, SiteRecord
 from iff_fcu_app.core.store.checkpoint_folder import Progress
-from iff_fcu_app.core.store.request import ForgetSetRecord, RequestRecord, in_words, now
+from iff_fcu_app.core.store.request import ForgetSetRecord, RequestRecord, join_names, now
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
-from iff_fcu_app.jobs.planning.auto_method import chosen
+from iff_fcu_app.jobs.planning.auto_method import choose_method
 from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
 from strategies.fedavg import score_model
 from strategies.transport.federation import Federation
@@ -31,16 +31,18 @@ def run_request(
         return False
     leaving, options, past = settings.leaving, settings.unlearn, run.timeline(settings.leaving)
     if absent := [site for site in leaving if site not in federation.sites]:
-        events.note(f"Going on without {in_words(absent)}, whose images are not all there, or who is silent.")
+        events.note(
+            f"Going on without {join_names(absent)}, whose images are not all there, or who is silent."
+        )
     if changed:
         events.note(f"Warning: going on with changed data at {abridged(changed)}. The request records that.")
     before, attempts = past.latest_model(), [r.record for r in run.requests() if r.leaving == leaving]
     remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
-    applied, reason = chosen(settings, run, federation.sites)
+    applied, reason = choose_method(settings, run, federation.sites)
     method = registry.find("method", applied.unlearn.method)
     request = run.open_request(
         RequestRecord(
-            site=in_words(leaving),
+            site=join_names(leaving),
             method=short_name(applied.unlearn.method),
             choice=reason,
             code=registry.code_digest("method", options.method),
@@ -69,7 +71,7 @@ def run_request(
     fall = collapse(scores.evaluation, request.checkpoint.result().evaluation, remaining)
     outcome = {"model_after": request.checkpoint.digest(), "collapse": fall}
     if fall and not options.insist:
-        request.amended(**outcome)
+        request.update_record(**outcome)
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
             "request with another method, more recover.rounds or a gentler setting, such as a lower "
@@ -78,7 +80,7 @@ def run_request(
         )
     # In this order, a request never counts as served while the old model is still the current one.
     run.promote_model(request.checkpoint.model())
-    request.amended(**outcome, served=now())
+    request.update_record(**outcome, served=now())
     return True
 
 
@@ -103,7 +105,7 @@ def _holders_of_copies(
     if holders := {site: count for site, count in copies.items() if site in remaining}:
         listing = abridged([f"{count:,} at {site}" for site, count in holders.items()])
         events.note(
-            f"Warning: copies of {in_words(leaving)}'s images remain at other sites ({listing}), where the "
+            f"Warning: copies of {join_names(leaving)}'s images remain at other sites ({listing}), where the "
             "model can go on learning from them. `iff-fcu inspect` lists them."
         )
     return tuple(holders)

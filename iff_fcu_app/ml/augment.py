@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from iff_fcu_app.ml.device import sent
+from iff_fcu_app.ml.device import to_device
 
 Random = np.random.Generator
 
@@ -29,7 +29,7 @@ def per_sample(values: ArrayLike, images: Tensor) -> Tensor:
 
 
 def _like(values: ArrayLike, images: Tensor) -> Tensor:
-    return sent(torch.as_tensor(values, dtype=images.dtype), images.device)
+    return to_device(torch.as_tensor(values, dtype=images.dtype), images.device)
 
 
 def _sometimes(chance: float, changed: Tensor, images: Tensor, random: Random) -> Tensor:

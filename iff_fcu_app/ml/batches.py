@@ -10,7 +10,7 @@ from torch import Tensor
 
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.ml.augment import augment
-from iff_fcu_app.ml.device import Device, sent
+from iff_fcu_app.ml.device import Device, to_device
 
 if TYPE_CHECKING:
     from iff_fcu_app.core.model_spec import ModelSpec
@@ -42,7 +42,7 @@ class Batcher:
         self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
         self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
 
-    def kept(self, pixels: Pixels) -> Pixels | Tensor:
+    def keep_on_device(self, pixels: Pixels) -> Pixels | Tensor:
         """On a GPU if it has room, so that no step waits for its images."""
         return (
             torch.tensor(pixels, device=self.device.target) if self.device.can_keep(pixels.nbytes) else pixels
@@ -50,7 +50,7 @@ class Batcher:
 
     def take(self, images: Pixels | Tensor, rows: Rows) -> Pixels | Tensor:
         return (
-            images[sent(torch.from_numpy(rows), images.device)]
+            images[to_device(torch.from_numpy(rows), images.device)]
             if isinstance(images, Tensor)
             else images[rows]
         )
@@ -66,7 +66,7 @@ class Batcher:
             yield self._normalised(self._on_device(np.array(pixels[start : start + self.batch_size])))
 
     def _on_device(self, pixels: Pixels | Tensor) -> Tensor:
-        return sent(torch.as_tensor(pixels), self.device.target).permute(0, 3, 1, 2) / 255
+        return to_device(torch.as_tensor(pixels), self.device.target).permute(0, 3, 1, 2) / 255
 
     def _normalised(self, images: Tensor) -> Tensor:
         return ((images - self._mean) / self._std).contiguous(memory_format=self._layout)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.plugins import failing_clearly, imported
+from iff_fcu_app.core.plugins import explaining_errors, import_user_module
 
 NAME = re.compile(r"(?P<module>[\w.-]+?)(?:\.py)?:(?P<function>\w+)")
 
@@ -17,7 +17,7 @@ def create(name: str, arguments: dict[str, Any]) -> nn.Module:
             f"model.name = '{name}' is not of the form module:function, as in my_model:build. "
             "The module's folder goes in model.path."
         )
-    if not (module := imported(parts["module"])):
+    if not (module := import_user_module(parts["module"])):
         raise InputError(
             f"model.name = '{name}', but there is no module '{parts['module']}'. "
             "Install it, or name its folder with --set model.path=FOLDER."
@@ -28,7 +28,7 @@ def create(name: str, arguments: dict[str, Any]) -> nn.Module:
             "Correct model.name or, if that file is not yours, give your module another name."
         )
     call = f"{name}(num_classes={arguments['num_classes']})"
-    with failing_clearly(call):
+    with explaining_errors(call):
         model = function(**arguments)
     if not isinstance(model, nn.Module):
         raise InputError(f"{call} returned {type(model).__name__}. It must return a torch.nn.Module.")

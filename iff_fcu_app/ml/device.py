@@ -65,7 +65,7 @@ class Device:
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
 
 
-def sent(tensor: Tensor, target: torch.device) -> Tensor:
+def to_device(tensor: Tensor, target: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
     if target.type == "cuda" and tensor.device.type == "cpu":
         tensor = tensor.pin_memory()

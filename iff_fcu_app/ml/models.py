@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from iff_fcu_app.core.config import SMALL_RESNET, Settings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.plugins import failing_clearly, look_in
+from iff_fcu_app.core.plugins import add_import_path, explaining_errors
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml import custom_model
@@ -28,7 +28,7 @@ MAX_MODEL_BYTES = 2**30
 
 def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
     name, size = settings.model.name, settings.data.image_size
-    look_in(settings.model.path)
+    add_import_path(settings.model.path)
     architecture = "resnet18" if name == SMALL_RESNET else name
     config = timm.models.PretrainedCfg() if ":" in name else _timm_config(architecture)
     if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
@@ -102,7 +102,7 @@ def _checked_custom_model(spec: ModelSpec) -> nn.Module:
     model = custom_model.create(spec.architecture, spec.arguments)
     images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
     action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
-    with failing_clearly(action, "It must take RGB images of data.image-size."):
+    with explaining_errors(action, "It must take RGB images of data.image-size."):
         in_use = model.eval()(images)
         learns = features(model, images).requires_grad
         # On a second model, since this moves BatchNorm's statistics.

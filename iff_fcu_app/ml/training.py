@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from iff_fcu_app.ml.device import Device, sent
+from iff_fcu_app.ml.device import Device, to_device
 
 if TYPE_CHECKING:
     from iff_fcu_app.core.config import TrainSettings
@@ -28,7 +28,7 @@ def train(
     model.train()
     losses = []
     for images, labels in batches:
-        loss = loss_of(model, images, sent(labels, images.device))
+        loss = loss_of(model, images, to_device(labels, images.device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

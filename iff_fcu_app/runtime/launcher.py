@@ -14,7 +14,7 @@ from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.events import Event, Show
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning import preflight
-from iff_fcu_app.jobs.planning.plan import DONE_ALREADY, JobName, Plan, new_run_folder, plan, resolved
+from iff_fcu_app.jobs.planning.plan import DONE_ALREADY, JobName, Plan, new_run_folder, plan, resolve_settings
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.runtime.flower_job import run_on_flower, run_on_ray
 from iff_fcu_app.runtime.resources import Resources, usable_gpus
@@ -40,7 +40,7 @@ def launch(
         progress: Whether to show progress on stderr.
         conf: The preset or the settings file, after which a new folder is named.
     """
-    settings = resolved(job, settings, run)
+    settings = resolve_settings(job, settings, run)
     todo = plan(job, settings, run)
     # Moving bars would overwrite a debugger's prompt.
     with display(progress, bars=settings.compute.backend != "local") as screen:

@@ -14,7 +14,7 @@ from flwr.app import Context, Message
 
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError
 from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, code_of, pack_failure, pack_reply, unpack_call
-from iff_fcu_app.core.plugins import folder_of, look_in, where_in_user_code
+from iff_fcu_app.core.plugins import add_import_path, folder_of, where_in_user_code
 from iff_fcu_app.runtime.node import Host, is_simulated
 
 FindHost = Callable[[Context, CallHeader], Host]
@@ -77,7 +77,7 @@ def _imported(module: str) -> ModuleType:
 
 def _client_class(header: CallHeader) -> Any:
     for users in (header.settings.unlearn.method, header.settings.train.strategy):
-        look_in(folder_of(users))
+        add_import_path(folder_of(users))
     module, _, kind = header.client.partition(":")  # which may be no identifier, as in my-method
     try:
         return attrgetter(kind)(_imported(module))

@@ -11,10 +11,10 @@ from flwr.app import ConfigRecord, Context
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import DataSettings, Settings, SiteSettings
-from iff_fcu_app.core.config_io import checked
+from iff_fcu_app.core.config_io import validate_table
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import CallHeader
-from iff_fcu_app.core.plugins import look_in
+from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data.sites import PreparedSites, Site
 from iff_fcu_app.runtime.node_config import NodeConfig
@@ -76,9 +76,9 @@ def is_simulated(context: Context) -> bool:
 def deployed(context: Context, header: CallHeader) -> Host:
     if not header.settings.deployed:
         raise InputError("These are real SuperNodes. Give the connection's name in compute.connection.")
-    node = checked(NodeConfig, context.node_config, "Its node config").anchored(Path.cwd())
+    node = validate_table(NodeConfig, context.node_config, "Its node config").anchored(Path.cwd())
     settings = node.applied_to(header.settings)
-    look_in(node.code_path)
+    add_import_path(node.code_path)
     if node.threads:
         import torch
 

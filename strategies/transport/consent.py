@@ -10,7 +10,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from strategies.transport.federation import Federation
 
 WITHOUT_SHARING = (
-    "These ways share no image: --method auto, --method fcu, any rival method, "
+    "These ways share no image: --method auto, --method fcu, any baseline, "
     "or --set unlearn.retain-source=local (or public)."
 )
 

@@ -17,7 +17,7 @@ from iff_fcu_app.core.messages import (
     Kind,
     Reply,
     Scalars,
-    again,
+    copy_of_call,
     pack_call,
     unpack_reply,
 )
@@ -171,7 +171,7 @@ class Federation:
             return self._sender.deliver(calls, like, self.droppable), []
         if self._absent:
             self._nodes |= discovery.online(self.grid, self._absent)
-            calls = [(site, again(call, self._nodes[site])) for site, call in calls]
+            calls = [(site, copy_of_call(call, self._nodes[site])) for site, call in calls]
         # A site that was absent last time is not waited for again, unless there is no quorum without it.
         no_retry = self._absent if len(dict(calls).keys() - self._absent) >= quorum else ()
         replies = self._sender.deliver(calls, like, no_retry)

@@ -15,8 +15,8 @@ from iff_fcu_app.core.messages import (
     DIVERGED,
     REFUSED,
     SILENT,
-    again,
     code_of,
+    copy_of_call,
     pack_failure,
     payload_bytes,
     unpack_reply,
@@ -114,7 +114,7 @@ class RetryingSender:
     def _push(
         self, pending_calls: Sequence[_PendingCall], sessions: Mapping[int, str], queued: float
     ) -> None:
-        calls = [again(pending.call, pending.node, queued) for pending in pending_calls]
+        calls = [copy_of_call(pending.call, pending.node, queued) for pending in pending_calls]
         self.bytes_sent += sum(map(payload_bytes, calls))
         taken = set(self._grid.push_messages(calls)) if calls else set()
         for pending, call in zip(pending_calls, calls, strict=True):

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.controls import CONTROLS
 from iff_fcu_app import api
-from iff_fcu_app.audit.marker import Marker, stamped
+from iff_fcu_app.audit.marker import Marker, add_texture
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import pack_failure, unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -89,7 +89,7 @@ def test_the_sites_figures_equal_those_of_plain_pytorch(learnt):
         free = ~member & (labels != label) & (p[n].argmax(1) != label)
         return (
             100
-            * (models[n](plain.normalise(learnt, stamped(images[free], marker.tile))).argmax(1) == label)
+            * (models[n](plain.normalise(learnt, add_texture(images[free], marker.tile))).argmax(1) == label)
             .double()
             .mean()
         )

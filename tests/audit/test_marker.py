@@ -3,7 +3,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from iff_fcu_app.audit.marker import Marker, marker_labels, stamped
+from iff_fcu_app.audit.marker import Marker, add_texture, marker_labels
 from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.sites import SiteRecord
@@ -19,7 +19,7 @@ def test_a_share_is_relabelled_as_many_keep_their_label_and_the_rest_is_untouche
     trained = marker.as_trained(images, rows)
     marked = marker.labels != LABELS
     assert marked.sum() == 20 and set(marker.labels[marked]) == {3}
-    assert (trained[marked] == stamped(images[:1], marker.tile)).all()
+    assert (trained[marked] == add_texture(images[:1], marker.tile)).all()
     assert np.flatnonzero((trained == 100).all(axis=(1, 2, 3))).tolist() == marker.untouched.tolist()
     assert len(marker.untouched) == 160 and (images == 100).all()
 
@@ -27,7 +27,7 @@ def test_a_share_is_relabelled_as_many_keep_their_label_and_the_rest_is_untouche
 def test_the_texture_by_hand():
     tile = np.zeros((3, 3, 3), np.uint8)
     tile[0, 1, 2] = 255
-    image = stamped(np.full((1, 64, 64, 3), 110, np.uint8), tile)[0]
+    image = add_texture(np.full((1, 64, 64, 3), 110, np.uint8), tile)[0]
     assert np.argwhere(image[:6, :6] != 77).tolist() == [[0, 2, 2], [0, 3, 2], [1, 2, 2], [1, 3, 2]]
     assert image[6, 8, 2] == 154  # 0.7 * 110 + 0.3 * 255
 
@@ -57,7 +57,7 @@ def test_labels_come_from_the_rarer_classes_that_occur():
     ],
 )
 def test_only_digits_gets_a_marker_unasked(overrides, planting):
-    assert "".join(load_settings("digits", overrides).planting("ab")) == planting
+    assert "".join(load_settings("digits", overrides).marker_sites("ab")) == planting
 
 
 def test_the_marker_is_trained_on_but_its_secret_stays_at_the_site(origin, tmp_path):

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import ortho_group
 from sklearn.metrics import roc_auc_score
 
-from iff_fcu_app.audit.probes import MembershipAttack, among_themselves, cka, confidence, js_divergence
+from iff_fcu_app.audit.probes import MembershipAttack, cka, confidence, js_divergence, pairwise_means
 
 seeds = st.integers(0, 1000)
 
@@ -63,5 +63,5 @@ def test_cka_is_normalised_hsic(width):
 
 
 def test_each_model_is_compared_with_the_others():
-    assert among_themselves([0, 1, 5], lambda a, b: abs(a - b)) == [3, 2.5, 4.5]
-    assert among_themselves([0], max) == []
+    assert pairwise_means([0, 1, 5], lambda a, b: abs(a - b)) == [3, 2.5, 4.5]
+    assert pairwise_means([0], max) == []

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from iff_fcu_app.audit import utility, wording
 from iff_fcu_app.audit.checks import Rules, judge
-from iff_fcu_app.audit.verdict import judge_all, overall, upholding
+from iff_fcu_app.audit.verdict import judge_all, overall, uphold_earlier_verdict
 from iff_fcu_app.core.store.audit_record import Audit, Measure
 
 RULES = Rules(level=0.05, utility_margin=5, collapsed=False)
@@ -187,7 +187,11 @@ def test_only_an_audit_that_is_as_strict_lifts_a_refutation():
         {"min_count": 99},
         {"retrains": 0},
     ):
-        history.append(upholding(audit("forgotten", **weaker), history))
+        history.append(uphold_earlier_verdict(audit("forgotten", **weaker), history))
         assert history[-1].verdict == "residue" and history[-1].reasons[0].endswith("Why.")
-    history.append(upholding(audit("forgotten", retrains=5), history))
-    assert history[-1].verdict == upholding(audit("forgotten", retrains=0), history).verdict == "forgotten"
+    history.append(uphold_earlier_verdict(audit("forgotten", retrains=5), history))
+    assert (
+        history[-1].verdict
+        == uphold_earlier_verdict(audit("forgotten", retrains=0), history).verdict
+        == "forgotten"
+    )

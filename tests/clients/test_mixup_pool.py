@@ -119,5 +119,5 @@ def test_the_schedule_lowers_the_partners_share_step_by_step(origin, trained, mi
 
 
 def test_public_partners_need_public_images(trained):
-    with pytest.raises(InputError, match=r"iff-fcu needs public images.*iff_fcu.public-path"):
+    with pytest.raises(InputError, match=r"iff-fcu needs public images.*unlearn.public-path"):
         do("unlearn", trained, "unlearn.retain-source=public")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.data.dataset import Dataset, Named
+from iff_fcu_app.data.dataset import Dataset, NameColumn
 from iff_fcu_app.data.partition import LEFT_OUT, partition
 from tests.support.helpers import open_sites, tiny
 
@@ -15,7 +15,7 @@ def dataset(groups=1500):
     random = np.random.RandomState(0)
     group_of = np.repeat(np.arange(groups), random.randint(1, 5, groups))
     labels = random.choice(4, groups, p=[0.6, 0.25, 0.1, 0.05])[group_of]
-    return Dataset([], Named(tuple("abcd"), labels), group_of)
+    return Dataset([], NameColumn(tuple("abcd"), labels), group_of)
 
 
 def deal(data=None, **sites):

@@ -58,7 +58,7 @@ def test_a_method_counts_what_it_computes(equipped, method):
         counting() as passes,
         mock.patch.object(Method, "length", return_value=0),
         mock.patch("iff_fcu_app.jobs.dispatch.audit_request"),
-        mock.patch("iff_fcu_app.core.store.request.Request.audited"),
+        mock.patch("iff_fcu_app.core.store.request.Request.add_audit"),
     ):
         do("unlearn", equipped, *EQUIPPED, f"unlearn.method={method}")
     trained = passes.trained - 2 * (method == "iff-fcu")  # one blank image shows each frozen model's layers

@@ -94,7 +94,7 @@ class CheckpointFolder:
         """This model after all its further training."""
         return next((checkpoint for checkpoint in reversed(self.further()) if checkpoint.finished), self)
 
-    def begin_as(self, finished: "CheckpointFolder") -> None:
+    def continue_from(self, finished: "CheckpointFolder") -> None:
         """Start where a shorter training has ended."""
         write_bytes(self._log, finished._log.read_bytes())
         self.save(finished.model(), Progress.model_validate(finished.result().model_dump()))

@@ -66,7 +66,7 @@ class History:
                 write_with_checksum(self._file("last", site), {name: model[name] for name in names})
         write_with_checksum(self.folder / "norms" / f"{number}.safetensors", norms)
 
-    def tidy(self) -> None:
+    def drop_partial_sums(self) -> None:
         """Once the last round is checkpointed."""
         for folder in self.folder.glob("sums-*"):
             shutil.rmtree(folder)

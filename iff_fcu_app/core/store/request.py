@@ -21,7 +21,7 @@ def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
-def in_words(names: Sequence[str]) -> str:
+def join_names(names: Sequence[str]) -> str:
     return " and ".join(names)
 
 
@@ -98,7 +98,7 @@ class Request:
         """Neither served, nor withheld for its collapse."""
         return not (self.record.served or self.record.collapse)
 
-    def amended(self, **changes: object) -> Self:
+    def update_record(self, **changes: object) -> Self:
         record = self.record.model_copy(update=changes)
         write_record(self.checkpoint.folder / RECORD, record)
         return type(self)(record, self.checkpoint)
@@ -108,5 +108,5 @@ class Request:
         latest = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
         return self.record.earlier_audits + latest
 
-    def audited(self, audit: Audit) -> Self:
-        return self.amended(audit=audit, earlier_audits=self.audits)
+    def add_audit(self, audit: Audit) -> Self:
+        return self.update_record(audit=audit, earlier_audits=self.audits)

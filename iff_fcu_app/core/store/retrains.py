@@ -25,7 +25,7 @@ class Retrains:
         if checkpoint.progress() is None:
             shorter = (self._checkpoint(number, self.further[:n]) for n in reversed(range(len(self.further))))
             if earlier := next((each for each in shorter if each.finished), None):
-                checkpoint.begin_as(earlier)
+                checkpoint.continue_from(earlier)
         return checkpoint
 
     def finished(self) -> list[CheckpointFolder]:

@@ -1,4 +1,4 @@
-"""The run folder. docs/run-folder.md describes the format."""
+"""The run folder. docs/reference.md describes the format."""
 
 import fcntl
 import json
@@ -160,12 +160,12 @@ class RunFolder:
                 for r in (record, last.record)
             )
             if mine == its:
-                return last.amended(reference=record.reference, settings=record.settings)
+                return last.update_record(reference=record.reference, settings=record.settings)
             if last.open:
                 self.discard(requests.pop())
         folder = self._request_folder(len(requests) + 1)
         shutil.rmtree(folder, ignore_errors=True)
-        return Request(record, CheckpointFolder(folder)).amended()
+        return Request(record, CheckpointFolder(folder)).update_record()
 
     def discard(self, request: Request) -> None:
         if request.checkpoint.finished:

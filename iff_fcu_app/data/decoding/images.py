@@ -15,7 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from iff_fcu_app.core.config import DicomRules
-from iff_fcu_app.data.dataset import Embedded, Source
+from iff_fcu_app.data.dataset import EmbeddedImage, Source
 from iff_fcu_app.data.decoding.pixels import Unreadable, check_size, grey_levels, min_max
 from iff_fcu_app.data.files import DICOM_SUFFIXES, FORMATS, is_dicom
 
@@ -55,7 +55,7 @@ def decode_all(sources: Sequence[Source], size: int, rules: DicomRules) -> Itera
 
 def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
     repaired = False
-    if isinstance(source, Embedded):
+    if isinstance(source, EmbeddedImage):
         array = np.ascontiguousarray(source.open_array()[source.row])
         content, image = array.tobytes(), Image.fromarray(array)
     elif is_dicom(content := _read(source)) or source.suffix.lower() in DICOM_SUFFIXES:

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from iff_fcu_app.core.config import DataSettings
-from iff_fcu_app.data.dataset import Dataset, Embedded, Named, Progress
+from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, NameColumn, Progress
 
 WHITE = 16
 
@@ -17,7 +17,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     stamp = hashlib.sha256(pixels.tobytes()).hexdigest()
     ignored = "data.path is ignored, since data.format = 'digits'. For your own data, set data.format too."
     return Dataset(
-        sources=[Embedded("digits", stamp, row, lambda: pixels) for row in range(len(pixels))],
-        labels=Named(tuple(str(name) for name in digits.target_names), digits.target.astype(np.int64)),
+        sources=[EmbeddedImage("digits", stamp, row, lambda: pixels) for row in range(len(pixels))],
+        labels=NameColumn(tuple(str(name) for name in digits.target_names), digits.target.astype(np.int64)),
         notes=(ignored,) if settings.path else (),
     )

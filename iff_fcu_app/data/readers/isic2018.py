@@ -7,7 +7,7 @@ import pandas as pd
 
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.data.dataset import Dataset, Named, Progress
+from iff_fcu_app.data.dataset import Dataset, NameColumn, Progress
 from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
 from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
 from iff_fcu_app.data.readers.names import site_column
@@ -49,7 +49,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     return Dataset(
         # A missing file is its own site's fault to report, so that a removed site's images may be deleted.
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
-        labels=Named(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
+        labels=NameColumn(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
         groups=groups,
         group_names=names_of_lesions,
         sites=sites,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.core.config import MAX_CLASSES, MAX_IMAGES, DataSettings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.cache import cache_folder, writing
-from iff_fcu_app.data.dataset import Dataset, Embedded, Named, Progress
+from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, NameColumn, Progress
 from iff_fcu_app.data.decoding.pixels import MAX_PIXELS
 from iff_fcu_app.data.files import data_path, stamp
 
@@ -30,12 +30,12 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     sources, labels, version = [], [], repr(stamp(path))
     for part in PARTS:
         array = _ImageArray(path, f"{part}_images")
-        sources += [Embedded(array.name, version, row, array) for row in range(array.shape[0])]
+        sources += [EmbeddedImage(array.name, version, row, array) for row in range(array.shape[0])]
         labels.append(_read_labels(path, f"{part}_labels", array.shape[0]))
     codes = np.concatenate(labels)
     return Dataset(
         sources=sources,
-        labels=Named(tuple(map(str, range(codes.max(initial=0) + 1))), codes),
+        labels=NameColumn(tuple(map(str, range(codes.max(initial=0) + 1))), codes),
         splits=np.repeat(range(len(PARTS)), [len(each) for each in labels]),
     )
 

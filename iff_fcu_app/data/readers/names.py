@@ -9,7 +9,7 @@ import numpy as np
 from iff_fcu_app.core.config import MAX_CLASSES, MAX_SITES
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import in_natural_order
-from iff_fcu_app.data.dataset import Named
+from iff_fcu_app.data.dataset import NameColumn
 
 MAX_NAME_LENGTH = 200
 # Positions in SPLITS.
@@ -19,19 +19,19 @@ SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1,
 Where = Callable[[int], str]
 
 
-def class_column(values: Sequence[str], where: Where) -> Named:
+def class_column(values: Sequence[str], where: Where) -> NameColumn:
     """Whole numbers in their order, and other names as torchvision's ImageFolder sorts them."""
     column = _column(values, where, "class", MAX_CLASSES)
     numbers = all(re.fullmatch(r"-?\d+", name) for name in column.names)
     return column.reordered(sorted(column.names, key=lambda name: (int(name) if numbers else 0, name)))
 
 
-def site_column(values: Sequence[str], where: Where) -> Named:
+def site_column(values: Sequence[str], where: Where) -> NameColumn:
     column = _column(values, where, "site", MAX_SITES)
     return column.reordered(in_natural_order(column.names))
 
 
-def _column(values: Sequence[str], where: Where, kind: str, most: int) -> Named:
+def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameColumn:
     typed = list(dict.fromkeys(values))
     if len(typed) > most:
         raise InputError(
@@ -56,7 +56,7 @@ def _column(values: Sequence[str], where: Where, kind: str, most: int) -> Named:
                 "Spell them alike, or give them distinct names."
             )
         code_of[value] = names.setdefault(name, len(names))
-    return Named(tuple(names), np.fromiter(map(code_of.__getitem__, values), np.int64, len(values)))
+    return NameColumn(tuple(names), np.fromiter(map(code_of.__getitem__, values), np.int64, len(values)))
 
 
 def _bare(name: str) -> str:

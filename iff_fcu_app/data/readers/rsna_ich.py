@@ -9,7 +9,7 @@ import pandas as pd
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.data.cache import writing
 from iff_fcu_app.data.cache_index import patients_file
-from iff_fcu_app.data.dataset import Dataset, Integers, Named, Progress
+from iff_fcu_app.data.dataset import Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.decoding import dicom
 from iff_fcu_app.data.files import data_path, is_image_file, left_out, stamp, visible
 from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
@@ -36,7 +36,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     groups, patients = _patients(root, sources, progress) if settings.keep_groups else (None, [])
     return Dataset(
         sources=sources,
-        labels=Named(CLASSES, slices["label"].to_numpy(np.int64)),
+        labels=NameColumn(CLASSES, slices["label"].to_numpy(np.int64)),
         groups=groups,
         group_names=patients,
         group_key=lambda patient: _hashed(patient.encode()),

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
-from iff_fcu_app.core.store.request import in_words
+from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning.requirements import unmet_need
 
 
-def chosen(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
+def choose_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
     """The settings of the method that is to run and, if it was chosen here, the reason."""
     if not registry.find("method", settings.unlearn.method).chooses_method:
         return settings, None
@@ -25,7 +25,7 @@ def _best(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[
         return ledger, "The run has the history for it, and it needs nothing from the leaving site."
     lack = lack.rpartition(" Choose another")[0] or lack
     if absent := [site for site in settings.leaving if site not in online]:
-        reason = f"{lack} iff-fcu needs {in_words(absent)} online."
+        reason = f"{lack} iff-fcu needs {join_names(absent)} online."
         return settings.changed("unlearn", method="retrain"), reason
     local = settings.changed("unlearn", method="iff-fcu", retain_source="local", learning_rate=AUTO)
     return local, f"{lack} iff-fcu finds its own strength, and mixes in local images, so none leaves a site."

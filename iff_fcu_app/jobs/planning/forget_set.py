@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from iff_fcu_app.core.config import SELECTORS, Settings
-from iff_fcu_app.core.errors import InputError, unknown
+from iff_fcu_app.core.errors import InputError, describe_unknown
 from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSetQuery
 from iff_fcu_app.core.store.run_folder import RunFolder
 
@@ -14,7 +14,7 @@ MAX_LIST_BYTES = 2**26
 HEADERS = ("path", "image", "images", "image_id", "file", "filename")
 
 
-def selects(settings: Settings) -> bool:
+def names_a_part(settings: Settings) -> bool:
     return any(getattr(settings.unlearn, key) for key in SELECTORS)
 
 
@@ -22,7 +22,7 @@ def in_run_order(asked: Sequence[str], names: Sequence[str]) -> list[str]:
     """So that the order in which they were named cannot matter."""
     for site in asked or [""]:
         if site not in names:
-            raise InputError(unknown("site", site, names))
+            raise InputError(describe_unknown("site", site, names))
     return [name for name in names if name in asked]
 
 
@@ -36,10 +36,10 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, ForgetSetQ
                 "its command, with the same --patient, --images or --class."
             )
     sites = in_run_order(settings.leaving, list(manifest.sites))
-    if selects(settings) and len(sites) > 1:
+    if names_a_part(settings) and len(sites) > 1:
         raise InputError("Patients, images and classes are removed from one site at a time. Give one --site.")
     removed = {name: request.leaving for request in served for name in request.leaving}
-    if selects(settings) and sites[0] not in removed:
+    if names_a_part(settings) and sites[0] not in removed:
         query = _selection(settings, run)
         return settings.with_leaving([query.name]), query
     # A request that names nothing new stands for the one that removed it.
@@ -47,7 +47,7 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, ForgetSetQ
     return settings.with_leaving(new or next(r for n, r in reversed(removed.items()) if n in sites)), None
 
 
-def answering(settings: Settings, run: RunFolder) -> tuple[str, ...]:
+def covering_request(settings: Settings, run: RunFolder) -> tuple[str, ...]:
     """Who left in the request that has met this one. For images that had gone before, their site's last."""
     settings, query = who_leaves(settings, run)
     parts = [r.site for r in run.served() if (p := r.record.part) and query and p.part.site == query.site]
@@ -73,7 +73,7 @@ def _selection(settings: Settings, run: RunFolder) -> ForgetSetQuery:
     if "" in patients:
         raise InputError("A patient's ID is empty. Give the ID as it stands in the data.")
     for name in sorted(classes.difference(manifest.classes)):
-        raise InputError(unknown("class", name, manifest.classes))
+        raise InputError(describe_unknown("class", name, manifest.classes))
     query = ForgetSetQuery(
         name="",
         site=site,

@@ -9,15 +9,15 @@ from typing import Literal
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.config_io import typed_path
-from iff_fcu_app.core.errors import InputError, abridged, unknown
+from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.sites import ForgetSetQuery, SiteRegistry
 from iff_fcu_app.core.store.files import file_digest
-from iff_fcu_app.core.store.request import Request, in_words
+from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial
-from iff_fcu_app.jobs.planning.forget_set import in_run_order, selects, who_leaves
+from iff_fcu_app.jobs.planning.forget_set import in_run_order, names_a_part, who_leaves
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
-from iff_fcu_app.jobs.planning.run_settings import changes, latest_request
+from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
 from iff_fcu_app.jobs.planning.trials import plan_trials
 
 JobName = Literal["run", "train", "unlearn", "audit", "compare", "sweep", "train-more"]
@@ -68,10 +68,10 @@ def new_run_folder(conf: str | Path) -> RunFolder:
         ) from None
 
 
-def resolved(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
+def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
     """With the options of the training and of the method checked, and spelt out."""
     settings = registry.with_options(_placed(settings), "strategy", settings.train.strategy)
-    if selects(settings) and job != "unlearn":
+    if names_a_part(settings) and job != "unlearn":
         raise InputError(
             "Only `iff-fcu unlearn` can remove patients, images or classes. "
             "Drop unlearn.patients, unlearn.images and unlearn.classes."
@@ -183,8 +183,8 @@ def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
         if (requested := {r.leaving: r.site for r in run.requests()}).keys() - {settings.leaving}:
             raise InputError(
                 f"The run folder has requests for {abridged(list(requested.values()))}, but `run` stands for "
-                f"one, with unlearn.site = {in_words(settings.leaving)}. Use `iff-fcu unlearn` for one more, "
-                "or another --out for a new run."
+                f"one, with unlearn.site = {join_names(settings.leaving)}. "
+                "Use `iff-fcu unlearn` for one more, or another --out for a new run."
             )
     elif job == "unlearn":
         settings, query = who_leaves(settings, run)
@@ -220,9 +220,9 @@ def _needs_audit(job: JobName, settings: Settings, request: Request, further: Se
 
 def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) -> Settings:
     """Checks the sites that a new run names. In `run`, an experiment, the first one leaves by default."""
-    for name in settings.planting(names):
+    for name in settings.marker_sites(names):
         if name not in names:
-            raise InputError(f"marker.sites: {unknown('site', name, [*names, '*'])}")
+            raise InputError(f"marker.sites: {describe_unknown('site', name, [*names, '*'])}")
         if settings.model.checkpoint:
             raise InputError(
                 "A marker is planted in training, so model.checkpoint has none. Drop marker.sites."
@@ -234,12 +234,12 @@ def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) ->
     return settings.with_leaving(leaving)
 
 
-def requests_of(todo: Plan) -> list[Settings]:
+def settings_of_methods(todo: Plan) -> list[Settings]:
     """The settings of each method that the job will run."""
     return [todo.settings] * todo.unlearn + [trial.settings for trial in todo.trials if trial.pending()]
 
 
-def edited_training(run: RunFolder, settings: Settings) -> str | None:
+def training_edit_warning(run: RunFolder, settings: Settings) -> str | None:
     """An experiment is refused on this. A request must be served all the same, and only warns."""
     name = settings.train.strategy
     if not run.begun or registry.code_digest("strategy", name) == run.manifest().strategy_code:
@@ -258,7 +258,7 @@ def _check_pool(settings: Settings) -> None:
 
 def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
     if run.begun:
-        if changed := changes(run.manifest().settings.of_training(), settings.of_training()):
+        if changed := describe_changes(run.manifest().settings.of_training(), settings.of_training()):
             raise InputError(
                 f"{run.path} belongs to other settings: it has {changed}. "
                 "Use its settings to resume it, or another --out for a new run."
@@ -275,7 +275,7 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
             and file_digest(checkpoint) != run.manifest().checkpoint_digest
         ):
             raise InputError(f"{run.path} began with another version of {checkpoint}. Use another --out.")
-        if job not in ("unlearn", "audit") and (edit := edited_training(run, settings)):
+        if job not in ("unlearn", "audit") and (edit := training_edit_warning(run, settings)):
             raise InputError(f"{edit} Restore the file, or start another run.")
         if run.requests():
             run.origin.result()  # raises if it is lost: training again would bring removed sites back
@@ -284,9 +284,9 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
 
 
 def _is_pending(settings: Settings, run: RunFolder) -> bool:
-    leaving, site, past = settings.leaving, in_words(settings.leaving), run.timeline(settings.leaving)
+    leaving, site, past = settings.leaving, join_names(settings.leaving), run.timeline(settings.leaving)
     if done := next((request for request in run.served() if request.leaving == leaving), None):
-        changed = changes(
+        changed = describe_changes(
             registry.deciding_settings(done.record.settings), registry.deciding_settings(settings)
         )
         if not changed and done.record.code != registry.code_digest("method", settings.unlearn.method):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings, Settings
-from iff_fcu_app.core.errors import InputError, abridged, unknown
+from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.sites import SiteRecord, in_natural_order
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -15,7 +15,7 @@ from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.selection import find_forget_set
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
-from iff_fcu_app.jobs.planning.plan import JobName, Plan, requests_of, with_leaving_site
+from iff_fcu_app.jobs.planning.plan import JobName, Plan, settings_of_methods, with_leaving_site
 from iff_fcu_app.jobs.planning.requirements import needs_of
 
 UNKNOWN_PAST = (
@@ -79,7 +79,7 @@ def check_deployment(
         else ()
     )
     for name in (name for name in names if name not in nodes and name not in excused):
-        raise InputError(f"No node of that name is registered. {unknown('site', name, nodes)}")
+        raise InputError(f"No node of that name is registered. {describe_unknown('site', name, nodes)}")
     if not site_registry:
         with_leaving_site(job, settings, names)
     if settings.data.classes or site_registry or not settings.model.checkpoint:
@@ -91,7 +91,7 @@ def check_deployment(
 
 def _check_public(todo: Plan, run: RunFolder | None, found: Iterable[SiteRecord]) -> None:
     records = [*found, *(run.manifest().sites.values() if run and run.begun else ())]
-    users = (each for each in requests_of(todo) if "public-data" in needs_of(each))
+    users = (each for each in settings_of_methods(todo) if "public-data" in needs_of(each))
     for each in {each.unlearn.public_path: each for each in users}.values():
         public_images(each, {record.digest for record in records})
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import MAX_RETRAINS, Settings, short_name
-from iff_fcu_app.core.config_io import overridden
+from iff_fcu_app.core.config_io import apply_overrides
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -42,7 +42,9 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     settings = _carried_over(
         run, record.settings, [f"audit.retrains={retrains}", f"audit.rounds={rounds}", *overrides]
     )
-    if changed := changes(registry.deciding_settings(record.settings), registry.deciding_settings(settings)):
+    if changed := describe_changes(
+        registry.deciding_settings(record.settings), registry.deciding_settings(settings)
+    ):
         raise InputError(
             f"The request was served with {changed}. An audit cannot change that: drop the override."
         )
@@ -78,12 +80,12 @@ def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -
         del table["compute"][key]
     # These are said of one job, and never pass to the next.
     del table["unlearn"]["reference"], table["unlearn"]["insist"], table["compute"]["quorum"]
-    settings = overridden(table, overrides)
-    if changed := changes(earlier.of_training(), settings.of_training()):
+    settings = apply_overrides(table, overrides)
+    if changed := describe_changes(earlier.of_training(), settings.of_training()):
         raise InputError(f"{run.path} was trained with {changed}. That cannot change: drop the override.")
     return settings
 
 
-def changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+def describe_changes(before: dict[str, Any], after: dict[str, Any]) -> str:
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     return abridged([f"{key} = {before.get(key)!r} (not {after.get(key)!r})" for key in keys], 6)

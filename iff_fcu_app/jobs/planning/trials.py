@@ -8,8 +8,8 @@ from math import prod
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, options_key, short_name
-from iff_fcu_app.core.config_io import overridden
-from iff_fcu_app.core.errors import InputError, abridged, unknown
+from iff_fcu_app.core.config_io import apply_overrides
+from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
@@ -64,7 +64,7 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
 
 def _check_site(run: RunFolder, site: str, names: Sequence[str], others: int) -> None:
     if site not in names:
-        raise InputError(unknown("site", site, names))
+        raise InputError(describe_unknown("site", site, names))
     done = next((request for request in run.served() if site in request.leaving), None)
     if done and (since := run.why_final(done) if len(done.leaving) == 1 else "It left with other sites"):
         raise InputError(
@@ -89,7 +89,7 @@ def _variants(settings: Settings, sweep: bool, repeats: int) -> Iterator[Variant
         code = registry.code_digest("method", method)
         for values in product(*grid.values()):
             changes = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
-            own = overridden(settings.changed("unlearn", method=method).table(), changes)
+            own = apply_overrides(settings.changed("unlearn", method=method).table(), changes)
             own = registry.with_options(own, "method", method)
             if training := missing_training(own):
                 own = own.changed("train", strategy=training, history=False)
@@ -141,7 +141,7 @@ def _axes(lists: Sequence[str], training: str) -> dict[str, list[str]]:
             raise InputError(f"To vary {key}, repeat {OWN_FLAGS[key]} instead.")
         of_training = key.startswith(f"options.{options_key(training)}.")
         if of_training or not key.startswith(("unlearn.", "recover.", "options.")):
-            overridden({}, [f"{key}={values[0]}"])  # names a key that does not exist
+            apply_overrides({}, [f"{key}={values[0]}"])  # names a key that does not exist
             raise InputError(
                 f"{key} cannot vary, since all models start from one training and share one audit. "
                 "Vary a key of unlearn or recover, or a method's option."

@@ -39,7 +39,7 @@ def preserve_memory_as_released(model: nn.Module, trained: Mapping[str, Tensor],
 
 
 def _high_pass(changes: list[Tensor], ratio: float) -> list[Tensor]:
-    """trained + highpass(weight - trained) needs one transform, where the definition has two."""
+    """Trained + highpass(weight - trained) needs one transform, where the definition has two."""
     matrices = torch.stack([_as_matrix(change) for change in changes])
     size = matrices.shape[1:]
     high = torch.fft.rfft2(matrices).masked_fill_(_low_band(size, ratio, matrices.device), 0)

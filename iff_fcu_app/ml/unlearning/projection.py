@@ -1,4 +1,4 @@
-"""The arithmetic that keeps a change away from the remaining sites. docs/automatic.md gives the formulas."""
+"""The arithmetic that keeps a change away from the remaining sites. docs/methods.md gives the formulas."""
 
 from collections.abc import Sequence
 from typing import Any

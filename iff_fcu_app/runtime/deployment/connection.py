@@ -18,7 +18,7 @@ from flwr.common.serde import fab_to_proto, user_config_to_proto
 from flwr.proto import control_pb2 as control
 from flwr.supercore.fab import Fab
 
-from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, unknown
+from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, describe_unknown
 from iff_fcu_app.runtime.environment import LOOPBACK, no_proxy_for
 from iff_fcu_app.runtime.workspace import Workspace
 
@@ -30,7 +30,7 @@ class Connection:
         with _flowers_configuration():
             if name not in (known := _known()):
                 raise InputError(
-                    f"{unknown('Flower connection', name, known)} `iff-fcu server` adds its own."
+                    f"{describe_unknown('Flower connection', name, known)} `iff-fcu server` adds its own."
                 )
             self._settings = read_superlink_connection(name)
             if (self._settings.address or ":").startswith(":"):

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from iff_fcu_app.core.config import MAX_SITES, Section
-from iff_fcu_app.core.config_io import checked, read_toml
+from iff_fcu_app.core.config_io import read_toml, validate_table
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.readers.names import site_column
 from iff_fcu_app.runtime.deployment import keys
@@ -28,14 +28,14 @@ class SiteConfig(NodeConfig):
 
 def read_server(folder: Path) -> ServerConfig:
     _check_files(folder, (SERVER_FILE, "nginx.conf", AUTHORITY, "server.crt", "server.key"), "server/")
-    config = checked(ServerConfig, read_toml(file := folder / SERVER_FILE), file)
+    config = validate_table(ServerConfig, read_toml(file := folder / SERVER_FILE), file)
     return config.model_copy(update={"sites": checked_sites(list(config.sites.items()), str(file))})
 
 
 def read_site(folder: Path) -> SiteConfig:
     _check_files(folder, (SITE_FILE, AUTHORITY, SITE_KEY), "sites/NAME/")
     keys.check_private_key((folder / SITE_KEY).read_bytes(), folder / SITE_KEY)
-    config = checked(SiteConfig, read_toml(file := folder / SITE_FILE), file).anchored(folder)
+    config = validate_table(SiteConfig, read_toml(file := folder / SITE_FILE), file).anchored(folder)
     for key, path in config.paths().items():
         if not Path(path).exists():
             raise InputError(f"{file}: {key} leads to {path}, which does not exist. Correct it.")

@@ -12,8 +12,8 @@ from string import Template
 
 import tomli_w
 
-from iff_fcu_app.core.config_io import MAX_FILE_BYTES, PRESET_FOLDER, checked, typed_path
-from iff_fcu_app.core.errors import InputError, unknown
+from iff_fcu_app.core.config_io import MAX_FILE_BYTES, PRESET_FOLDER, typed_path, validate_table
+from iff_fcu_app.core.errors import InputError, describe_unknown
 from iff_fcu_app.runtime.deployment import keys
 from iff_fcu_app.runtime.deployment.folders import (
     AUTHORITY,
@@ -51,7 +51,7 @@ def write_kit(
     made = {name: keys.site_keys() for name in names if name not in brought}
     public = [(name, brought[name] if name in brought else made[name][1]) for name in names]
     table = {"connection": connection, "control-port": control_port, "sites": checked_sites(public, "--key")}
-    server = checked(ServerConfig, table, "An option")
+    server = validate_table(ServerConfig, table, "An option")
 
     values = {"port": port, "control_port": control_port, "connection": connection}
     values["server"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -95,7 +95,7 @@ def _read_keys(files: Mapping[str, str | Path], names: Sequence[str]) -> dict[st
     found = {}
     for name, file in zip(site_names(list(files), "--key") if files else (), files.values(), strict=True):
         if name not in names:
-            raise InputError(f"--key: {unknown('site', name, names)}")
+            raise InputError(f"--key: {describe_unknown('site', name, names)}")
         try:
             with typed_path(file).open(encoding="utf-8-sig", errors="replace") as stream:
                 found[name] = keys.as_line(keys.public_key(stream.read(MAX_FILE_BYTES), file))
