@@ -1,4 +1,4 @@
-"""The name `auto`. `iff_fcu_app.jobs.planning.auto_method` puts a method in its place."""
+"""The placeholder for `--method auto`."""
 
 from abc import ABC
 
@@ -6,6 +6,8 @@ from strategies.method import Method
 
 
 class Auto(Method, ABC):
+    """Stands for the method that `iff_fcu_app.jobs.planning.auto_method` chooses, and never runs itself."""
+
     needs = ()
     chooses_method = True
     settings_read = ("unlearn.", "recover.", "options.ledger.")

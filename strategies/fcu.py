@@ -5,6 +5,8 @@ from strategies.iff_fcu import IffFcu
 
 
 class Fcu(IffFcu):
+    """Unlearns as `IffFcu` does, but from the leaving site's own images alone."""
+
     ablations = ()
     settings_ignored = (
         "unlearn.alpha",
@@ -17,4 +19,5 @@ class Fcu(IffFcu):
 
     @classmethod
     def mixup_source(cls, settings: Settings) -> str | None:
+        """Return None whatever the `settings`, because FCU has no mixup."""
         return None

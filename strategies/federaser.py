@@ -1,4 +1,4 @@
-"""FedEraser (Liu et al., 2021): replay the training without the site, in new directions at old lengths."""
+"""FedEraser (Liu et al., 2021): replay a shortened training without the leaving site."""
 
 import math
 
@@ -11,35 +11,50 @@ from strategies.method import Method
 
 
 class FedEraser(Method):
+    """Rebuilds the model from the initial weights, by replaying some of the training's rounds.
+
+    In a replayed round, the remaining sites train briefly. Each new update keeps its direction, and is scaled
+    to the norm that the site's update had in the original round. The paper calls that calibration.
+    """
+
     needs = ("history",)
     in_turn = False
     replaces_weights = True
     settings_read = ("recover.",)
 
     class Options(Section):
-        interval: int = Field(default=2, ge=1, le=10_000)  # between the rounds that are replayed
-        ratio: float = Field(default=0.5, gt=0, le=1)  # of the local steps
+        """The settings under `options.federaser`.
+
+        Attributes:
+            interval: The number of rounds from one replayed round to the next.
+            ratio: The share of the training's local steps that a replayed round takes.
+        """
+
+        interval: int = Field(default=2, ge=1, le=10_000)
+        ratio: float = Field(default=0.5, gt=0, le=1)
 
     def forget(self, weights: Weights) -> Weights:
-        train, shares = self.settings.train, self.shares(self.sites)
+        """Return the model that the replay builds. It takes nothing from the current `weights`."""
+        train = self.settings.train
+        shares = self.shares(self.sites)
         # The first round began from weights that hold nothing of any site, so it needs no calibration.
-        first = sum(share * self.vector(self.history.first_update(site)) for site, share in shares.items())
-        weights = self.with_vector(self.initial, self.vector(self.initial) + first)
-        later = range(1 + self.options.interval, train.rounds + 1, self.options.interval)
-        for done, number in enumerate(later, 1):
+        update = sum(share * self.vector(self.history.first_update(site)) for site, share in shares.items())
+        weights = self.with_vector(self.initial, self.vector(self.initial) + update)
+
+        replayed_rounds = range(1 + self.options.interval, train.rounds + 1, self.options.interval)
+        for done, number in enumerate(replayed_rounds, 1):
             rate = self.scheduled(train.learning_rate, number, train.rounds)
             steps = math.ceil(self.options.ratio * train.local_steps)
-            models, norms = (
-                self.fit(weights, self.sites, learning_rate=rate, steps=steps),
-                self.history.update_norms(number),
-            )
+            models = self.fit(weights, self.sites, learning_rate=rate, steps=steps)
+            norms = self.history.update_norms(number)
             update = sum(
-                q * self._calibrated(models[site], weights, norms[site]) for site, q in shares.items()
+                share * self._calibrated(models[site], weights, norms[site]) for site, share in shares.items()
             )
             weights = self.with_vector(self.average(models), self.vector(weights) + update)
-            self.report(done, len(later))
+            self.report(done, len(replayed_rounds))
         return weights
 
     def _calibrated(self, model: Weights, start: Weights, norms: Vector) -> Vector:
+        """Return the update from `start` to `model`, with each tensor scaled to its entry in `norms`."""
         updates = (np.subtract(model[name], start[name], dtype=np.float64).ravel() for name in self.trainable)
         return np.concatenate([with_norm(update, norm) for update, norm in zip(updates, norms, strict=True)])

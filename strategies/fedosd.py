@@ -1,4 +1,4 @@
-"""FedOSD (Pan et al., 2025): unlearn at right angles to the other sites' gradients, and never walk back."""
+"""FedOSD (Pan et al., 2025): unlearn at right angles to the remaining sites' gradients."""
 
 from collections.abc import Mapping
 
@@ -11,47 +11,78 @@ from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
 from strategies.method import Method
 
-SMALLEST_SINGULAR_VALUE = 1e-6
+UNLEARNING_CLIENT = "clients.fedosd:UnlearningLossClient"
+SGD_CLIENT = "clients.fedosd:SgdClient"
+SMALLEST_SINGULAR_VALUE = 1e-6  # of the gradients' Gram matrix. Smaller ones count as zero.
 
 
 class FedOsd(Method):
+    """Unlearns by orthogonal steepest descent, and keeps recovery from leading back to the trained model."""
+
     needs = ("leaving-site",)
     settings_read = ("recover.",)
 
     class Options(Section):
+        """The settings under `options.fedosd`.
+
+        Attributes:
+            rounds: The number of rounds of unlearning.
+            learning_rate: SGD's learning rate in those rounds. The two defaults have the same product as the
+                authors' 100 rounds at 4e-4.
+        """
+
         rounds: int = Field(default=10, ge=1, le=10_000)
-        learning_rate: Rate = 4e-3  # with the rounds, the product of the authors' 100 and 4e-4
+        learning_rate: Rate = 4e-3
 
     def run(
         self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
     ) -> tuple[Weights, Result]:
-        self._trained = self.vector(weights)  # here, since a resumed recovery does not pass through `forget`
+        """Remember the trained model for `aggregate`, and then run as every method does."""
+        # This cannot wait for `forget`, because a resumed recovery does not call that.
+        self._trained = self.vector(weights)
         return super().run(weights, checkpoint, history)
 
     def forget(self, weights: Weights) -> Weights:
+        """Move `weights` along the part of the leaving site's gradient that is orthogonal to the others."""
         rate = self.options.learning_rate
         for done in range(self.options.rounds):
             self.report(done, self.options.rounds)
-            calls = self.calls(weights, [self.leaving], "clients.fedosd:UnlearningLossClient", rate)
-            calls += self.calls(weights, self.sites, "clients.fedosd:SgdClient", rate)
+            calls = self.calls(weights, [self.leaving], UNLEARNING_CLIENT, rate)
+            calls += self.calls(weights, self.sites, SGD_CLIENT, rate)
             start = self.vector(weights)
-            own, *others = (
+            # The models come in the order of the calls, so the first gradient is the leaving site's.
+            gradients = [
                 (start - self.vector(model)) / rate for model in self.gather(calls, weights).values()
+            ]
+            weights = self.with_vector(
+                weights, start - rate * _orthogonal(gradients[0], np.array(gradients[1:]))
             )
-            weights = self.with_vector(weights, start - rate * _orthogonal(own, np.array(others)))
         self.report(self.options.rounds, self.options.rounds)
         return weights
 
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
+        """Return the model after a round of recovery, which must not undo the unlearning.
+
+        The updates from `weights` to `models` each lose their part along the line to the trained model, and
+        are then averaged with equal weights.
+        """
         start = self.vector(weights)
-        away = with_norm(start - self._trained, 1)
+        away_from_trained = with_norm(start - self._trained, 1)
         updates = (self.vector(model) - start for model in models.values())
-        total = sum(with_norm(each - (each @ away) * away, np.linalg.norm(each)) for each in updates)
+        total = sum(_without_direction(update, away_from_trained) for update in updates)
         return self.with_vector(self.average(models), start + total / len(models))
 
 
+def _without_direction(update: Vector, direction: Vector) -> Vector:
+    """Return `update` without its part along the unit vector `direction`, at its old norm."""
+    return with_norm(update - (update @ direction) * direction, np.linalg.norm(update))
+
+
 def _orthogonal(gradient: Vector, others: Vector) -> Vector:
+    """Return `gradient` without its part in the span of the rows of `others`, at its old norm."""
     values, axes = np.linalg.eigh(others @ others.T)
-    axes, values = axes[:, values > SMALLEST_SINGULAR_VALUE], values[values > SMALLEST_SINGULAR_VALUE]
-    along = axes @ (axes.T @ (others @ gradient) / values) @ others
-    return with_norm(gradient - along, np.linalg.norm(gradient))
+    nonzero = values > SMALLEST_SINGULAR_VALUE
+    axes = axes[:, nonzero]
+    values = values[nonzero]
+    in_span = axes @ (axes.T @ (others @ gradient) / values) @ others
+    return with_norm(gradient - in_span, np.linalg.norm(gradient))

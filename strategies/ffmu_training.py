@@ -14,24 +14,38 @@ from strategies.fedavg import FedAvg
 
 
 class Ffmu(FedAvg):
+    """Trains on gradients that are quantised to -1, 0 or +1, both at the sites and at the server."""
+
     client = "clients.ffmu:QuantisedClient"
 
     class Options(Section):
+        """The settings under `options.ffmu`.
+
+        Attributes:
+            sigma: The standard deviation of the Gaussian noise that the quantiser assumes.
+            threshold: The size of noisy gradient up to which the quantiser gives 0.
+            step: The size of the server's step, as a share of the farthest that a site can move a parameter
+                in one round.
+        """
+
         sigma: float = Field(default=0.1, gt=0, le=1000)
         threshold: float = Field(default=0.01, ge=0, le=1000)
-        step: float = Field(default=0.25, gt=0, le=1000)  # the server's, as a share of a site's longest path
+        step: float = Field(default=0.25, gt=0, le=1000)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Note how far a site can move a parameter in this round, and return FedAvg's calls."""
         phase, _ = self.training_plan.locate(server_round)
-        self._path = self.rate_in(server_round) * phase.local_steps
+        self._longest_path = self.rate_in(server_round) * phase.local_steps
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
+        """Return `weights` after a step against the quantised mean gradient of the sites' `models`."""
         start = self.vector(weights)
-        gradient = sum(start - self.vector(model) for model in models.values()) / (len(models) * self._path)
-        quantised = np.sign(gradient) * (
-            np.abs(gradient) > dead_zone(self.options.sigma, self.options.threshold)
-        )
-        return self.with_vector(self.average(models), start - self.options.step * self._path * quantised)
+        all_paths = len(models) * self._longest_path
+        gradient = sum(start - self.vector(model) for model in models.values()) / all_paths
+        largest_zeroed = dead_zone(self.options.sigma, self.options.threshold)
+        quantised = np.sign(gradient) * (np.abs(gradient) > largest_zeroed)
+        step_size = self.options.step * self._longest_path
+        return self.with_vector(self.average(models), start - step_size * quantised)

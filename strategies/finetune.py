@@ -1,4 +1,4 @@
-"""Finetune, the control: recovery alone."""
+"""Finetune, a control that shows what the recovery achieves by itself."""
 
 from collections.abc import Collection
 from typing import ClassVar
@@ -8,9 +8,12 @@ from strategies.method import Method
 
 
 class Finetune(Method):
+    """Runs the recovery, with no unlearning step before it."""
+
     needs: ClassVar[Collection[str]] = ()
     in_turn = False
     settings_read = ("recover.",)
 
     def forget(self, weights: Weights) -> Weights:
+        """Return `weights` unchanged."""
         return weights

@@ -1,4 +1,4 @@
-"""FUKD (Wu et al., 2022): subtract the site's summed updates, and mend the model by distillation."""
+"""FUKD (Wu et al., 2022): federated unlearning with knowledge distillation."""
 
 from pydantic import Field
 
@@ -9,15 +9,26 @@ from strategies.method import Method
 
 
 class Fukd(Method):
+    """Subtracts the leaving site's summed updates, and repairs the model by distillation at the server."""
+
     needs = ("history", "first-request", "public-data")
     settings_read = ("unlearn.public-path", "recover.")
 
     class Options(Section):
+        """The settings under `options.fukd`.
+
+        Attributes:
+            epochs: The number of passes over the public images. With 0, there is no distillation.
+            temperature: The temperature of the distillation.
+            learning_rate: The learning rate of the distillation. The default is `train.learning-rate`.
+        """
+
         epochs: int = Field(default=5, ge=0, le=10_000)
         temperature: float = Field(default=3, ge=0.01, le=100)
-        learning_rate: Rate | None = None  # the training's
+        learning_rate: Rate | None = None
 
     def forget(self, weights: Weights) -> Weights:
+        """Return the student: `weights` minus the site's updates, and then distilled from `weights`."""
         from iff_fcu_app.ml.unlearning.distillation import distil
 
         subtracted = self.vector(weights) - self.vector(self.history.summed_update(self.leaving))

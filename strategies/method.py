@@ -1,4 +1,4 @@
-"""What unlearning methods share: forget, re-estimate BatchNorm, then recover without the site."""
+"""The steps that all unlearning methods share: forget, re-estimate BatchNorm's statistics, and recover."""
 
 import json
 import math
@@ -30,41 +30,92 @@ from strategies.fedavg import Client, FedAvg
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import SITE_CLIENT, Federation
 
+RECALIBRATE_CLIENT = "clients.recalibrate:RecalibrateClient"
+
 
 @dataclass(frozen=True)
 class MethodContext:
-    """What the server holds, beside the current model."""
+    """What the server knows of a run, beside the current model, for a method to use.
 
-    initial: Weights  # from before any training
+    Attributes:
+        initial: The weights from before any training.
+        history: The sites' updates, as the first training recorded them.
+        public_images: Loads the public images.
+        digests: The digest of every site's data. No site's data may be used as public images.
+        further: The number of rounds in each further training so far.
+        before: The current model's evaluation, which an automatic recovery tries to match.
+        sizes: The number of training images of each site that is in the model.
+        title: What the progress display calls the rounds, in place of the method's own title.
+    """
+
+    initial: Weights
     history: History | None = None
     public_images: Callable[[], NDArray[np.uint8]] | None = None
-    digests: Collection[str] = ()  # of every site's data, none of which is public
-    further: Sequence[int] = ()  # the rounds of each further training so far
-    before: Evaluation = field(default_factory=dict)  # of the current model
-    sizes: Mapping[str, int] = field(default_factory=dict)  # the training images of each site in the model
-    title: str = ""  # for the progress display, in place of the method's own
+    digests: Collection[str] = ()
+    further: Sequence[int] = ()
+    before: Evaluation = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    title: str = ""
 
 
 class Method(FedAvg):
+    """The base class of unlearning methods, which runs at the server.
+
+    A method removes the influence of the leaving site (the forget client) in `forget`. This class then
+    estimates BatchNorm's statistics afresh, and runs the recovery, which is a short training at the remaining
+    sites (the retain clients).
+
+    A subclass must define `forget`, and may define `needs`, `in_turn`, `replaces_weights` and `Options`. It
+    can use `options`, `settings`, `leaving`, `sites`, `initial`, `history`, `public_images`, `fit`,
+    `average`, `shares`, `vector` and `with_vector`. Those members are public, and docs/extending.md describes
+    them. All others are internal.
+
+    Args:
+        federation: The connection to the leaving and the remaining sites.
+        settings: The request's settings.
+        context: What else the server knows of the run.
+
+    Attributes:
+        leaving: The name of the leaving site that `forget` is to remove.
+        sites: The names of the remaining sites.
+        initial: The weights from before any training.
+        client: The client that `fit` uses by default. If it is empty, `fit` uses the training's client.
+        needs: What the method needs from the run. Each entry is a `registry.Need`.
+        in_turn: Whether `forget` runs once for each site if several leave, or only once.
+        replaces_weights: Whether the history no longer describes the model after this method.
+        automatic_recovery: Whether the compute budget decides the rounds if `recover.rounds` is `auto`.
+        chooses_method: Whether the class only stands for another method, and never runs itself.
+        ablations: What `sweep` varies by default. Each entry is written as for `--vary`.
+        settings_read: The prefixes of the settings that decide the model, beside the method's options.
+        settings_ignored: The settings that have such a prefix, but do not affect the model.
+
+    Example:
+        class StepBack(Method):
+            def forget(self, weights):
+                trained = self.fit(weights, [self.leaving])[self.leaving]
+                update = self.vector(trained) - self.vector(weights)
+                return self.with_vector(weights, self.vector(weights) - update)
+    """
+
     role: ClassVar[Role] = "method"
-    client: Client = ""  # for `fit`; by default the training's
+    client: Client = ""
 
     # The method's traits. Other code asks for these, and never for a method's name.
-    needs: ClassVar[Collection[str]] = ("leaving-site",)  # each a registry.Need
-    in_turn: ClassVar[bool] = True  # where several sites leave, `forget` runs for each
-    replaces_weights: ClassVar[bool] = False  # the history no longer describes the model that it leaves
-    automatic_recovery: ClassVar[bool] = True  # with recover.rounds = auto, the budget decides the rounds
-    chooses_method: ClassVar[bool] = False  # it does not run itself, but stands for another method
-    ablations: ClassVar[Sequence[str]] = ()  # what `sweep` varies by default, each as for --vary
-    # The starts of the keys that decide its model, beside its own options, and the exceptions among them.
+    needs: ClassVar[Collection[str]] = ("leaving-site",)
+    in_turn: ClassVar[bool] = True
+    replaces_weights: ClassVar[bool] = False
+    automatic_recovery: ClassVar[bool] = True
+    chooses_method: ClassVar[bool] = False
+    ablations: ClassVar[Sequence[str]] = ()
     settings_read: ClassVar[tuple[str, ...]] = ("unlearn.", "recover.")
     settings_ignored: ClassVar[Collection[str]] = ()
 
     def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
         super().__init__(self.recovery_plan(federation, settings, context), settings)
-        self.initial, self._context = context.initial, context
+        self.initial = context.initial
+        self._context = context
         self.leaving = next(iter(settings.leaving), "")
-        self._turns = count(1)
+        self._turns = count(1)  # numbers each use of `calls`, so that each has its own seeds
 
     @classmethod
     def needs_under(cls, settings: Settings) -> set[str]:
@@ -96,7 +147,13 @@ class Method(FedAvg):
     def recovery_plan(
         cls, federation: Federation, settings: Settings, context: MethodContext
     ) -> TrainingPlan:
-        """Return the plan of those rounds, from the constructor's arguments."""
+        """Return the plan of the rounds that follow `forget`.
+
+        Args:
+            federation: The connection to the sites. All but the leaving ones train.
+            settings: The request's settings.
+            context: What else the server knows of the run.
+        """
         return TrainingPlan(
             federation,
             sites=[site for site in federation.sites if site not in settings.leaving],
@@ -112,38 +169,52 @@ class Method(FedAvg):
 
     @abstractmethod
     def forget(self, weights: Weights) -> Weights:
-        """Remove the leaving site's influence from the current model."""
+        """Return the current model, `weights`, with the influence of the site `self.leaving` removed.
+
+        Recovery starts from the result. Return new arrays, and do not change those of `weights`.
+        """
 
     def prepare(self, weights: Weights) -> Weights:
-        for site in self.settings.leaving if self.in_turn else [self.leaving]:
+        """Return `weights` after `forget` and `recalibrate`, which by default run for each leaving site."""
+        leaving_sites = self.settings.leaving if self.in_turn else [self.leaving]
+        for site in leaving_sites:
             self.leaving = site
-            weights = self.recalibrate(self.result_of("forget", self.forget(weights), weights))
+            weights = self.result_of("forget", self.forget(weights), weights)
+            weights = self.recalibrate(weights)
         return weights
 
     def recalibrate(self, weights: Weights) -> Weights:
-        """Replace BatchNorm's statistics outright. Recovery alone would only let the old ones fade."""
-        client, record = "clients.recalibrate:RecalibrateClient", to_record(weights)
+        """Return `weights` with BatchNorm's statistics estimated afresh at the remaining sites.
+
+        This replaces the statistics outright. Recovery alone would only let the old ones fade.
+        """
+        record = to_record(weights)
         batches = self.settings.train.local_steps
-        if self.settings.recover.rounds == AUTO:  # at least one round follows
+        if self.settings.recover.rounds == AUTO:  # a few batches are enough, since at least one round follows
             batches = min(batches, recovery_budget.RECALIBRATION_BATCHES)
             self.spend(recovery_budget.FORWARD * batches * len(self.sites))
-        calls = (
-            self.message(s, "train", client, self.seed("recalibrate", s) | {"steps": batches}, model=record)
-            for s in self.sites
-        )
+        calls = []
+        for site in self.sites:
+            config = self.seed("recalibrate", site) | {"steps": batches}
+            calls.append(self.message(site, "train", RECALIBRATE_CLIENT, config, model=record))
         return self.average(self.gather(calls, weights))
 
     def spend(self, steps: float) -> None:
-        """Counts compute, in training steps, against the budget of an automatic recovery."""
+        """Count the compute of `steps` training steps against the budget of an automatic recovery."""
         self.details["spent"] = self.details.get("spent", 0) + steps
 
     def length(self, weights: Weights, progress: Progress) -> int:
-        """Return the rounds of recovery. An automatic one ends after its first phase, if that was enough."""
+        """Return the number of rounds of recovery.
+
+        An automatic recovery ends after its first phase if `weights` then score well enough. It decides from
+        `weights` and `progress` alone, which are in the checkpoint, so that a resumed recovery decides alike.
+        """
         if self._recovers_automatically:
-            # This asks the checkpoint alone, so that a resumed recovery decides alike.
-            first = self.training.training_plan.phases[0].rounds
-            if progress.rounds < first or (progress.rounds == first and self._has_recovered(weights)):
-                return first
+            first_phase_rounds = self.training.training_plan.phases[0].rounds
+            if progress.rounds < first_phase_rounds:
+                return first_phase_rounds
+            if progress.rounds == first_phase_rounds and self._has_recovered(weights):
+                return first_phase_rounds
         return self.training_plan.rounds
 
     @property
@@ -151,8 +222,9 @@ class Method(FedAvg):
         return self.automatic_recovery and self.settings.recover.rounds == AUTO
 
     def _automatic_phases(self) -> list[Phase]:
-        """The phase that the budget leaves room for, and then the rest of the planned rounds."""
-        train, (planned,) = self.settings.train, self.training_plan.phases
+        """Return a first phase that fits the compute budget, and a second with the other planned rounds."""
+        train = self.settings.train
+        (planned,) = self.training_plan.phases
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
         spent = self.details.get("spent", 0)
         rounds, steps = recovery_budget.first_phase_size(train, len(self.sites), images, spent)
@@ -162,17 +234,25 @@ class Method(FedAvg):
         return [Phase(rounds, steps, rate), replace(planned, rounds=planned.rounds - rounds)]
 
     def _has_recovered(self, weights: Weights) -> bool:
-        was = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
-        if (now := self.validation_f1(weights)) < was - recovery_budget.TOLERANCE:
-            events.note(f"Validation macro-F1 is {now:.1f}, and was {was:.1f}, so recovery goes on.")
-        return now >= was - recovery_budget.TOLERANCE
+        """Return whether `weights` score nearly as well as the model from before the request."""
+        f1_before = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
+        f1_now = self.validation_f1(weights)
+        f1_needed = f1_before - recovery_budget.TOLERANCE
+        if f1_now < f1_needed:
+            events.note(f"Validation macro-F1 is {f1_now:.1f}, and was {f1_before:.1f}, so recovery goes on.")
+        return f1_now >= f1_needed
 
     def validation_f1(self, weights: Weights) -> float:
-        """At the remaining sites. The audit judges on their test images."""
-        record, config = to_record(weights), Scalars(split="validation")
+        """Return the macro-F1 of `weights` on the remaining sites' validation images.
+
+        Their test images are kept for the audit.
+        """
+        record = to_record(weights)
+        config: Scalars = {"split": "validation"}
         calls = (self.message(site, "evaluate", SITE_CLIENT, config, model=record) for site in self.sites)
         replies = self.federation.exchange(calls).values()
-        return scores(pooled(json.loads(str(r.metrics["validation"])) for r in replies)).get("macro_f1", 0)
+        confusions = [json.loads(str(reply.metrics["validation"])) for reply in replies]
+        return scores(pooled(confusions)).get("macro_f1", 0)
 
     @cached_property
     def training(self) -> FedAvg:
@@ -180,25 +260,29 @@ class Method(FedAvg):
 
         It is first needed after `forget`, when the compute that is left for recovery is known.
         """
-        return self._new_training(
-            self._automatic_phases() if self._recovers_automatically else self.training_plan.phases
-        )
+        if self._recovers_automatically:
+            return self._new_training(self._automatic_phases())
+        return self._new_training(self.training_plan.phases)
 
     def _new_training(self, phases: Sequence[Phase]) -> FedAvg:
-        kind = registry.find("strategy", self.settings.train.strategy)
-        training: FedAvg = kind(replace(self.training_plan, sites=self.sites, phases=phases), self.settings)
+        """Return the Strategy of `train.strategy`, set up to run `phases` at the remaining sites."""
+        strategy_class = registry.find("strategy", self.settings.train.strategy)
+        plan = replace(self.training_plan, sites=self.sites, phases=phases)
+        training: FedAvg = strategy_class(plan, self.settings)
         return training
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """Return the calls for a round of recovery, as the run's own training Strategy makes them."""
         self._sent = arrays
         return self.training.configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        if self.aggregates_itself:  # the method has a rule of its own for recovery
+        """Aggregate as the run's training Strategy does, unless the method overrides `aggregate`."""
+        if self.aggregates_itself:
             return super().aggregate_train(server_round, replies)
         return self.training.aggregate_train(server_round, replies)
 
@@ -212,9 +296,25 @@ class Method(FedAvg):
         steps: int | None = None,
         teacher: Weights | None = None,
     ) -> dict[str, Weights]:
-        """Each site's model after training from `weights`. By default, as in the run's first round."""
-        weights, sites = in_dtypes_of(self.initial, weights), [sites] if isinstance(sites, str) else sites
-        teacher = teacher and in_dtypes_of(self.initial, teacher)
+        """Have some sites train a model, and return each site's result by its name.
+
+        Args:
+            weights: The model that each site starts from.
+            sites: The names of the sites that train.
+            client: The `TrainClient` to train with. The default is the method's `client` if it has one, or
+                else the client of the run's training.
+            learning_rate: The learning rate. The default is `train.learning-rate`.
+            steps: The number of local steps. The default is `train.local-steps`.
+            teacher: The weights of the client's `teacher`. The default is `weights`.
+
+        Raises:
+            JobError: A site fails, or the leaving site is to train and `needs` lacks "leaving-site".
+        """
+        if isinstance(sites, str):
+            sites = [sites]
+        weights = in_dtypes_of(self.initial, weights)
+        if teacher:
+            teacher = in_dtypes_of(self.initial, teacher)
         models = self.gather(self.calls(weights, sites, client, learning_rate, steps, teacher), weights)
         return {site: copied(model) for site, model in models.items()}
 
@@ -227,51 +327,74 @@ class Method(FedAvg):
         steps: int | None = None,
         teacher: Weights | None = None,
     ) -> list[Message]:
-        """The messages of `fit`. To gather several sets at once saves exchanges."""
-        if self.leaving in (sites := list(sites)) and "leaving-site" not in self.needs:
+        """Return the calls that `fit` would send, without sending them.
+
+        A method can join several such lists and `gather` them at once, which saves exchanges.
+
+        Args:
+            weights: The model that each site starts from.
+            sites: The names of the sites that train.
+            client: The client to train with. It has the same default as in `fit`, as do those below.
+            learning_rate: The learning rate.
+            steps: The number of local steps.
+            teacher: The weights of the client's `teacher`.
+        """
+        sites = list(sites)
+        if self.leaving in sites and "leaving-site" not in self.needs:
             raise self._undeclared("leaving-site")
-        train, turn = self.settings.train, f"forget {next(self._turns)}"
+        train = self.settings.train
+        turn = f"forget {next(self._turns)}"
         # A client gets the options of the Strategy that it belongs to.
         sender = self if client or self.client else self._new_training(phases=())
         task: Scalars = {
             "learning-rate": train.learning_rate if learning_rate is None else learning_rate,
             "steps": train.local_steps if steps is None else steps,
         }
-        arrays = {"model": to_record(weights)} | ({"teacher": to_record(teacher)} if teacher else {})
+        arrays = {"model": to_record(weights)}
+        if teacher:
+            arrays["teacher"] = to_record(teacher)
         return [
             sender.message(site, "train", client or sender.client, self.seed(turn, site) | task, **arrays)
             for site in sites
         ]
 
     def gather(self, calls: Iterable[Message], like: Weights) -> dict[str, Weights]:
+        """Send `calls`, and return each site's model, read-only. It must have the shapes of `like`."""
         return {site: reply.weights for site, reply in self.federation.exchange(calls, like).items()}
 
     def steps_in(self, epochs: float) -> int:
-        """Over the leaving site's training images."""
-        return math.ceil(
-            epochs * self.federation.sites[self.leaving].train_size / self.settings.train.batch_size
-        )
+        """Return the number of steps in `epochs` passes over the leaving site's training images."""
+        images = self.federation.sites[self.leaving].train_size
+        return math.ceil(epochs * images / self.settings.train.batch_size)
 
     def random_weights(self, number: int) -> Weights:
+        """Return the weights of a new, untrained model. Each `number` gives another one, reproducibly."""
         from iff_fcu_app.ml.models import initial_weights
 
-        return initial_weights(
-            self.spec, pretrained=False, seed=derive_seed(self.settings.seed, "fresh", number)
-        )
+        seed = derive_seed(self.settings.seed, "fresh", number)
+        return initial_weights(self.spec, pretrained=False, seed=seed)
 
     def report(self, done: int, total: int) -> None:
+        """Show on the progress display that `done` of the `total` steps of `forget` are finished."""
         events.progress(f"Unlearning {self.leaving}", done, total)
 
     @property
     def history(self) -> History:
+        """The sites' updates from the first training. To use them, `needs` must have "history"."""
         if not ("history" in self.needs and self._context.history):
             raise self._undeclared("history")
         return self._context.history
 
     def public_images(self) -> NDArray[np.uint8]:
+        """Return the public images, as uint8 in the shape (n, size, size, 3).
+
+        Raises:
+            JobError: `needs` lacks "public-data".
+        """
         if not ("public-data" in self.needs and self._context.public_images):
             raise self._undeclared("public-data")
         return self._context.public_images()
 
     def _undeclared(self, need: Need) -> JobError:
+        """Return the error for a method that uses `need` without listing it in `needs`."""
         return JobError(f"{type(self).__name__} uses what it does not declare. Add '{need}' to its needs.")

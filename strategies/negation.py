@@ -1,4 +1,4 @@
-"""NoT (Khalil et al., 2025): negate the first layer's weights, and recover."""
+"""NoT (Khalil et al., 2025): federated unlearning by weight negation."""
 
 from pydantic import Field
 
@@ -8,16 +8,28 @@ from strategies.method import Method
 
 
 class NoT(Method):
+    """Negates the weights of the model's first layers, and leaves the rest to the recovery."""
+
     needs = ("recovery",)  # negation is its own inverse, so by itself it forgets nothing
     in_turn = False
     replaces_weights = True
     settings_read = ("recover.",)
 
     class Options(Section):
+        """The settings under `options.not`.
+
+        Attributes:
+            layers: The number of convolutional or linear layers to negate, in the order in which they run.
+        """
+
         layers: int = Field(default=1, ge=1, le=10_000)
 
     def forget(self, weights: Weights) -> Weights:
+        """Return `weights` with the first layers' kernels negated. Biases keep their sign."""
         from iff_fcu_app.ml.models import kernel_names
 
-        first = kernel_names(self.spec)[: self.options.layers]
-        return weights | {name: -weights[name] for names in first for name in names}
+        negated = dict(weights)
+        for names in kernel_names(self.spec)[: self.options.layers]:
+            for name in names:  # a tied kernel has several names
+                negated[name] = -weights[name]
+        return negated

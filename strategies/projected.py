@@ -1,4 +1,4 @@
-"""What the methods with an automatic strength share: the remaining sites' filters, and their drift."""
+"""What the methods with an automatic strength share: the null-space projection, and the search."""
 
 import json
 from abc import ABC
@@ -15,73 +15,107 @@ from iff_fcu_app.ml.unlearning.projection import projection_matrix, strength_at
 from strategies.method import Method
 from strategies.recovery_budget import FORWARD
 
-BATCHES = 2  # at each site, for each measurement
+COVARIANCE_CLIENT = "clients.projection:CovarianceClient"
+DRIFT_CLIENT = "clients.projection:DriftClient"
+BATCHES = 2  # the number of batches that a site uses for each measurement
 
 
 class ProjectedMethod(Method, ABC):
+    """The base class of the methods that can find their own strength.
+
+    Such a method keeps the part of a change that the remaining sites' images hardly feel, by a null-space
+    projection. It then scales that part up until the drift, which is the KL divergence on the remaining
+    sites' images, reaches `unlearn.drift`.
+    """
+
     def projections(self, weights: Weights) -> Weights:
-        """For each kernel that may change."""
-        client, config, record = (
-            "clients.projection:CovarianceClient",
-            Scalars(steps=BATCHES),
-            to_record(weights),
-        )
-        replies = self.federation.exchange(
-            self.message(site, "train", client, self.seed("moments", site) | config, model=record)
-            for site in self.sites
-        )
-        self.spend(FORWARD * BATCHES * len(self.sites))
-        pooled = weighted_average(_checked({s: r.weights for s, r in replies.items()}), [1] * len(replies))
-        if not (
-            projections := {
-                name: projection_matrix(covariances)
-                for name, covariances in pooled.items()
-                if covariances.size
-            }
-        ):
+        """Return the null-space projection of each kernel of `weights` that may change, by the kernel's name.
+
+        Raises:
+            JobError: The model has no such kernel, or the sites' input covariances differ in shape.
+            DivergedError: A site's input covariances are not finite.
+        """
+        projections = {}
+        for name, covariance in self._input_covariances(weights).items():
+            if covariance.size:  # it is empty for an array that may not change
+                projections[name] = projection_matrix(covariance)
+        if not projections:
             raise JobError(
                 "The model has no Conv2d or Linear layer that an automatic strength could guard. "
                 "Choose iff-fcu with a number for unlearn.learning-rate, or another method."
             )
         return projections
 
+    def _input_covariances(self, weights: Weights) -> Weights:
+        """Return the unweighted mean of the remaining sites' input covariances under `weights`."""
+        record = to_record(weights)
+        config: Scalars = {"steps": BATCHES}
+        replies = self.federation.exchange(
+            self.message(site, "train", COVARIANCE_CLIENT, self.seed("moments", site) | config, model=record)
+            for site in self.sites
+        )
+        self.spend(FORWARD * BATCHES * len(self.sites))
+        by_site = {site: reply.weights for site, reply in replies.items()}
+        _check_covariances(by_site)
+        return weighted_average(list(by_site.values()), [1] * len(by_site))
+
     def drifts(
         self, weights: Weights, change: Weights, strengths: Sequence[float], sites: Sequence[str]
     ) -> list[float]:
-        """How far the answers move at `sites`, for each strength of `change`."""
+        """Return the drift at each strength of a change, as the unweighted mean over some sites.
+
+        Args:
+            weights: The model before the change.
+            change: What is added to the model at a strength of 1.
+            strengths: The factors on the change, in rising order.
+            sites: The sites that measure the drift on their training images.
+
+        Raises:
+            DivergedError: At some site, even the first strength gives answers that are not finite.
+        """
         arrays = {"model": to_record(weights), "change": to_record(change)}
-        client, config = (
-            "clients.projection:DriftClient",
-            Scalars(steps=BATCHES, strengths=json.dumps(strengths)),
-        )
+        config: Scalars = {"steps": BATCHES, "strengths": json.dumps(strengths)}
         replies = self.federation.exchange(
-            self.message(site, "evaluate", client, self.seed("drift", site) | config, **arrays)
+            self.message(site, "evaluate", DRIFT_CLIENT, self.seed("drift", site) | config, **arrays)
             for site in sites
         )
         self.spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
-        each = {site: json.loads(str(reply.metrics["drifts"])) for site, reply in replies.items()}
-        if broken := [site for site, own in each.items() if not np.isfinite(own[0])]:
+        by_site = {site: json.loads(str(reply.metrics["drifts"])) for site, reply in replies.items()}
+        if broken := [site for site, drifts in by_site.items() if not np.isfinite(drifts[0])]:
             raise DivergedError(
                 f"At {abridged(broken)}, even the weakest change gives NaN or infinite answers."
             )
-        return [float(drift) for drift in np.mean(list(each.values()), axis=0)]
+        return [float(drift) for drift in np.mean(list(by_site.values()), axis=0)]
 
     def search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
-        """The strongest `change` that the remaining sites tolerate."""
+        """Return the strength of a change at which the remaining sites' drift reaches `unlearn.drift`.
+
+        Args:
+            weights: The model before the change.
+            change: What is added to the model at a strength of 1.
+            strengths: The strengths to measure, in rising order. The result is at most the last of them.
+        """
         drifts = self.drifts(weights, change, strengths, self.sites)
         strength = strength_at(self.settings.unlearn.drift, strengths, drifts)
         events.note(f"The remaining sites tolerate a strength of {strength:.3g}.")
         return strength
 
 
-def _checked(covariances: Mapping[str, Weights]) -> list[Weights]:
-    """The server does not know their shapes, so the sites must agree."""
-    shapes = {site: tuple((name, a.shape) for name, a in own.items()) for site, own in covariances.items()}
-    usual = mode(shapes.values())
-    if odd := [site for site, own in shapes.items() if own != usual]:
+def _check_covariances(by_site: Mapping[str, Weights]) -> None:
+    """Raise unless the sites' input covariances are finite, and have the same shapes at every site.
+
+    The server does not know the right shapes, so it takes the most common ones to be right.
+    """
+    shapes = {}
+    broken = []
+    for site, covariances in by_site.items():
+        shapes[site] = tuple((name, matrix.shape) for name, matrix in covariances.items())
+        if not all(np.isfinite(matrix).all() for matrix in covariances.values()):
+            broken.append(site)
+    usual_shapes = mode(shapes.values())
+    if odd := [site for site in shapes if shapes[site] != usual_shapes]:
         raise JobError(
             f"{abridged(odd)} returned moments of other shapes than the rest. Check its model's code."
         )
-    if broken := [s for s, own in covariances.items() if not all(np.isfinite(a).all() for a in own.values())]:
+    if broken:
         raise DivergedError(f"The model has NaN or infinite activations at {abridged(broken)}.")
-    return list(covariances.values())

@@ -1,4 +1,4 @@
-"""PUF (Mora et al., 2026): have the leaving site train as usual, and step against its update."""
+"""PUF (Mora et al., 2026): federated unlearning by negated pseudo-gradients."""
 
 from typing import Literal
 
@@ -10,20 +10,31 @@ from strategies.method import Method
 
 
 class Puf(Method):
+    """Has the leaving site train for one ordinary round, and steps against that site's update."""
+
     needs = ("leaving-site",)
     settings_read = ("recover.",)
 
     class Options(Section):
-        # In regular mode this is the paper's eta_u * p_u, so that it holds for any number of sites.
+        """The settings under `options.puf`.
+
+        Attributes:
+            rate: The multiple of the leaving site's update that is subtracted. In the regular mode it stands
+                for the paper's eta_u * p_u, so that one value holds for any number of sites.
+            mode: With `special`, only the leaving site trains. With `regular`, the remaining sites train too,
+                and their updates are added as usual.
+        """
+
         rate: float = Field(default=2, ge=0, le=1000)
         mode: Literal["special", "regular"] = "special"
 
     def forget(self, weights: Weights) -> Weights:
+        """Return `weights` after one round in which the leaving site's update counts negatively."""
         self.report(0, 1)
         start = self.vector(weights)
-        everyone = [site for site in self.federation.sites if site == self.leaving or site in self.sites]
-        models = self.fit(weights, everyone if self.options.mode == "regular" else [self.leaving])
-        factors = self.shares(everyone) | {self.leaving: -self.options.rate}
+        all_sites = [site for site in self.federation.sites if site == self.leaving or site in self.sites]
+        models = self.fit(weights, all_sites if self.options.mode == "regular" else [self.leaving])
+        factors = self.shares(all_sites) | {self.leaving: -self.options.rate}
         update = sum(factors[site] * (self.vector(model) - start) for site, model in models.items())
         self.report(1, 1)
         return self.with_vector(weights, start + update)

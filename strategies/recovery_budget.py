@@ -4,10 +4,10 @@ import math
 
 from iff_fcu_app.core.config import TrainSettings
 
-BUDGET = 0.1  # of Retrain's compute, for a whole request that needs no second phase
-FORWARD = 1 / 3  # of a training step's compute
-TOLERANCE = 4  # points of validation macro-F1
-RECALIBRATION_BATCHES = 2
+BUDGET = 0.1  # the share of retraining's compute that a whole request may use, if it needs no second phase
+FORWARD = 1 / 3  # the compute of a forward pass, as a share of a training step's
+TOLERANCE = 4  # the points of validation macro-F1 that the model may lose without a second phase
+RECALIBRATION_BATCHES = 2  # the most batches from which a site estimates BatchNorm's statistics
 
 
 def first_phase_size(
@@ -21,10 +21,11 @@ def first_phase_size(
         validation_images: The number of their validation images, which every round scores.
         spent: The compute that the method has used already, in training steps.
     """
-    check = FORWARD * validation_images / train.batch_size  # in each round, and after the last
-    left = BUDGET * train.rounds * train.local_steps * sites - spent - check
-    rounds = max(1, round(left / (sites * train.local_steps + check)))
-    steps = math.floor((left / rounds - check) / sites)
+    # The sites validate the model in each round, and once more after the last.
+    validation_cost = FORWARD * validation_images / train.batch_size
+    budget_left = BUDGET * train.rounds * train.local_steps * sites - spent - validation_cost
+    rounds = max(1, round(budget_left / (sites * train.local_steps + validation_cost)))
+    steps = math.floor((budget_left / rounds - validation_cost) / sites)
     fewest_steps = math.ceil(train.local_steps / 4)
     return rounds, min(max(steps, fewest_steps), train.local_steps)
 

@@ -1,4 +1,4 @@
-"""Retrain, the reference: the whole training again, without the site."""
+"""Retraining, which is the exact removal that the other methods are measured against."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,8 @@ from strategies.transport.federation import Federation
 
 
 class Retrain(Method):
+    """Repeats the whole training without the leaving sites, from the same initial weights and seed."""
+
     needs = ()
     in_turn = False
     replaces_weights = True
@@ -32,7 +34,9 @@ class Retrain(Method):
         return replace(plan, title=context.title or "Retraining", seed_label="train")
 
     def forget(self, weights: Weights) -> Weights:
+        """Discard `weights`, and return the initial weights."""
         return self.initial
 
     def recalibrate(self, weights: Weights) -> Weights:
-        return weights  # the initial statistics owe nothing to any site
+        """Return `weights` unchanged, because the initial statistics owe nothing to any site."""
+        return weights

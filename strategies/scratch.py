@@ -1,4 +1,4 @@
-"""Scratch, a control: retraining in the rounds of a recovery. A method that does no better is of no use."""
+"""Scratch, a control. A method that does no better than this control is of no use."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,8 @@ from strategies.training_plan import Phase
 
 
 class Scratch(Retrain):
+    """Retrains from the initial weights, but in only as many rounds as a recovery may take."""
+
     settings_read = ("recover.rounds",)
 
     @classmethod

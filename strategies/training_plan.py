@@ -23,7 +23,7 @@ class Phase:
 
     @classmethod
     def of_training(cls, settings: Settings, rounds: int) -> "Phase":
-        """Return a phase of `rounds` rounds, with the local steps and the rate of `settings.train`."""
+        """Return a phase of `rounds` rounds, with the training's local steps and rate from `settings`."""
         return cls(rounds, settings.train.local_steps, settings.train.learning_rate)
 
 

@@ -10,27 +10,43 @@ from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
 
-RANDOM_MODELS = 10
+ASCENT_CLIENT = "clients.upga:AscentClient"
+RANDOM_MODELS = 10  # the number of random models whose mean distance gives the ball's radius
 
 
 class Upga(Method):
+    """Has the leaving site ascend its loss, within a ball around a reference model.
+
+    The reference model is the current one, with the site's last local model taken out of the average.
+    """
+
     needs = ("history", "first-request", "leaving-site")
     settings_read = ("recover.",)
 
     class Options(Section):
+        """The settings under `options.upga`.
+
+        Attributes:
+            learning_rate: The learning rate of the ascent.
+            threshold: The ascent stops once the squared distance from the site's last local model has grown
+                by this much.
+            epochs: The most passes that the ascent makes over the site's training images.
+            radius: The ball's radius, as a share of the mean distance from the reference to a random model.
+        """
+
         learning_rate: Rate = 0.01
-        threshold: float = Field(
-            default=2.2, gt=0, le=1e9
-        )  # squared distance to gain from the site's last model
+        threshold: float = Field(default=2.2, gt=0, le=1e9)
         epochs: float = Field(default=5, gt=0, le=10_000)
-        radius: float = Field(default=1 / 3, gt=0, le=10)  # as a share of the distance to a random model
+        radius: float = Field(default=1 / 3, gt=0, le=10)
 
     def forget(self, weights: Weights) -> Weights:
+        """Derive the reference model from `weights`, and return the leaving site's ascent from there."""
         self.report(0, 1)
-        own, share = self.history.last_model(self.leaving), self.shares(self.federation.sites)[self.leaving]
-        reference = (self.vector(weights) - share * self.vector(own)) / (1 - share)
-        randoms = (self.vector(self.random_weights(n)) for n in range(RANDOM_MODELS))
-        radius = self.options.radius * fmean(np.linalg.norm(reference - each) for each in randoms)
+        last_local_model = self.history.last_model(self.leaving)
+        share = self.shares(self.federation.sites)[self.leaving]
+        reference = (self.vector(weights) - share * self.vector(last_local_model)) / (1 - share)
+        random_models = (self.vector(self.random_weights(number)) for number in range(RANDOM_MODELS))
+        radius = self.options.radius * fmean(np.linalg.norm(reference - model) for model in random_models)
         task: Scalars = {
             "learning-rate": self.options.learning_rate,
             "steps": self.steps_in(self.options.epochs),
@@ -38,12 +54,12 @@ class Upga(Method):
         call = self.message(
             self.leaving,
             "train",
-            "clients.upga:AscentClient",
+            ASCENT_CLIENT,
             self.seed("unlearn", self.leaving) | task | {"radius": radius},
             model=to_record(self.with_vector(weights, reference)),
-            own=to_record(own),
+            own=to_record(last_local_model),
         )
-        replies = self.federation.exchange([call], weights)
-        self.details |= {"radius": radius, "steps": float(replies[self.leaving].metrics["steps"])}
+        reply = self.federation.exchange([call], weights)[self.leaving]
+        self.details |= {"radius": radius, "steps": float(reply.metrics["steps"])}
         self.report(1, 1)
-        return replies[self.leaving].weights
+        return reply.weights

@@ -1,6 +1,6 @@
-"""How many images each remaining site gives to a brokered pool, and whether it consents."""
+"""Decides how many brokered mixup samples each remaining site gives, and checks that it consents."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import psutil
@@ -16,21 +16,21 @@ WITHOUT_SHARING = (
 
 
 def pool_counts(federation: Federation, settings: Settings, sites: Sequence[str]) -> dict[str, int]:
-    """In proportion to their sizes. Raises unless all of them consent, and the pool stays in memory."""
-    sizes = [federation.sites[site].train_size for site in sites]
-    size = min(settings.unlearn.pool_size, total := sum(sizes))
-    edges = [size * end // total for end in accumulate(sizes, initial=0)]
-    counts = {site: b - a for site, (a, b) in zip(sites, pairwise(edges), strict=True) if b > a}
-    if over := [site for site, count in counts.items() if count > federation.share_limits.get(site, count)]:
-        limits = [f"{s} allows {federation.share_limits[s]:,} of the {counts[s]:,} asked for" for s in over]
-        most = min(
-            federation.share_limits[site] * total // each for site, each in zip(sites, sizes, strict=True)
-        )
-        raise InputError(
-            "iff-fcu would send other sites' images to the leaving one, and not all consent: "
-            f"{abridged(limits, separator='; ')}. {WITHOUT_SHARING} Or else the sites can raise share-images "
-            f"in their node configs{f', or you can set unlearn.pool-size={most}' * bool(most)}."
-        )
+    """Return how many mixup samples each site is to give, in proportion to the sites' sizes.
+
+    A site that is to give none is left out.
+
+    Args:
+        federation: Knows each site's size, and the most images that it consents to share.
+        settings: The request's settings, whose `unlearn.pool-size` is the number wanted.
+        sites: The remaining sites.
+
+    Raises:
+        InputError: A site does not consent, or the images would reach the server's disk.
+    """
+    sizes = {site: federation.sites[site].train_size for site in sites}
+    counts = _proportional_counts(sizes, settings.unlearn.pool_size)
+    _check_consent(counts, sizes, federation.share_limits)
     if settings.deployed and _superlink_has_a_database():
         raise InputError(
             "The SuperLink was started with --database, where brokered images would reach the disk. "
@@ -39,11 +39,42 @@ def pool_counts(federation: Federation, settings: Settings, sites: Sequence[str]
     return counts
 
 
+def _proportional_counts(sizes: Mapping[str, int], wanted: int) -> dict[str, int]:
+    """Divide `wanted` images among the sites by their `sizes`, or take all if there are fewer."""
+    total = sum(sizes.values())
+    pool_size = min(wanted, total)
+    # Rounding the running totals, and not each share, makes the counts add up exactly.
+    edges = [pool_size * running_total // total for running_total in accumulate(sizes.values(), initial=0)]
+    counts = {}
+    for site, (start, end) in zip(sizes, pairwise(edges), strict=True):
+        if end > start:
+            counts[site] = end - start
+    return counts
+
+
+def _check_consent(counts: Mapping[str, int], sizes: Mapping[str, int], limits: Mapping[str, int]) -> None:
+    """Raise if a site's count is over its limit, and suggest a pool size that all sites allow."""
+    refusals = []
+    for site, count in counts.items():
+        if site in limits and count > limits[site]:
+            refusals.append(f"{site} allows {limits[site]:,} of the {count:,} asked for")
+    if not refusals:
+        return
+    total = sum(sizes.values())
+    allowed_size = min(limits[site] * total // size for site, size in sizes.items())
+    smaller_pool = f", or you can set unlearn.pool-size={allowed_size}" if allowed_size else ""
+    raise InputError(
+        "iff-fcu would send other sites' images to the leaving one, and not all consent: "
+        f"{abridged(refusals, separator='; ')}. {WITHOUT_SHARING} Or else the sites can raise share-images "
+        f"in their node configs{smaller_pool}."
+    )
+
+
 def _superlink_has_a_database() -> bool:
-    commands = (
-        process.as_dict(["cmdline"], ad_value=[])["cmdline"] for process in psutil.Process().parents()
-    )
-    return any(
-        any("flower-superlink" in word for word in words) and any(w.startswith("--database") for w in words)
-        for words in commands
-    )
+    """Return whether this process runs under a SuperLink that stores its messages in a database."""
+    for process in psutil.Process().parents():
+        words = process.as_dict(["cmdline"], ad_value=[])["cmdline"]
+        is_superlink = any("flower-superlink" in word for word in words)
+        if is_superlink and any(word.startswith("--database") for word in words):
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""The sites, by name. Flower's node ids go no further than this, its courier and its roll call."""
+"""Lets a Strategy address the sites by name. Flower's node ids stay inside this package."""
 
 import copy
 import json
@@ -28,9 +28,33 @@ from strategies.transport import discovery, site_checks
 from strategies.transport.retries import Fault, RetryingSender, raise_faults
 
 SITE_CLIENT = "clients.site:SiteClient"
+FORGET_SET_CLIENT = "clients.subset:ForgetSetClient"
 
 
 class Federation:
+    """The sites of one job, and the way to exchange messages with them.
+
+    The constructor runs node discovery, so it waits for the nodes and asks each which site it is.
+
+    Args:
+        grid: Flower's connection to the nodes.
+        settings: The job's settings, which every call carries.
+        site_registry: The run's sites, or None in a run's first job.
+        optional: The stored records of the sites that a quorum may begin without.
+
+    Attributes:
+        names: The names of all the run's sites in their fixed order, including those that are gone.
+        sites: The record of each site that takes part, by name. A part (a forget set) counts as a site while
+            it is removed or audited.
+        droppable: The sites whose failure does not stop the job. At first, those are the removed sites that
+            are only being audited.
+        classes: The names of the classes.
+        devices: The descriptions of the devices that the sites compute on.
+        share_limits: The most images that each real site consents to share as mixup samples.
+        spec: The model's architecture, once `for_model` has given it.
+        markers: The label of each site's marker, once `for_model` has given them.
+    """
+
     def __init__(
         self,
         grid: Grid,
@@ -38,64 +62,71 @@ class Federation:
         site_registry: SiteRegistry | None = None,
         optional: Mapping[str, SiteRecord] | None = None,
     ) -> None:
-        """Ask the nodes who they are. A quorum may begin without some of the `optional` sites."""
-        self.grid, self.settings, self._site_registry = grid, settings, site_registry
+        self.grid = grid
+        self.settings = settings
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
         self.sites: dict[str, SiteRecord] = {}
-        self.droppable = frozenset(
-            site_registry.audited if site_registry else ()
-        )  # removed, so their silence stops nothing
+        self.droppable = frozenset(site_registry.audited if site_registry else ())
+        self._site_registry = site_registry
         self._sender = RetryingSender(grid, settings.compute)
-        self._hosts: dict[str, str] = {}  # the site of a part that answers
+        self._nodes: dict[str, int] = {}  # the node id of each site and part
+        self._hosts: dict[str, str] = {}  # for each part that answers as a site, the site that holds it
+
         if settings.deployed:
             quorum = settings.compute.quorum if optional else 0
             answers = discovery.discover_real_sites(grid, settings, site_registry, quorum, self._ask)
         else:
             answers = discovery.discover_simulated_sites(grid, site_registry, self._ask)
+        # A site that is gone answers without a record.
         present = {name: answer for name, (_, answer) in answers.items() if "record" in answer}
+
         self.names = site_registry.sites if site_registry else tuple(answers)
-        records = {name: SiteRecord.model_validate_json(str(a["record"])) for name, a in present.items()}
-        records = dict(optional or {}) | records
-        self.sites = {name: records[name] for name in self.names if name in records}
-        # A site that has not shown up has an id that no node has, until it does.
-        self._nodes = {n: answers[n][0] if n in answers else -i for i, n in enumerate(self.sites, 1)}
-        self._absent = self.sites.keys() - present.keys()  # from the last exchange under a quorum
+        self.sites = _site_records(self.names, present, optional or {})
+        self._nodes = _node_ids(self.sites, answers)
+        self._absent = self.sites.keys() - present.keys()  # the sites that missed the last quorum exchange
         self.devices = sorted({str(answer["device"]) for answer in present.values()})
         self.share_limits = {
             name: int(answer["share-limit"]) for name, answer in present.items() if "share-limit" in answer
         }
+
         classes = {name: tuple(json.loads(str(answer["classes"]))) for name, answer in present.items()}
         if settings.deployed and not site_registry:
             site_checks.check_classes(classes)
-            site_checks.check_data(
-                self.sites, {name: str(answer["files"]) for name, answer in present.items()}
-            )
+            files = {name: str(answer["files"]) for name, answer in present.items()}
+            site_checks.check_data(self.sites, files)
         self.classes = next(iter(classes.values()))
-        for part in site_registry.parts if site_registry else ():
-            if part.name in self.droppable:
-                self._meet(part)
+
+        if site_registry:
+            for part in site_registry.parts:
+                if part.name in self.droppable:
+                    self._add_part(part)
 
     @property
     def bytes_sent(self) -> int:
-        """Both ways."""
+        """The bytes of all calls and all replies so far."""
         return self._sender.bytes_sent
 
     def split_off_forget_set(self, query: ForgetSetQuery) -> ForgetSet | None:
-        """From now on, that part answers as a site of its own. None if nothing of it is left."""
+        """Have a site find the part that `query` names. From then on, the part answers as a site of its own.
+
+        Returns:
+            The part, or None if all of its images have been removed already.
+        """
         assert self._site_registry
-        site, config = query.site, {"query": query.model_dump_json()}
-        call = self.message(site, "query", "clients.subset:ForgetSetClient", {**config})
-        if not (answer := self.exchange([call])[site].metrics):
+        call = self.message(query.site, "query", FORGET_SET_CLIENT, {"query": query.model_dump_json()})
+        answer = self.exchange([call])[query.site].metrics
+        if not answer:
             return None
-        self._site_registry = self._site_registry.with_part(
-            part := ForgetSet.model_validate_json(str(answer["part"]))
-        )
-        self._meet(part)
+        part = ForgetSet.model_validate_json(str(answer["part"]))
+        self._site_registry = self._site_registry.with_part(part)
+        self._add_part(part)
         return part
 
-    def _meet(self, part: ForgetSet) -> None:
-        self._nodes[part.name], self._hosts[part.name] = self._nodes[part.site], part.site
+    def _add_part(self, part: ForgetSet) -> None:
+        """Make `part` addressable at its site's node, and fetch the new records of the part and the site."""
+        self._nodes[part.name] = self._nodes[part.site]
+        self._hosts[part.name] = part.site
         calls = (self.message(name, "query", SITE_CLIENT, {}) for name in (part.site, part.name))
         for name, reply in self.exchange(calls).items():
             if "record" in reply.metrics:
@@ -111,7 +142,8 @@ class Federation:
             markers: The label of each site's marker, for the sites that plant one.
         """
         other = copy.copy(self)
-        other.spec, other.markers = spec, markers
+        other.spec = spec
+        other.markers = markers
         return other
 
     def with_droppable(self, sites: Iterable[str]) -> Self:
@@ -121,12 +153,10 @@ class Federation:
         return other
 
     def with_settings(self, settings: Settings, without: Collection[str] = ()) -> Self:
-        """The same nodes, for another experiment."""
+        """Return the same sites under other `settings`, as for a trial, less the sites in `without`."""
         other = copy.copy(self)
-        other.settings, other.sites = (
-            settings,
-            {s: record for s, record in self.sites.items() if s not in without},
-        )
+        other.settings = settings
+        other.sites = {site: record for site, record in self.sites.items() if site not in without}
         return other
 
     def message(
@@ -138,13 +168,27 @@ class Federation:
         arrays: Mapping[str, ArrayRecord] | None = None,
         options: dict[str, Any] | None = None,
     ) -> Message:
-        host, settings, site_registry = self._hosts.get(site, site), self.settings, self._site_registry
+        """Return a call to one site, without sending it.
+
+        Args:
+            site: The name of a site, or of a part that answers as one.
+            kind: Decides whether the client's `get_properties`, `fit` or `evaluate` answers.
+            client: The client that the site is to build, as "module:Class".
+            config: The `config` argument of that client's method.
+            arrays: The sets of arrays to send, by name.
+            options: The options of the Strategy that calls.
+        """
+        host = self._hosts.get(site, site)
+        settings = self.settings
+        site_registry = self._site_registry
         if settings.deployed:
-            settings, site_registry = (
-                settings.changed("unlearn", reference=""),
-                site_registry and site_registry.seen_by(host),
-            )
-        record = None if (kind, client) == ("query", SITE_CLIENT) else self.sites.get(site)
+            # A real site learns neither the request's reference nor the other sites' parts.
+            settings = settings.changed("unlearn", reference="")
+            if site_registry:
+                site_registry = site_registry.seen_by(host)
+        # The site checks its data against the record's digest, unless the call asks for a new record.
+        asks_for_record = kind == "query" and client == SITE_CLIENT
+        record = None if asks_for_record else self.sites.get(site)
         header = CallHeader(
             client=client,
             settings=settings,
@@ -158,65 +202,130 @@ class Federation:
         return pack_call(self._nodes[site], kind, header, config, arrays or {})
 
     def exchange(self, messages: Iterable[Message], like: Weights | None = None) -> dict[str, Reply]:
-        """If the replies are models, they must be `like` this one."""
+        """Send calls, wait for the replies, and return them by site, in the order of the calls.
+
+        A failure raises, or drops its site, as in `collect`.
+
+        Args:
+            messages: The calls, at most one for each site.
+            like: If the replies are models, a model with the names, shapes and dtypes that they must have.
+        """
         calls = self._by_site(messages)
         return self.collect(self._sender.deliver(calls, like, self.droppable), dict(calls))
 
     def send_with_quorum(
         self, messages: Iterable[Message], like: Weights | None, quorum: int
     ) -> tuple[list[Message], list[str]]:
-        """The replies, and the sites that a quorum goes on without."""
+        """Send calls, and go on without the sites that fail, as long as enough others answer.
+
+        Args:
+            messages: The calls, at most one for each site.
+            like: If the replies are models, a model with the names, shapes and dtypes that they must have.
+            quorum: The fewest sites that must answer. With 0, no site counts as absent, and failures stay
+                among the replies for `collect` to raise.
+
+        Returns:
+            The replies, and the names of the absent sites.
+
+        Raises:
+            IffFcuError: Fewer than `quorum` sites have answered.
+        """
         calls = self._by_site(messages)
         if not quorum:
             return self._sender.deliver(calls, like, self.droppable), []
-        if self._absent:
+        if self._absent:  # such a site may have come online since, so its node is looked up again
             self._nodes |= discovery.online(self.grid, self._absent)
             calls = [(site, copy_of_call(call, self._nodes[site])) for site, call in calls]
         # A site that was absent last time is not waited for again, unless there is no quorum without it.
-        no_retry = self._absent if len(dict(calls).keys() - self._absent) >= quorum else ()
+        called_sites = dict(calls).keys()
+        no_retry = self._absent if len(called_sites - self._absent) >= quorum else ()
         replies = self._sender.deliver(calls, like, no_retry)
-        _, faults = self._sorted(replies, dict(calls))
-        if (count := len(dict(calls)) - len(faults)) < quorum:
-            raise_faults(faults, f"That leaves {count} of the sites, and compute.quorum is {quorum}.")
-        for site in (site for site in faults if site not in self._absent):
-            events.note(f"{faults[site].text.removesuffix('.')}. The quorum goes on without it.")
+        _, faults = self._answers_and_faults(replies, called_sites)
+        answered = len(called_sites) - len(faults)
+        if answered < quorum:
+            raise_faults(faults, f"That leaves {answered} of the sites, and compute.quorum is {quorum}.")
+        self._update_absent(faults)
+        return [reply for reply in replies if not reply.has_error()], list(faults)
+
+    def _update_absent(self, faults: Mapping[str, Fault]) -> None:
+        """Count the sites with `faults` as absent, and tell the user which have left or come back."""
+        for site, fault in faults.items():
+            if site not in self._absent:
+                events.note(f"{fault.text.removesuffix('.')}. The quorum goes on without it.")
         for site in sorted(self._absent - faults.keys()):
             events.note(f"{site} is back.")
         self._absent = set(faults)
-        return [reply for reply in replies if not reply.has_error()], list(faults)
 
     def collect(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Reply]:
-        """One reply from each of `sites`, in that order. A missing or failed one stops the job."""
-        answers, faults = self._sorted(replies, sites)
-        for site in [site for site in faults if site in self.droppable]:
-            self.drop(site, faults.pop(site).text)
+        """Unpack `replies`, and return the one from each of `sites`, in the order of `sites`.
+
+        A droppable site that has failed is dropped, and is missing from the result.
+
+        Raises:
+            IffFcuError: The reply of any other site is missing, or is an error.
+        """
+        answers, faults = self._answers_and_faults(replies, sites)
+        for site in list(faults):
+            if site in self.droppable:
+                self.drop(site, faults.pop(site).text)
         raise_faults(faults)
         return {site: unpack_reply(reply) for site, reply in answers.items()}
 
     def drop(self, site: str, reason: str) -> None:
+        """Go on without `site`, and tell the user the `reason`."""
         events.note(f"{reason.removesuffix('.')}. Going on without {site}.")
         self.sites.pop(site, None)
 
-    def _sorted(
+    def _answers_and_faults(
         self, replies: Iterable[Message], sites: Iterable[str]
     ) -> tuple[dict[str, Message], dict[str, Fault]]:
+        """Return the good `replies` by site, and a fault for each of `sites` that has no good reply."""
         by_address = {(reply.metadata.src_node_id, reply.metadata.group_id): reply for reply in replies}
-        by_site = {site: by_address.get(self._address(site)) for site in sites}
-        answers = {site: reply for site, reply in by_site.items() if reply and not reply.has_error()}
-        return answers, {s: self._sender.fault(s, reply) for s, reply in by_site.items() if s not in answers}
+        answers: dict[str, Message] = {}
+        faults: dict[str, Fault] = {}
+        for site in sites:
+            reply = by_address.get(self._address(site))
+            if reply and not reply.has_error():
+                answers[site] = reply
+            else:
+                faults[site] = self._sender.fault(site, reply)
+        return answers, faults
 
     def _by_site(self, messages: Iterable[Message]) -> list[tuple[str, Message]]:
+        """Pair each of the `messages` with the name of the site that it is addressed to."""
         names = {self._address(site): site for site in self._nodes}
         return [(names[call.metadata.dst_node_id, call.metadata.group_id], call) for call in messages]
 
     def _address(self, site: str) -> tuple[int, str]:
+        """Return the node id of `site`, and the group id that tells a part from the site that holds it."""
         return self._nodes[site], OF_PART if site in self._hosts else ""
 
     def _ask(self, nodes: Mapping[str, int]) -> tuple[dict[str, Scalars], dict[str, Fault]]:
+        """Ask the `nodes` to describe themselves, and return their answers and their faults by name."""
         self._nodes = dict(nodes)
         calls = [(name, self.message(name, "query", SITE_CLIENT, {})) for name in nodes]
-        answers, faults = self._sorted(self._sender.deliver(calls, None, self.droppable), nodes)
+        replies = self._sender.deliver(calls, None, self.droppable)
+        answers, faults = self._answers_and_faults(replies, nodes)
         for name, fault in faults.items():
-            if fault.code == REFUSED and not self.settings.deployed:  # they share the data, and its fault
+            if fault.code == REFUSED and not self.settings.deployed:
+                # Simulated sites share their data, so a fault in it is not that of one node.
                 faults[name] = Fault(fault.text.removeprefix(f"{name}: "), REFUSED)
         return {name: unpack_reply(reply).metrics for name, reply in answers.items()}, faults
+
+
+def _site_records(
+    names: Iterable[str], present: Mapping[str, Scalars], optional: Mapping[str, SiteRecord]
+) -> dict[str, SiteRecord]:
+    """Return the records of the `present` and the `optional` sites, in the order of `names`."""
+    records = dict(optional)
+    for name, answer in present.items():
+        records[name] = SiteRecord.model_validate_json(str(answer["record"]))
+    return {name: records[name] for name in names if name in records}
+
+
+def _node_ids(sites: Iterable[str], answers: discovery.Answers) -> dict[str, int]:
+    """Return the node id of each of `sites`. Until a site shows up, it has a negative id that no node has."""
+    node_ids = {}
+    for number, site in enumerate(sites, 1):
+        node_ids[site] = answers[site][0] if site in answers else -number
+    return node_ids

@@ -1,4 +1,4 @@
-"""What real sites must have in common. A simulation's have it, since they share one table."""
+"""Checks that real sites fit together. Simulated sites always do, since they share one table."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,7 @@ from iff_fcu_app.core.sites import SiteRecord
 
 
 def check_names(registered: Iterable[str]) -> None:
+    """Raise an InputError if a name occurs twice among the nodes' `registered` names."""
     if repeated := [name for name, count in Counter(registered).items() if count > 1]:
         raise InputError(
             f"More than one node is registered as {abridged(repeated)}. Give each site a name of its own."
@@ -15,7 +16,11 @@ def check_names(registered: Iterable[str]) -> None:
 
 
 def check_own_names(own: Mapping[str, str]) -> None:
-    """By the name that its key is registered under."""
+    """Raise an InputError if a site calls itself by another name than its key is registered under.
+
+    Args:
+        own: The name that each site gives itself, by its registered name.
+    """
     if faults := [f"{site} calls itself '{name}'" for site, name in own.items() if name != site]:
         raise InputError(
             f"{abridged(faults, separator='; ')}. A node config's site must be the name that the site's key "
@@ -24,15 +29,11 @@ def check_own_names(own: Mapping[str, str]) -> None:
 
 
 def check_classes(classes: Mapping[str, tuple[str, ...]]) -> None:
-    ((usual, _),) = Counter(classes.values()).most_common(1)
-    faults = []
-    for site, own in classes.items():
-        lacking, extra = [c for c in usual if c not in own], [c for c in own if c not in usual]
-        words = [f"lacks {abridged(lacking)}"] * bool(lacking) + [f"also has {abridged(extra)}"] * bool(extra)
-        if own != usual:
-            faults.append(f"{site} {' and '.join(words) or 'has them in another order'}")
+    """Raise an InputError unless all sites have the same `classes`, in the same order, and at least two."""
+    usual, _ = Counter(classes.values()).most_common(1)[0]
+    faults = [f"{site} {_difference(names, usual)}" for site, names in classes.items() if names != usual]
     if faults:
-        holders = abridged([site for site, own in classes.items() if own == usual], 3)
+        holders = abridged([site for site, names in classes.items() if names == usual], 3)
         raise InputError(
             f"The sites do not agree on the classes. Beside those of {holders} ({abridged(usual)}):\n  "
             + abridged(faults, 50, "\n  ")
@@ -42,14 +43,31 @@ def check_classes(classes: Mapping[str, tuple[str, ...]]) -> None:
         raise InputError(f"The sites have one class, '{usual[0]}', and need two. Check their labels.")
 
 
+def _difference(classes: tuple[str, ...], usual: tuple[str, ...]) -> str:
+    """Return the words that say how a site's `classes` differ from the `usual` ones."""
+    phrases = []
+    if lacking := [name for name in usual if name not in classes]:
+        phrases.append(f"lacks {abridged(lacking)}")
+    if extra := [name for name in classes if name not in usual]:
+        phrases.append(f"also has {abridged(extra)}")
+    if not phrases:
+        return "has them in another order"
+    return " and ".join(phrases)
+
+
 def check_data(sites: Mapping[str, SiteRecord], files: Mapping[str, str]) -> None:
-    """`files` has a hash of each site's, whatever their order."""
+    """Raise an InputError if two sites have the same images, or if no site has validation or test images.
+
+    Args:
+        sites: Each site's record, by name.
+        files: For each site, a hash of its files that does not depend on their order.
+    """
     holders = defaultdict(list)
     for site, digest in files.items():
         holders[digest].append(site)
-    if same := next((each for each in holders.values() if len(each) > 1), None):
+    if duplicates := [names for names in holders.values() if len(names) > 1]:
         raise InputError(
-            f"{' and '.join(same)} have the same images. A site takes all that its data-path lists, "
+            f"{' and '.join(duplicates[0])} have the same images. A site takes all that its data-path lists, "
             "so give each a folder or a table of its own."
         )
     for split in ("validation", "test"):
