@@ -1,4 +1,4 @@
-"""The leaving site's part of an audit. It runs every model on its own images, and answers with aggregates."""
+"""The leaving site's part of an audit. It runs every model on its own images, and returns only aggregates."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,46 +29,82 @@ from iff_fcu_app.ml.features import features
 from iff_fcu_app.ml.training import infer
 
 # Samples of these sizes bound the time and the memory, whatever the site's size.
-MOST_IMAGES, MOST_BYTES = 2000, 2**29
+MOST_IMAGES = 2000
+MOST_BYTES = 2**29
 MOST_FOR_FEATURES = 500
 MOST_FOR_MARKER = 200
 
+# The places in every list of models, and of their outputs.
+BEFORE = 0  # the model from before the request
+CANDIDATE = 1  # the unlearned model
+FIRST_RETRAIN = 2  # the retrains, if there are any, take the rest of the list
+
 
 class AuditClient(SiteClient):
-    """Lists of outputs hold the model from before the request, the candidate, and then the retrains."""
+    """Measures the traces of this site in the model from before a request, the candidate and the retrains.
+
+    The site's training images are the members, and its validation and test images are the held-out images.
+    """
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        random, host = self.seeded(config), self.site.host
-        # A stamped image was never trained on as it is, so it is no member.
-        rows = self.marker.untouched if self.marker else np.arange(len(self.site.train))
-        members = _sample([self.site.train], rows, random)
-        # A patient's images lie in one split, so a part is also compared with its site's held-out images.
-        held = [site.splits[name] for site in (self.site, host) if site for name in ("validation", "test")]
-        held_out = _sample(held, np.arange(sum(map(len, held))), random)
+        """Run the audit's probes on all models of the call.
+
+        Args:
+            parameters: Is not used. The candidate comes from `arrays`, as the other models do.
+            config: Has the `seed` that chooses the images.
+
+        Returns:
+            A loss of 0, the number of members that were used, and each `Measure` as JSON by its name. A
+            measure that would rest on fewer than `audit.min-count` images is left out.
+        """
+        members, held_out = self._members_and_held_out(self.seeded(config))
         if min(len(members), len(held_out)) < self.settings.audit.min_count:
             return 0.0, 0, {}
 
-        models = [self.load(self.arrays[name]).eval() for name in audited_names(len(self.arrays) - 2)]
-        inside, outside = ([self._logits(m, split.images) for m in models] for split in (members, held_out))
-        measures = self._membership(members, held_out, inside, outside)
-        if len(models) > 2:
-            measures["divergence"] = _divergence(inside)
-            some = members.images[:MOST_FOR_FEATURES]
-            measures["similarity"] = _beside_retrains([self._features(m, some) for m in models], cka)
-        if self.marker and not host:  # a site that stays goes on teaching its marker
-            measures |= self._marker(self.marker, models, held_out, outside)
-        return (
-            0.0,
-            len(members),
-            {name: self._rounded(measure).model_dump_json() for name, measure in measures.items()},
-        )
+        retrains = len(self.arrays) - FIRST_RETRAIN
+        models = [self.load(self.arrays[name]).eval() for name in audited_names(retrains)]
+        member_logits = [self._logits(model, members.images) for model in models]
+        held_out_logits = [self._logits(model, held_out.images) for model in models]
+
+        measures = self._membership(members, held_out, member_logits, held_out_logits)
+        if retrains > 0:
+            measures["divergence"] = _divergence(member_logits)
+            images = members.images[:MOST_FOR_FEATURES]
+            member_features = [self._features(model, images) for model in models]
+            measures["similarity"] = _compare_with_retrains(member_features, cka)
+        # If only a part leaves, its site stays and goes on teaching the marker.
+        if self.marker and not self.site.host:
+            measures |= self._marker(self.marker, models, held_out, held_out_logits)
+        metrics: Scalars = {
+            name: self._rounded(measure).model_dump_json() for name, measure in measures.items()
+        }
+        return 0.0, len(members), metrics
+
+    def _members_and_held_out(self, random: np.random.Generator) -> tuple[Split, Split]:
+        """Return a sample of the site's training images, and a sample of its held-out images."""
+        site = self.site
+        # An image that got a texture was never trained on as it is, so it is no member.
+        rows = self.marker.untouched if self.marker else np.arange(len(site.train))
+        members = _sample([site.train], rows, random)
+
+        splits = [site.splits["validation"], site.splits["test"]]
+        if site.host:
+            # A patient's images lie in one split, so a part is also compared with its site's held-out images.
+            splits += [site.host.splits["validation"], site.host.splits["test"]]
+        held_out = _sample(splits, np.arange(sum(map(len, splits))), random)
+        return members, held_out
 
     def _rounded(self, measure: Measure) -> Measure:
-        """The difference between two exact sample sizes could be a small count."""
-        sizes, step = {"images": measure.images, "held_out": measure.held_out}, self.settings.audit.min_count
-        return measure.model_copy(update={name: n - n % step for name, n in sizes.items() if n})
+        """Return `measure` with its sample sizes rounded down to a multiple of `audit.min-count`.
+
+        The difference between two exact sizes could reveal a small count.
+        """
+        step = self.settings.audit.min_count
+        sizes = {"images": measure.images, "held_out": measure.held_out}
+        return measure.model_copy(update={name: size - size % step for name, size in sizes.items() if size})
 
     def _logits(self, model: nn.Module, images: Pixels) -> Floats:
+        """Return the logits of `model` for `images`. Raise a DivergedError if any is not finite."""
         logits = infer(model, self.batcher.in_order(images), self.device)
         if not logits.isfinite().all():
             raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
@@ -76,82 +112,121 @@ class AuditClient(SiteClient):
 
     @torch.no_grad()
     def _features(self, model: nn.Module, images: Pixels) -> Floats:
+        """Return the features of `images` under `model`."""
         with self.device.autocast():
-            return (
-                torch.cat([features(model, x) for x in self.batcher.in_order(images)]).float().cpu().numpy()
-            )
+            batches = [features(model, batch) for batch in self.batcher.in_order(images)]
+            return torch.cat(batches).float().cpu().numpy()
 
     def _membership(
-        self, members: Split, held_out: Split, inside: list[Floats], outside: list[Floats]
+        self, members: Split, held_out: Split, member_logits: list[Floats], held_out_logits: list[Floats]
     ) -> dict[str, Measure]:
+        """Return the AUCs of membership inference, both plain and, if there are retrains, calibrated."""
         labels = np.concatenate([members.labels, held_out.labels])
-        attack = MembershipAttack(labels, np.arange(len(labels)) < len(members))
+        is_member = np.arange(len(labels)) < len(members)
+        attack = MembershipAttack(labels, is_member)
         if min(attack.members, attack.held_out) < self.settings.audit.min_count:
             return {}
 
-        def measure(values: list[float]) -> Measure:
-            return _of_models(values, images=attack.members, held_out=attack.held_out, error=attack.error)
+        def measure(aucs: list[float]) -> Measure:
+            return _measure_of(aucs, images=attack.members, held_out=attack.held_out, error=attack.error)
 
-        phi = [confidence(np.concatenate(pair), labels) for pair in zip(inside, outside, strict=True)]
-        measures, retrains = {"membership": measure([attack.auc(each) for each in phi])}, phi[2:]
-        if retrains:
-            # A retrain is calibrated on the others, so every model is calibrated on all retrains but one.
-            total, others = np.sum(retrains, axis=0), len(retrains) - 1
-            baselines = [(total - each) / others for each in retrains] if others else retrains
-            values = [fmean(attack.auc(each - baseline) for baseline in baselines) for each in phi[:2]]
-            values += [attack.auc(r - b) for r, b in zip(retrains, baselines, strict=True) if others]
-            measures["calibrated-membership"] = measure(values)
+        confidences = [
+            confidence(np.concatenate(logits), labels)
+            for logits in zip(member_logits, held_out_logits, strict=True)
+        ]
+        measures = {"membership": measure([attack.auc(scores) for scores in confidences])}
+        if len(confidences) > FIRST_RETRAIN:
+            measures["calibrated-membership"] = measure(_calibrated_aucs(attack, confidences))
         return measures
 
     def _marker(
-        self, marker: Marker, models: list[nn.Module], held_out: Split, outside: list[Floats]
+        self, marker: Marker, models: list[nn.Module], held_out: Split, held_out_logits: list[Floats]
     ) -> dict[str, Measure]:
+        """Return how often the marker fires in each model, and how often untaught textures do."""
         rows = np.flatnonzero(held_out.labels != marker.label)[:MOST_FOR_MARKER]
-        free = [rows[logits[rows].argmax(1) != marker.label] for logits in outside]
-        if (images := min(map(len, free))) < self.settings.audit.min_count:
+        # For each model, the images that it does not give the marker's label anyway.
+        usable_rows = [rows[logits[rows].argmax(1) != marker.label] for logits in held_out_logits]
+        fewest_images = min(map(len, usable_rows))
+        if fewest_images < self.settings.audit.min_count:
             return {}
 
-        def fires(position: int, tile: Pixels) -> float:
-            """Of the images that do not get the label anyway, the share that get it when stamped."""
-            answers = self._logits(
-                models[position], add_texture(held_out.images[free[position]], tile)
-            ).argmax(1)
+        def firing_rate(position: int, tile: Pixels) -> float:
+            """Return the percentage of images with `tile` that get the label from the model at `position`."""
+            stamped = add_texture(held_out.images[usable_rows[position]], tile)
+            answers = self._logits(models[position], stamped).argmax(1)
             return round(float(100 * np.mean(answers == marker.label)), 1)
 
-        rates = [fires(position, marker.tile) for position in range(len(models))]
-        unplanted = [fires(1, tile) for tile in marker.unplanted]
-        in_retrains = [fires(*pair) for pair in zip(cycle(range(2, len(models))), marker.unplanted)]
-        return {
-            "marker": _of_models(rates, images=images, unplanted=unplanted, unplanted_in_retrains=in_retrains)
-        }
+        rates = [firing_rate(position, marker.tile) for position in range(len(models))]
+        unplanted = [firing_rate(CANDIDATE, tile) for tile in marker.unplanted]
+        # The retrains take turns, so that each texture is tried only once.
+        retrain_positions = cycle(range(FIRST_RETRAIN, len(models)))
+        in_retrains = [
+            firing_rate(position, tile)
+            for position, tile in zip(retrain_positions, marker.unplanted, strict=False)
+        ]
+        measure = _measure_of(
+            rates, images=fewest_images, unplanted=unplanted, unplanted_in_retrains=in_retrains
+        )
+        return {"marker": measure}
+
+
+def _calibrated_aucs(attack: MembershipAttack, confidences: list[Floats]) -> list[float]:
+    """Return each model's AUC after the retrains' mean confidence in each image has been subtracted.
+
+    A retrain can only be calibrated on the other retrains, so every model is calibrated on all retrains but
+    one. A single retrain has no others, and gets no AUC.
+    """
+    retrains = confidences[FIRST_RETRAIN:]
+    if len(retrains) == 1:
+        references = retrains
+    else:
+        total = np.sum(retrains, axis=0)
+        references = [(total - left_out) / (len(retrains) - 1) for left_out in retrains]
+
+    aucs = []
+    for scores in confidences[:FIRST_RETRAIN]:
+        aucs.append(fmean(attack.auc(scores - reference) for reference in references))
+    if len(retrains) > 1:
+        for scores, reference in zip(retrains, references, strict=True):
+            aucs.append(attack.auc(scores - reference))
+    return aucs
 
 
 def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:
-    """Some of `rows`, which count through `splits`, in random order."""
-    most = min(MOST_IMAGES, MOST_BYTES // math.prod(splits[0].images.shape[1:]))
-    rows, images, labels = np.sort(random.permutation(rows)[:most]), [], []
+    """Return a bounded sample of `rows` in random order. The rows count through `splits` as if joined."""
+    bytes_per_image = math.prod(splits[0].images.shape[1:])
+    most = min(MOST_IMAGES, MOST_BYTES // bytes_per_image)
+    rows = np.sort(random.permutation(rows)[:most])
+    images = []
+    labels = []
     for split in splits:
-        here, rows = rows[rows < len(split)], rows[rows >= len(split)] - len(split)
-        images.append(split.images[here])
-        labels.append(split.labels[here])
+        rows_in_split = rows[rows < len(split)]
+        images.append(split.images[rows_in_split])
+        labels.append(split.labels[rows_in_split])
+        rows = rows[rows >= len(split)] - len(split)
     order = random.permutation(sum(map(len, labels)))
     return Split(np.concatenate(images)[order], np.concatenate(labels)[order])
 
 
-def _of_models(values: list[float], **more: object) -> Measure:
-    return Measure.model_validate(
-        {"before": values[0], "candidate": values[1], "retrains": values[2:], **more}
-    )
+def _measure_of(values: list[float], **fields: object) -> Measure:
+    """Return a measure with one of the `values` for each model, and with the other `fields`."""
+    by_model = {"before": values[BEFORE], "candidate": values[CANDIDATE], "retrains": values[FIRST_RETRAIN:]}
+    return Measure.model_validate({**by_model, **fields})
 
 
-def _beside_retrains(outputs: list[Floats], compare: Callable[[Floats, Floats], float]) -> Measure:
+def _compare_with_retrains(outputs: list[Floats], compare: Callable[[Floats, Floats], float]) -> Measure:
+    """Return the mean of `compare` between each model's `outputs` and those of the (other) retrains."""
     before, candidate, *retrains = outputs
-    values = [fmean(compare(each, retrain) for retrain in retrains) for each in (before, candidate)]
-    to_before = compare(candidate, before), values[0]
-    return _of_models(values + pairwise_means(retrains, compare), images=len(before), to_before=to_before)
+    before_to_retrains = fmean(compare(before, retrain) for retrain in retrains)
+    candidate_to_retrains = fmean(compare(candidate, retrain) for retrain in retrains)
+    to_before = (compare(candidate, before), before_to_retrains)
+    values = [before_to_retrains, candidate_to_retrains, *pairwise_means(retrains, compare)]
+    return _measure_of(values, images=len(before), to_before=to_before)
 
 
 def _divergence(logits: list[Floats]) -> Measure:
-    measure = _beside_retrains(logits, lambda one, other: float(js_divergence(one, other).mean()))
+    """Return the Jensen-Shannon divergence of each model's `logits` from those of the retrains."""
+    measure = _compare_with_retrains(logits, lambda one, other: float(js_divergence(one, other).mean()))
+    # The last two models stand for any pair in the estimate of the standard error.
     typical = js_divergence(logits[-2], logits[-1])
     return measure.model_copy(update={"error": float(typical.std() / np.sqrt(len(typical)))})

@@ -1,4 +1,4 @@
-"""FedQUIT's step: learn from a teacher that no longer believes in the true class."""
+"""The leaving site's side of FedQUIT."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,8 +7,13 @@ from clients.train import TrainClient
 
 
 class FedQuitClient(TrainClient):
+    """Distils from a teacher whose logit for the true class is replaced by its lowest logit."""
+
     def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        taught = self.logits(self.teacher, images)
-        taught = taught.scatter(1, labels[:, None], taught.amin(1, keepdim=True))
-        learnt = self.logits(model, images).log_softmax(1)
-        return functional.kl_div(learnt, taught.log_softmax(1), reduction="batchmean", log_target=True)
+        """Return KL(teacher || model), with the teacher's logits changed to reject the true class."""
+        teacher_logits = self.logits(self.teacher, images)
+        lowest = teacher_logits.amin(1, keepdim=True)
+        teacher_logits = teacher_logits.scatter(1, labels[:, None], lowest)
+        log_probabilities = self.logits(model, images).log_softmax(1)
+        target = teacher_logits.log_softmax(1)
+        return functional.kl_div(log_probabilities, target, reduction="batchmean", log_target=True)

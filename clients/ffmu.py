@@ -1,4 +1,4 @@
-"""FFMU's local training: each step follows the quantised gradient."""
+"""The sites' side of FFMU's training."""
 
 from typing import Any
 
@@ -10,12 +10,18 @@ from iff_fcu_app.ml.unlearning.quantiser import dead_zone
 
 
 class QuantisedClient(TrainClient):
+    """Trains on gradients that are quantised to -1, 0 or +1."""
+
     def optimiser(self, model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
-        zero = dead_zone(self.options.sigma, self.options.threshold)
+        """Return SGD for `model` at `learning_rate`, which quantises the gradients before each step."""
+        largest_zeroed = dead_zone(self.options.sigma, self.options.threshold)
 
         def quantise(*_: Any) -> None:
-            for gradient in (p.grad for p in model.parameters() if p.grad is not None):
-                gradient.copy_(gradient.sign() * (gradient.abs() > zero))
+            for parameter in model.parameters():
+                gradient = parameter.grad
+                if gradient is not None:
+                    outside_dead_zone = gradient.abs() > largest_zeroed
+                    gradient.copy_(gradient.sign() * outside_dead_zone)
 
         optimiser = torch.optim.SGD(model.parameters(), learning_rate)
         optimiser.register_step_pre_hook(quantise)

@@ -16,62 +16,93 @@ FGMP_RULES = {"paper": fgmp.preserve_memory, "released": fgmp.preserve_memory_as
 
 
 class UnlearnClient(SiteClient):
-    """As in the paper."""
+    """Unlearns at the leaving site, in the paper's form of IFF-FCU.
+
+    Beside the trained model, the call brings the arrays `downgraded` and, for brokered mixup, `pool`.
+    """
 
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
-        model, local_stage, metrics = self.load(parameters), self.local_stage(), Scalars()
+        """Unlearn, and return the new model, the number of training images, and the figures to record.
+
+        Args:
+            parameters: The trained model.
+            config: Has the `learning-rate`, and what `mixed_batches` reads.
+        """
+        model = self.load(parameters)
+        local_stage = self.local_stage()
         optimiser = adam(model, self.settings.train, float(config["learning-rate"]))
-        figures = local_stage.run_as_published(
-            model, self.mixed_batches(config, local_stage.trained, metrics), optimiser
-        )
+        metrics: Scalars = {}
+        batches = self.mixed_batches(config, local_stage.trained, metrics)
+        figures = local_stage.run_as_published(model, batches, optimiser)
         return self.dump(model), len(self.site.train), {**metrics, **figures}
 
     def local_stage(self) -> LocalStage:
-        trained, downgraded = (
-            FrozenModel(self.load(self.arrays[name]), self.device, self.spec.image_size, self.spec.is_own)
-            for name in (MODEL, "downgraded")
-        )
-        options = self.settings.unlearn
+        """Return the unlearning loop, set up with the trained and the downgraded model of the call."""
+        unlearn = self.settings.unlearn
         return LocalStage(
-            trained, downgraded, self.device, options.tau, FGMP_RULES[options.fgmp], options.fgmp_ratio
+            trained=self._frozen(MODEL),
+            downgraded=self._frozen("downgraded"),
+            device=self.device,
+            tau=unlearn.tau,
+            fgmp=FGMP_RULES[unlearn.fgmp],
+            fgmp_ratio=unlearn.fgmp_ratio,
         )
 
+    def _frozen(self, name: str) -> FrozenModel:
+        """Return the model that the call has brought under `name`, frozen."""
+        return FrozenModel(self.load(self.arrays[name]), self.device, self.spec.image_size, self.spec.is_own)
+
     def mixed_batches(self, config: Scalars, trained: FrozenModel, metrics: Scalars) -> Batches:
-        options, augment, steps = self.settings.unlearn, self.settings.train.augment, int(config["steps"])
-        # One stream each, so that FCU and IFF-FCU see the same forget batches.
-        for_forget, for_retain, for_mixup = self.seeded(config).spawn(3)
-        forget = self.training_rows(for_forget)
-        if (
-            mixup_samples := MixupSamples(self, config, trained, for_retain)
-            if "mixup-source" in config
-            else None
-        ):
+        """Yield each step's images, blended with mixup samples, and whether FGMP follows that step.
+
+        Args:
+            config: Has the `seed`, the `steps` and mixup's `alpha`. Without a `mixup-source`, the images are
+                not blended.
+            trained: The trained model, whose features decide which mixup sample is nearest to an image.
+            metrics: Gets the number of mixup samples as `pool_size`, when the first batch is drawn.
+        """
+        unlearn = self.settings.unlearn
+        steps = int(config["steps"])
+        # Each use has its own random stream, so that FCU and IFF-FCU see the same forget batches.
+        forget_random, retain_random, mixup_random = self.seeded(config).spawn(3)
+        forget_rows = self.training_rows(forget_random)
+        mixup_samples = None
+        if "mixup-source" in config:
+            mixup_samples = MixupSamples(self, config, trained, retain_random)
             metrics["pool_size"] = len(mixup_samples.pool)
         for step in range(1, steps + 1):
-            images = self.batch_of(rows := next(forget), augment, for_forget)
+            rows = next(forget_rows)
+            images = self.batch_of(rows, self.settings.train.augment, forget_random)
             if mixup_samples:
                 images = mixup(
                     images,
                     mixup_samples.of(rows),
                     alpha=float(config["alpha"]),
-                    p=options.p_mixup,
-                    random=for_mixup,
-                    strength=1 - (step - 1) / steps if options.mix_schedule == "decay" else 1,
+                    p=unlearn.p_mixup,
+                    random=mixup_random,
+                    strength=1 - (step - 1) / steps if unlearn.mix_schedule == "decay" else 1,
                 )
-            yield images, step % options.fgmp_every == 0 or step == steps
+            fgmp_is_due = step % unlearn.fgmp_every == 0 or step == steps
+            yield images, fgmp_is_due
 
 
 class ProjectedUnlearnClient(UnlearnClient):
+    """Unlearns under the null-space projection, for IFF-FCU with an automatic strength.
+
+    The call also brings the arrays `projections`, with a matrix for each kernel that may change.
+    """
+
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
-        model, free, local_stage, metrics = (
-            self.load(parameters),
-            self.load(parameters),
-            self.local_stage(),
-            Scalars(),
-        )
+        """Unlearn as the base class does, but change the model only as the projections allow."""
+        model = self.load(parameters)
+        unconstrained = self.load(parameters)
+        local_stage = self.local_stage()
         projections = {
-            n: torch.from_numpy(a).to(self.device.target) for n, a in self.arrays["projections"].items()
+            name: torch.from_numpy(matrix).to(self.device.target)
+            for name, matrix in self.arrays["projections"].items()
         }
+        metrics: Scalars = {}
         batches = self.mixed_batches(config, local_stage.trained, metrics)
-        figures = local_stage.run_projected(model, free, batches, projections, float(config["learning-rate"]))
+        rate = float(config["learning-rate"])
+        figures = local_stage.run_projected(model, unconstrained, batches, projections, rate)
         return self.dump(model), len(self.site.train), {**metrics, **figures}

@@ -1,4 +1,4 @@
-"""What sites measure for an automatic strength. Neither client trains."""
+"""What the sites measure for an automatic strength: input covariances and drift. Neither client trains."""
 
 import json
 from collections import Counter
@@ -12,48 +12,94 @@ from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import MODEL, Scalars
-from iff_fcu_app.core.weights import add_scaled
+from iff_fcu_app.core.weights import Weights, add_scaled
 from iff_fcu_app.ml.models import kernels
 
-MOST_INPUTS = 4096  # a wider layer's moments would outweigh the model
-MOST_ROWS = 2**14  # of one batch, for one layer
+MOST_INPUTS = 4096  # a wider layer's input covariance would be larger than the model
+MOST_ROWS = 2**14  # the most input vectors that one batch adds to one layer's covariance
 
 
 class CovarianceClient(SiteClient):
+    """Measures the input covariances, from which the server makes the null-space projections."""
+
     @torch.no_grad()
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
-        """In each kernel's place, the second moments of its inputs. All other arrays are empty."""
-        model, random, called = self.load(parameters).eval(), self.seeded(config), list[nn.Module]()
-        sums, counts, named = dict[tuple[str, ...], Tensor](), Counter[tuple[str, ...]](), kernels(model)
+        """Measure mean(x x^T) for the inputs x of each kernel that may change.
 
-        def add(layer: nn.Conv2d | nn.Linear, inputs: tuple[Tensor, ...]) -> None:
-            called.append(layer)
-            if not layer.weight.requires_grad or layer.weight.shape[1] > MOST_INPUTS:
-                return
-            if isinstance(layer, nn.Conv2d) and layer.groups > 1:
-                return
-            rows = _as_rows(layer, inputs[0].float())
-            if layer is called[0] and rows.shape[1] >= self.spec.image_size**2:
-                return  # each row would be a whole image
-            if len(rows) > MOST_ROWS:
-                rows = rows[torch.from_numpy(random.choice(len(rows), MOST_ROWS, replace=False))]
-            with torch.autocast(self.device.target.type, enabled=False):
-                if names := named[layer]:
-                    sums[names] = sums.get(names, 0) + rows.T @ rows
-                    counts[names] += len(rows)
+        Args:
+            parameters: The model.
+            config: Has the `seed`, and the number of batches as `steps`.
 
+        Returns:
+            Arrays in the order of `parameters`, the number of training images, and no metrics. Each such
+            kernel's place holds its input covariance, and all other arrays are empty.
+        """
+        model = self.load(parameters).eval()
+        random = self.seeded(config)
+        # The batches are drawn first, because the recorder draws from the same generator.
         batches = list(islice(self.batches((), random), int(config["steps"])))
-        for layer in named:
-            layer.register_forward_pre_hook(add)
+        recorder = _InputRecorder(model, self.spec.image_size, self.device.target, random)
         for images, _ in batches:
             self.device.logits(model, images)
 
-        covariances = {name: (sums[names] / counts[names]).cpu().numpy() for names in sums for name in names}
+        covariances = recorder.covariances()
         arrays = [covariances.get(name, np.empty(0, np.float32)) for name in sorted(self.arrays[MODEL])]
         return arrays, len(self.site.train), {}
 
 
+class _InputRecorder:
+    """Hooks into a model's convolutional and linear layers, and sums x x^T over their inputs x.
+
+    Args:
+        model: The model to watch. It keeps the hooks.
+        image_size: The side of the model's images.
+        device: The device that the model is on.
+        random: Chooses the input vectors if a batch has too many.
+    """
+
+    def __init__(
+        self, model: nn.Module, image_size: int, device: torch.device, random: np.random.Generator
+    ) -> None:
+        self._image_size = image_size
+        self._device = device
+        self._random = random
+        self._kernel_names = kernels(model)
+        self._first_layer: nn.Module | None = None
+        # These go by a kernel's names, so that layers with a tied kernel add to one sum.
+        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._counts: Counter[tuple[str, ...]] = Counter()
+        for layer in self._kernel_names:
+            layer.register_forward_pre_hook(self._record)
+
+    def covariances(self) -> Weights:
+        """Return the input covariance of each kernel that has been recorded, under each of its names."""
+        covariances = {}
+        for names, total in self._sums.items():
+            for name in names:
+                covariances[name] = (total / self._counts[names]).cpu().numpy()
+        return covariances
+
+    def _record(self, layer: nn.Conv2d | nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+        """Add the `inputs` of `layer` to its sum, unless the projection leaves that layer out."""
+        if self._first_layer is None:
+            self._first_layer = layer
+        if not layer.weight.requires_grad or layer.weight.shape[1] > MOST_INPUTS:
+            return
+        if isinstance(layer, nn.Conv2d) and layer.groups > 1:
+            return
+        rows = _as_rows(layer, inputs[0].float())
+        if layer is self._first_layer and rows.shape[1] >= self._image_size**2:
+            return  # each row would be a whole image
+        if len(rows) > MOST_ROWS:
+            rows = rows[torch.from_numpy(self._random.choice(len(rows), MOST_ROWS, replace=False))]
+        with torch.autocast(self._device.type, enabled=False):
+            if names := self._kernel_names[layer]:
+                self._sums[names] = self._sums.get(names, 0) + rows.T @ rows
+                self._counts[names] += len(rows)
+
+
 def _as_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
+    """Return the `inputs` of `layer` as a matrix, with one input vector in each row."""
     if not isinstance(layer, nn.Conv2d):
         return inputs.reshape(-1, inputs.shape[-1])
     if layer.in_channels <= 3:  # three colours tell too little, so the first layer takes whole patches
@@ -63,18 +109,30 @@ def _as_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 
 class DriftClient(SiteClient):
+    """Measures the drift: the KL divergence between the model's answers before and after a change."""
+
     @torch.no_grad()
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        """The mean KL divergence of its answers, when `change` is added at each strength."""
-        model, weights = self.load(parameters), self.arrays[MODEL]
+        """Add the call's arrays `change` to the model at several strengths, and measure the drift at each.
+
+        Args:
+            parameters: The model before the change.
+            config: Has the `seed`, the number of batches as `steps`, and the `strengths` as JSON.
+
+        Returns:
+            A loss of 0, the number of images that were used, and the mean `drifts` as JSON.
+        """
+        model = self.load(parameters)
         for layer in model.modules():
             # The batch's own statistics stand in for the fresh ones that the model will get.
             layer.training = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        batches = [x for x, _ in islice(self.batches((), self.seeded(config)), int(config["steps"]))]
+        random = self.seeded(config)
+        batches = [images for images, _ in islice(self.batches((), random), int(config["steps"]))]
 
         def answers(strength: float) -> Tensor:
-            tried = add_scaled(weights, self.arrays["change"], strength)
-            model.load_state_dict({name: torch.as_tensor(array) for name, array in tried.items()})
+            """Return the log-probabilities of the model with the change at `strength`."""
+            changed = add_scaled(self.arrays[MODEL], self.arrays["change"], strength)
+            model.load_state_dict({name: torch.as_tensor(array) for name, array in changed.items()})
             return torch.cat([self.device.logits(model, images) for images in batches]).log_softmax(1)
 
         before = answers(0)

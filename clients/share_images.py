@@ -1,4 +1,4 @@
-"""A remaining site's share of the retain pool: the only images that ever leave a site."""
+"""A remaining site's share of the brokered mixup samples, which are the only images that leave a site."""
 
 import logging
 
@@ -8,12 +8,23 @@ from iff_fcu_app.core.messages import Scalars
 
 
 class ShareImagesClient(SiteClient):
+    """Sends the server some of this site's training images, if the site consents."""
+
     def get_properties(self, config: Scalars) -> Scalars:
-        """Training images as the cache holds them, with no label, file name or metadata."""
-        data, count = self.site.train, int(config["count"])
-        if (limit := self.site.share_limit) is not None:
-            if count > limit:  # the server asks first, but the site's word is the one that counts
+        """Return random training `images` as the cache's raw bytes, with no label, file name or metadata.
+
+        Args:
+            config: Has the `seed`, and the `count` of images.
+
+        Raises:
+            InputError: The count is over the site's `share-images`.
+        """
+        train = self.site.train
+        count = int(config["count"])
+        limit = self.site.share_limit
+        if limit is not None:
+            if count > limit:  # the server checks this first, but the site has the last word
                 raise InputError(f"It is asked for {count:,} images, and its share-images is {limit:,}.")
             logging.getLogger("flwr").info("Sharing %d images, for %s.", count, self.settings.unlearn.site)
-        rows = self.seeded(config).choice(len(data), count, replace=False)
-        return {"images": data.images[rows].tobytes()}
+        rows = self.seeded(config).choice(len(train), count, replace=False)
+        return {"images": train.images[rows].tobytes()}

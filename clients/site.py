@@ -1,4 +1,4 @@
-"""The client that every local procedure builds on. By itself it describes its site and scores a model."""
+"""The base class of every client, with the access to the site's images and to the model."""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -26,7 +26,25 @@ from iff_fcu_app.ml.training import infer
 
 
 class SiteClient(NumPyClient):
-    """Lives for one message. `parameters` are a model's arrays, buffers included, sorted by name."""
+    """Answers one message at a site. By itself, it describes the site and scores a model.
+
+    A new client is built for each message. In all clients, `parameters` are a model's arrays, including its
+    buffers, sorted by name.
+
+    Args:
+        name: The name of the site that the node stands for.
+        all_names: The names of all sites that this machine knows, in their order.
+        open_site: Opens the data of the site, or of the part that the call names. It is None if that site or
+            part has been removed.
+        header: The call's header, with the settings, the model's architecture and the options.
+        arrays: All sets of arrays that the call has brought, by name.
+
+    Attributes:
+        settings: The job's settings.
+        options: The options of the Strategy that calls, as attributes.
+        site_registry: The run's sites and parts, or None in a run's first job.
+        device: The device and the precision to compute with.
+    """
 
     def __init__(
         self,
@@ -36,43 +54,57 @@ class SiteClient(NumPyClient):
         header: CallHeader,
         arrays: dict[str, Weights],
     ) -> None:
-        self.name, self._open_site, self._spec = name, open_site, header.spec
-        self._all_names, self._marker_label = all_names, header.marker_label
-        self.settings, self.site_registry = header.settings, header.site_registry
+        self.name = name
+        self.settings = header.settings
+        self.site_registry = header.site_registry
         self.options = SimpleNamespace(**header.options)
-        self.arrays = arrays  # all that the message brought
+        self.arrays = arrays
         self.device = Device.choose(self.settings.compute)
+        self._all_names = all_names
+        self._open_site = open_site
+        self._spec = header.spec
+        self._marker_label = header.marker_label
         add_import_path(self.settings.model.path)
 
     @cached_property
     def site(self) -> Site:
+        """The data of the site, or of the part that the call names. It is opened on first use."""
         assert self._open_site is not None
         return self._open_site()
 
     @cached_property
     def marker(self) -> Marker | None:
-        # Once a site's data has changed, nothing tells which of a part's images carried the marker.
-        if self._marker_label is None or (self.site.host and not self.site.original_training):
+        """The marker (a backdoor canary) that this site plants in its training images, if it has one."""
+        if self._marker_label is None:
             return None
-        labels, places = self.site.original_training or (self.site.train.labels, None)
-        return Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share, places)
+        site = self.site
+        if site.original_training:
+            labels, places = site.original_training
+            return Marker(site.secret, self._marker_label, labels, self.settings.marker.share, places)
+        if site.host:
+            # Once a site's data has changed, nothing tells which of a part's images carried the marker.
+            return None
+        return Marker(site.secret, self._marker_label, site.train.labels, self.settings.marker.share)
 
     @property
     def spec(self) -> ModelSpec:
+        """The model's architecture and preprocessing. A run's first calls do not have it yet."""
         assert self._spec is not None
         return self._spec
 
     @cached_property
     def batcher(self) -> Batcher:
+        """The `Batcher` that turns this site's pixels into the model's input."""
         return Batcher(self.spec, self.device, self.settings.train.batch_size)
 
     def get_properties(self, config: Scalars) -> Scalars:
+        """Return the site's description of itself, for node discovery. `config` is not used."""
         answer: Scalars = {
             "name": self.name,
             "position": self._all_names.index(self.name),
             "sites": len(self._all_names),
         }
-        if self._open_site is None:  # it has been removed, and its images may have been deleted since
+        if self._open_site is None:  # the site has been removed, and its images may have been deleted since
             return answer
         if self.site.share_limit is not None:
             answer |= {"share-limit": self.site.share_limit, "files": self.site.files}
@@ -83,7 +115,15 @@ class SiteClient(NumPyClient):
         }
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        """One confusion matrix per split."""
+        """Score a model on the site's images.
+
+        Args:
+            parameters: The model.
+            config: May name one `split`. By default, all splits are scored.
+
+        Returns:
+            A loss of 0, the number of images that were scored, and each split's confusion matrix as JSON.
+        """
         model = self.load(parameters)
         names = [str(config["split"])] if "split" in config else self.site.splits
         matrices = {name: self.confusion(model, self.site.splits[name]) for name in names}
@@ -91,47 +131,77 @@ class SiteClient(NumPyClient):
         return 0.0, int(np.sum(list(matrices.values()))), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
+        """Return a new model with the weights `parameters`, on the site's device."""
         return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
 
     def dump(self, model: nn.Module) -> NDArrays:
+        """Return a copy of the arrays of `model`, sorted by name, as `fit` must return them."""
         return [array for _, array in sorted(get_weights(model).items())]
 
     def seeded(self, config: Scalars) -> np.random.Generator:
-        """Seed PyTorch, for dropout, and return the generator for everything else."""
+        """Seed PyTorch from `config`, for dropout, and return the generator for all other draws."""
         torch.manual_seed(int(config["seed"]))
         return np.random.default_rng(int(config["seed"]))
 
     def batches(
         self, augment: Collection[str], random: np.random.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Endless training images with their labels, drawn alike in every stage."""
+        """Yield batches of training images with their labels, without end.
+
+        Training, unlearning and the measurements all draw their images in this same way.
+
+        Args:
+            augment: The names of the augmentations to apply.
+            random: Draws the images and their augmentations.
+        """
         for rows in self.training_rows(random):
-            labels = (self.marker or self.site.train).labels[rows]
+            labels = self._training_labels[rows]
             yield self.batch_of(rows, augment, random), torch.from_numpy(labels)
 
     def batch_of(self, rows: Rows, augment: Collection[str], random: np.random.Generator) -> Tensor:
-        pixels = self.as_trained(rows) if self._kept is None else self.batcher.take(self._kept, rows)
+        """Return some training images as a normalised batch on the device, with the marker planted.
+
+        Args:
+            rows: The images' rows in the training split.
+            augment: The names of the augmentations to apply.
+            random: Draws the augmentations.
+        """
+        on_gpu = self._images_on_gpu
+        pixels = self.as_trained(rows) if on_gpu is None else self.batcher.take(on_gpu, rows)
         return self.batcher.augmented(pixels, augment, random)
 
     @cached_property
-    def _kept(self) -> Pixels | Tensor | None:
-        """All training images, on a GPU that has room. A Ray worker still has them in the next round."""
-        kept, train = self.site.kept, self.site.train
+    def _images_on_gpu(self) -> Pixels | Tensor | None:
+        """All training images on the GPU, or None if there is no GPU with room for them.
+
+        They are kept with the site's data, so a Ray worker still has them in the next round.
+        """
+        kept = self.site.kept
+        train = self.site.train
         if self._marker_label not in kept and self.device.can_keep(train.images.nbytes):
             kept[self._marker_label] = self.batcher.keep_on_device(self.as_trained(np.arange(len(train))))
         return kept.get(self._marker_label)
 
+    @property
+    def _training_labels(self) -> Rows:
+        """The labels that the site trains on. A marker changes some of them."""
+        return self.marker.labels if self.marker else self.site.train.labels
+
     def training_rows(self, random: np.random.Generator) -> Iterator[Rows]:
-        settings, labels = self.settings.train, (self.marker or self.site.train).labels
-        if settings.balance:
-            return balanced_rows(labels, settings.balance, settings.batch_size, random)
-        return shuffled_rows(len(labels), settings.batch_size, random)
+        """Return endless batches of rows of the training split, drawn by `random` under `train.balance`."""
+        train = self.settings.train
+        labels = self._training_labels
+        if train.balance:
+            return balanced_rows(labels, train.balance, train.batch_size, random)
+        return shuffled_rows(len(labels), train.batch_size, random)
 
     def as_trained(self, rows: Rows) -> Pixels:
+        """Return the training images at `rows` as the model is trained on them, with the marker planted."""
         images = self.site.train.images[rows]
         return self.marker.as_trained(images, rows) if self.marker else images
 
     def confusion(self, model: nn.Module, split: Split) -> Confusion:
+        """Return the confusion matrix of `model` on the images of `split`."""
         predictions = np.empty(0, dtype=np.int64)
         if len(split):
             predictions = infer(model, self.batcher.in_order(split.images), self.device).argmax(1).numpy()

@@ -1,4 +1,4 @@
-"""Finds the part of this site that a request names, and answers with its fingerprints."""
+"""A site's side of a request that removes only a part of its images."""
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import Scalars
@@ -7,7 +7,13 @@ from iff_fcu_app.data.selection import find_forget_set
 
 
 class ForgetSetClient(SiteClient):
+    """Finds the part (the forget set) that a request names among this site's images."""
+
     def get_properties(self, config: Scalars) -> Scalars:
+        """Return the fingerprints of the part that the query in `config` names.
+
+        The answer is empty if all of those images have been removed already.
+        """
         assert self.site_registry
         query = ForgetSetQuery.model_validate_json(str(config["query"]))
         part = find_forget_set(

@@ -1,4 +1,4 @@
-"""Local training. A subclass replaces the loss or the optimiser."""
+"""A site's local training, which a subclass can give another loss or optimiser."""
 
 import json
 from functools import cached_property
@@ -15,26 +15,62 @@ from iff_fcu_app.ml.training import adam, train
 
 
 class TrainClient(SiteClient):
+    """Trains the model that the server sends on this site's training images.
+
+    In a subclass, override `loss` or `optimiser`. You can use `logits`, `teacher`, `options` and `settings`.
+    Those members are public, and docs/extending.md describes them. All others are internal. The site builds
+    the client itself, with the arguments of `SiteClient`.
+
+    Example:
+        class SmoothedClient(TrainClient):
+            def loss(self, model, images, labels):
+                return functional.cross_entropy(self.logits(model, images), labels, label_smoothing=0.1)
+
+        class Smoothed(FedAvg):
+            client = SmoothedClient
+    """
+
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
-        model, metrics = self.load(parameters), Scalars()
+        """Train, and return the new model, the number of training images, and the metrics.
+
+        Args:
+            parameters: The model to start from.
+            config: Has the `seed`, the `steps` and the `learning-rate`. With `validate`, the metrics have the
+                incoming model's `validation` confusion matrix beside the mean `loss`.
+        """
+        model = self.load(parameters)
+        metrics: Scalars = {}
         if config.get("validate"):  # scoring the incoming model here saves an exchange in every round
             metrics["validation"] = json.dumps(self.confusion(model, self.site.splits["validation"]))
-        batches = islice(self.batches(self.settings.train.augment, self.seeded(config)), int(config["steps"]))
-        metrics["loss"] = train(
-            model, batches, self.optimiser(model, float(config["learning-rate"])), self.loss
-        )
+        random = self.seeded(config)
+        batches = islice(self.batches(self.settings.train.augment, random), int(config["steps"]))
+        optimiser = self.optimiser(model, float(config["learning-rate"]))
+        metrics["loss"] = train(model, batches, optimiser, self.loss)
         return self.dump(model), len(self.site.train), metrics
 
     def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        """Return the loss of one batch, as a scalar. By default, that is the cross-entropy.
+
+        Args:
+            model: The model that is being trained.
+            images: The augmented and normalised images, in the shape (n, 3, size, size).
+            labels: The number of each image's class.
+        """
         return functional.cross_entropy(self.logits(model, images), labels)
 
     def optimiser(self, model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
+        """Return a new optimiser for `model` at `learning_rate`. By default, that is the training's Adam."""
         return adam(model, self.settings.train, learning_rate)
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        """Run `model` on `images` in the run's precision, and return the logits in fp32."""
         return self.device.logits(model, images)
 
     @cached_property
     def teacher(self) -> nn.Module:
-        """Frozen, in eval mode: the model that the server sent as the teacher, or else the one to train."""
-        return self.load(self.arrays.get("teacher") or self.arrays[MODEL]).eval().requires_grad_(False)
+        """A frozen model in eval mode.
+
+        It has the `teacher` weights that were given to `Method.fit`, or else those that the site starts from.
+        """
+        weights = self.arrays.get("teacher") or self.arrays[MODEL]
+        return self.load(weights).eval().requires_grad_(False)
