@@ -1,6 +1,7 @@
-"""Augmentations, drawn per sample and applied to a whole batch on its device.
+"""Augmentations, which are drawn for each image and applied to a whole batch on its device.
 
-Images are (n, 3, size, size), from 0 to 1. The strengths are those of FCU's released code.
+Images have the shape (n, 3, size, size), and values from 0 to 1. The strengths are those of FCU's released
+code.
 """
 
 from collections.abc import Callable, Collection
@@ -17,6 +18,13 @@ Random = np.random.Generator
 
 
 def augment(images: Tensor, names: Collection[str], random: Random) -> Tensor:
+    """Return a batch of images after some augmentations.
+
+    Args:
+        images: The batch, which is not changed.
+        names: The augmentations to apply. They run in the order of `TRANSFORMS`.
+        random: Draws which images change, and by how much.
+    """
     for name, transform in TRANSFORMS.items():
         if name in names:
             images = transform(images, random)
@@ -24,15 +32,17 @@ def augment(images: Tensor, names: Collection[str], random: Random) -> Tensor:
 
 
 def per_sample(values: ArrayLike, images: Tensor) -> Tensor:
-    """One value for each image, shaped to broadcast over it."""
-    return _like(values, images).view(-1, 1, 1, 1)
+    """Return `values`, one for each of the `images`, as a tensor that broadcasts over those images."""
+    return _tensor_like(values, images).view(-1, 1, 1, 1)
 
 
-def _like(values: ArrayLike, images: Tensor) -> Tensor:
+def _tensor_like(values: ArrayLike, images: Tensor) -> Tensor:
+    """Return `values` as a tensor with the dtype and the device of `images`."""
     return to_device(torch.as_tensor(values, dtype=images.dtype), images.device)
 
 
 def _sometimes(chance: float, changed: Tensor, images: Tensor, random: Random) -> Tensor:
+    """Return `images`, with each replaced by its `changed` version with the probability `chance`."""
     return torch.where(per_sample(random.random(len(images)), images) < chance, changed, images)
 
 
@@ -52,9 +62,10 @@ def _brightness(images: Tensor, random: Random) -> Tensor:
 
 
 def _blur(images: Tensor, random: Random) -> Tensor:
+    """Blur most of the `images`, each with its own Gaussian kernel of five taps."""
     sigma = random.uniform(0.5, 1.1, (len(images), 1))
     taps = np.exp(-0.5 * (np.arange(-2, 3) / sigma) ** 2)
-    kernel = _like(np.repeat(taps / taps.sum(axis=1, keepdims=True), 3, axis=0), images)
+    kernel = _tensor_like(np.repeat(taps / taps.sum(axis=1, keepdims=True), 3, axis=0), images)
     # Every channel of every image becomes one group of a separable convolution.
     planes = functional.pad(images, (2, 2, 2, 2), mode="reflect").flatten(0, 1)
     planes = functional.conv2d(planes, kernel.view(-1, 1, 5, 1), groups=len(kernel))
@@ -63,11 +74,14 @@ def _blur(images: Tensor, random: Random) -> Tensor:
 
 
 def _affine(images: Tensor, random: Random) -> Tensor:
+    """Rotate, scale and shift most of the `images`."""
     count = len(images)
-    angle, scale = np.radians(random.uniform(-15, 15, count)), random.uniform(0.9, 1.1, count)
+    angle = np.radians(random.uniform(-15, 15, count))
+    scale = random.uniform(0.9, 1.1, count)
     x, y = random.uniform(-0.2, 0.2, (2, count))  # a tenth of the image, which spans -1 to 1
-    cos, sin = np.cos(angle) / scale, np.sin(angle) / scale
-    matrices = _like(np.stack([cos, -sin, x, sin, cos, y], axis=1), images).view(count, 2, 3)
+    cos = np.cos(angle) / scale
+    sin = np.sin(angle) / scale
+    matrices = _tensor_like(np.stack([cos, -sin, x, sin, cos, y], axis=1), images).view(count, 2, 3)
     grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
     return _sometimes(0.85, functional.grid_sample(images, grid, align_corners=False), images, random)
 

@@ -1,4 +1,4 @@
-"""From a uint8 array to normalised batches on the device."""
+"""Draws batches from an array of uint8 images, and normalises them on the device."""
 
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 
 
 def shuffled_rows(size: int, batch_size: int, random: np.random.Generator) -> Iterator[Rows]:
-    """Endless full batches. Epochs run into each other, so no site is too small and no batch is of one."""
+    """Yield the rows of full batches without end, going through the images in a new order in each epoch.
+
+    A batch can span epochs, so no site is too small for a batch, and no epoch ends in a batch of one image.
+
+    Args:
+        size: The number of images.
+        batch_size: The number of rows in each batch.
+        random: Draws the order.
+    """
     waiting = np.empty(0, dtype=np.int64)
     while True:
         while len(waiting) < batch_size:
@@ -29,43 +37,69 @@ def shuffled_rows(size: int, batch_size: int, random: np.random.Generator) -> It
 def balanced_rows(
     labels: NDArray[np.int64], balance: float, batch_size: int, random: np.random.Generator
 ) -> Iterator[Rows]:
-    """Endless batches, drawn with replacement. An image's chance goes as its class's count ** -balance."""
-    edges = np.cumsum(np.bincount(labels)[labels] ** -float(balance))
+    """Yield the rows of batches without end, drawn with replacement and in favour of rare classes.
+
+    Args:
+        labels: Each image's class.
+        balance: An image's chance is proportional to its class's count ** -balance. With 1, all classes are
+            drawn equally often.
+        batch_size: The number of rows in each batch.
+        random: Draws the rows.
+    """
+    class_sizes = np.bincount(labels)[labels]  # for each image, the size of its class
+    edges = np.cumsum(class_sizes ** -float(balance))
     while True:
         yield np.searchsorted(edges[:-1], random.random(batch_size) * edges[-1], side="right")
 
 
 class Batcher:
+    """Turns uint8 images of the shape (n, size, size, 3) into the model's input on the device.
+
+    Args:
+        spec: Gives the model's normalisation and its memory layout.
+        device: The device that the model is on.
+        batch_size: The number of images in each batch of `in_order`.
+    """
+
     def __init__(self, spec: "ModelSpec", device: Device, batch_size: int) -> None:
-        self.device, self.batch_size = device, batch_size
+        self.device = device
+        self.batch_size = batch_size
         self._layout = torch.channels_last if spec.channels_last else torch.contiguous_format
         self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
         self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
 
     def keep_on_device(self, pixels: Pixels) -> Pixels | Tensor:
-        """On a GPU if it has room, so that no step waits for its images."""
-        return (
-            torch.tensor(pixels, device=self.device.target) if self.device.can_keep(pixels.nbytes) else pixels
-        )
+        """Return `pixels` on the GPU if it has room, so that no step waits for them, or else unchanged."""
+        if self.device.can_keep(pixels.nbytes):
+            return torch.tensor(pixels, device=self.device.target)
+        return pixels
 
     def take(self, images: Pixels | Tensor, rows: Rows) -> Pixels | Tensor:
-        return (
-            images[to_device(torch.from_numpy(rows), images.device)]
-            if isinstance(images, Tensor)
-            else images[rows]
-        )
+        """Return the `rows` of `images`, wherever `keep_on_device` has put them."""
+        if isinstance(images, Tensor):
+            return images[to_device(torch.from_numpy(rows), images.device)]
+        return images[rows]
 
     def augmented(
         self, pixels: Pixels | Tensor, augmentations: Collection[str], random: np.random.Generator
     ) -> Tensor:
+        """Return images as one augmented and normalised batch.
+
+        Args:
+            pixels: The images, as an array or on the device.
+            augmentations: The names of the augmentations to apply.
+            random: Draws the augmentations.
+        """
         return self._normalised(augment(self._on_device(pixels), augmentations, random))
 
     def in_order(self, pixels: Pixels) -> Iterator[Tensor]:
+        """Yield `pixels` as normalised batches, in their order and without augmentation."""
         for start in range(0, len(pixels), self.batch_size):
             # Copied, because the cache is mapped read-only.
             yield self._normalised(self._on_device(np.array(pixels[start : start + self.batch_size])))
 
     def _on_device(self, pixels: Pixels | Tensor) -> Tensor:
+        """Return `pixels` on the device, in the shape (n, 3, size, size) and with values from 0 to 1."""
         return to_device(torch.as_tensor(pixels), self.device.target).permute(0, 3, 1, 2) / 255
 
     def _normalised(self, images: Tensor) -> Tensor:

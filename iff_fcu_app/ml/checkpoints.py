@@ -4,7 +4,7 @@ import argparse
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +16,65 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.weights import Weights, diverged
 
 MAX_FILE_BYTES = 2**33
+# The keys under which training scripts store a state dict.
 WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
-# From DataParallel, torch.compile and Lightning.
+# DataParallel, torch.compile and Lightning put these before the weights' names.
 PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+_UNPICKLE_SCALAR = np.float64(0).__reduce__()[0]  # the function that a pickled NumPy scalar calls
 # Training scripts store their options and scores beside the weights. These types only hold values.
 HARMLESS: list[Any] = [
     argparse.Namespace,
     np.dtype,
-    *(type(np.dtype(code)) for code in ("f4", "f8", "i8")),
-    *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    type(np.dtype("f4")),
+    type(np.dtype("f8")),
+    type(np.dtype("i8")),
+    (_UNPICKLE_SCALAR, "numpy.core.multiarray.scalar"),  # its name in NumPy 1
+    (_UNPICKLE_SCALAR, "numpy._core.multiarray.scalar"),  # and in NumPy 2
 ]
 SAVE_AGAIN = "Save only the weights, with torch.save(model.state_dict(), FILE)."
 
 
 def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> Weights:
-    """The file that the setting `key` names, with the names, shapes and dtypes of `like`.
+    """Return the weights in a safetensors or PyTorch file, with the names, shapes and dtypes of a model.
 
-    Given `classes`, a classifier for another number of them, such as ImageNet's, gives way to that of `like`.
+    Args:
+        key: The setting that names the file, for the error messages.
+        path: The file.
+        like: Weights of the model that the file must fit.
+        classes: If given, a classifier for another number of classes, such as ImageNet's, is replaced by
+            the classifier of `like`.
+
+    Raises:
+        InputError: The file cannot be read safely, does not fit the model, or has NaN or infinite values.
     """
     tensors = _unprefixed(_unwrapped(_load(key, path), path), like)
+    _replace_classifier(tensors, like, classes)
+    if differences := _differences(tensors, like):
+        raise InputError(
+            f"{key}: {path} does not fit the model. Check model.name, and remove keys that are not "
+            "the model's. It needs one output for each class, even of two; data.classes names them. "
+            "These keys differ:\n  " + "\n  ".join(differences)
+        )
+    weights = {}
     for name, array in like.items():
-        found = tensors[name].shape if name in tensors else array.shape
-        if found != array.shape and (classes, *found[1:]) == array.shape:
-            tensors[name] = torch.from_numpy(array)
+        tensor = tensors.get(name, torch.zeros(array.shape)).detach()  # a missing counter starts at zero
+        weights[name] = tensor.to(torch.from_numpy(array).dtype).numpy().copy(order="C")
+    if broken := [name for name, array in weights.items() if diverged(array, like[name])]:
+        raise InputError(f"{key}: {path} has NaN or infinite values in {abridged(broken, 6)}. Use another.")
+    return weights
+
+
+def _replace_classifier(tensors: dict[str, torch.Tensor], like: Weights, classes: int) -> None:
+    """Replace each of the `tensors` that differs from its array in `like` only in the number of `classes`."""
+    for name, array in like.items():
+        if name in tensors:
+            shape = tensors[name].shape
+            if shape != array.shape and (classes, *shape[1:]) == array.shape:
+                tensors[name] = torch.from_numpy(array)
+
+
+def _differences(tensors: Mapping[str, torch.Tensor], like: Weights) -> list[str]:
+    """Return a line for each way in which the names or the shapes of `tensors` differ from `like`."""
     # Checkpoints from before PyTorch 0.4.1 lack these counters, and many exports drop them.
     counters = {name for name in like if name.endswith("num_batches_tracked")}
     differences = {
@@ -50,22 +86,11 @@ def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> We
             if name in tensors and tensors[name].shape != array.shape
         ],
     }
-    if lines := [f"{fault}: {abridged(names, 6, '; ')}" for fault, names in differences.items() if names]:
-        raise InputError(
-            f"{key}: {path} does not fit the model. Check model.name, and remove keys that are not "
-            "the model's. It needs one output for each class, even of two; data.classes names them. "
-            "These keys differ:\n  " + "\n  ".join(lines)
-        )
-    weights = {}
-    for name, array in like.items():
-        tensor = tensors.get(name, torch.zeros(array.shape)).detach()
-        weights[name] = tensor.to(torch.from_numpy(array).dtype).numpy().copy(order="C")
-    if broken := [name for name, array in weights.items() if diverged(array, like[name])]:
-        raise InputError(f"{key}: {path} has NaN or infinite values in {abridged(broken, 6)}. Use another.")
-    return weights
+    return [f"{fault}: {abridged(names, 6, '; ')}" for fault, names in differences.items() if names]
 
 
 def _load(key: str, path: Path) -> object:
+    """Return the content of the file at `path`, whose format is told by its first bytes."""
     if not path.is_file():
         raise InputError(f"{key}: {path} is not a file. Name a .safetensors or .pt file.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -80,15 +105,20 @@ def _load(key: str, path: Path) -> object:
     except PermissionError:
         raise InputError(f"{key}: no permission to read {path}. Ask its owner for access.") from None
     except Exception as error:  # a damaged file can raise nearly anything
-        found = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        fault = "is damaged, or is neither safetensors nor a PyTorch state dict (TorchScript is not one)"
-        if found:
-            fault = f"holds a pickled object ({found[1]}), which could run code, so it is not loaded"
-        raise InputError(f"{key}: {path} {fault}. {SAVE_AGAIN}") from None
+        raise InputError(f"{key}: {path} {_describe_load_error(error)}. {SAVE_AGAIN}") from None
+
+
+def _describe_load_error(error: Exception) -> str:
+    """Return the words that say what is wrong with a file whose loading has raised `error`."""
+    refused_object = re.search(r"GLOBAL (\S+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and refused_object:
+        return f"holds a pickled object ({refused_object[1]}), which could run code, so it is not loaded"
+    return "is damaged, or is neither safetensors nor a PyTorch state dict (TorchScript is not one)"
 
 
 def _unwrapped(content: object, path: Path) -> dict[str, torch.Tensor]:
-    for _ in WRAPPERS:  # a bound, since a pickle can hold itself
+    """Return the state dict in a file's `content`, which may be nested under the keys in `WRAPPERS`."""
+    for _ in range(len(WRAPPERS)):  # the depth has a limit, since a pickle can hold itself
         if isinstance(content, Mapping):
             inner = (content[name] for name in WRAPPERS if isinstance(content.get(name), Mapping))
             content = next(inner, content)
@@ -100,10 +130,22 @@ def _unwrapped(content: object, path: Path) -> dict[str, torch.Tensor]:
 
 
 def _unprefixed(tensors: dict[str, torch.Tensor], like: Weights) -> dict[str, torch.Tensor]:
-    """The model's own names may start with such a prefix too, so the best match wins."""
+    """Return `tensors` without the `PREFIXES` on their names.
+
+    The model's own names may start with such a prefix too. So the prefixes come off one at a time, and the
+    version that shares the most names with `like` wins.
+    """
     candidates = [tensors]
-    while prefix := next((p for p in PREFIXES if any(name.startswith(p) for name in tensors)), None):
+    while prefix := _first_prefix(tensors):
         tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-        if len(tensors) == len(candidates[0]):
+        if len(tensors) == len(candidates[0]):  # or else two names have become the same
             candidates.append(tensors)
-    return max(candidates, key=lambda each: len(each.keys() & like.keys()))
+    return max(candidates, key=lambda candidate: len(candidate.keys() & like.keys()))
+
+
+def _first_prefix(names: Collection[str]) -> str | None:
+    """Return the first of the `PREFIXES` that any of the `names` starts with."""
+    for prefix in PREFIXES:
+        if any(name.startswith(prefix) for name in names):
+            return prefix
+    return None

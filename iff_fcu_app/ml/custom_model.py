@@ -1,4 +1,4 @@
-"""A user's own architecture, named as module:function."""
+"""Builds a user's own architecture, which `model.name` gives as module:function."""
 
 import re
 from typing import Any
@@ -12,19 +12,28 @@ NAME = re.compile(r"(?P<module>[\w.-]+?)(?:\.py)?:(?P<function>\w+)")
 
 
 def create(name: str, arguments: dict[str, Any]) -> nn.Module:
-    if not (parts := NAME.fullmatch(name)):
+    """Call the user's function `name` with the keyword `arguments`, and return the model that it builds.
+
+    Raises:
+        InputError: The function cannot be found, fails, or does not return a module.
+    """
+    parts = NAME.fullmatch(name)
+    if not parts:
         raise InputError(
             f"model.name = '{name}' is not of the form module:function, as in my_model:build. "
             "The module's folder goes in model.path."
         )
-    if not (module := import_user_module(parts["module"])):
+    module = import_user_module(parts["module"])
+    if not module:
         raise InputError(
             f"model.name = '{name}', but there is no module '{parts['module']}'. "
             "Install it, or name its folder with --set model.path=FOLDER."
         )
-    if not callable(function := getattr(module, parts["function"], None)):
+    function = getattr(module, parts["function"], None)
+    if not callable(function):
+        file = getattr(module, "__file__", None) or parts["module"]
         raise InputError(
-            f"{getattr(module, '__file__', None) or parts['module']} has no function '{parts['function']}'. "
+            f"{file} has no function '{parts['function']}'. "
             "Correct model.name or, if that file is not yours, give your module another name."
         )
     call = f"{name}(num_classes={arguments['num_classes']})"

@@ -12,17 +12,31 @@ from iff_fcu_app.ml.cpu_convolution import replace_convolutions
 if TYPE_CHECKING:
     from iff_fcu_app.core.config import ComputeSettings
 
-KEPT_SHARE = 0.25  # of a GPU's memory. Images may fill it up to here, and the rest is for the models.
-MOST_KEPT_BYTES = 2**32  # of one site, since they pass through the host's memory in one piece
+# Images may fill a GPU's memory up to this share. The rest is for the models.
+KEPT_SHARE = 0.25
+# The most bytes of one site's images on a GPU, since they pass through the host's memory in one piece.
+MOST_KEPT_BYTES = 2**32
 
 
 @dataclass(frozen=True)
 class Device:
+    """Where a model computes, and in which precision.
+
+    Attributes:
+        target: PyTorch's device, which is the CPU or a GPU.
+        bf16: Whether forward passes run in bf16, under autocast. Otherwise they run in fp32.
+    """
+
     target: torch.device
     bf16: bool
 
     @classmethod
     def choose(cls, compute: "ComputeSettings") -> "Device":
+        """Return the device that the settings `compute` ask for, with each `auto` decided for this machine.
+
+        Raises:
+            InputError: The settings ask for a GPU, and there is none.
+        """
         cuda = compute.device != "cpu" and torch.cuda.is_available()
         if compute.device == "cuda" and not cuda:
             raise InputError("compute.device = 'cuda', but PyTorch finds no GPU. Choose from: auto, cpu.")
@@ -35,7 +49,8 @@ class Device:
         return cls(torch.device("cuda" if cuda else "cpu"), bf16)
 
     def place(self, model: nn.Module, channels_last: bool) -> nn.Module:
-        # As model.to(memory_format=...), which fails on models that have 5-D tensors.
+        """Move `model` to this device, and return it. With `channels_last`, its kernels get that layout."""
+        # model.to(memory_format=...) would do the same, but fails on models that have 5-D tensors.
         for parameter in model.to(self.target).parameters():
             if channels_last and parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
@@ -44,18 +59,22 @@ class Device:
         return model
 
     def can_keep(self, size: int) -> bool:
-        """That many more bytes of images. The CPU has the mapped cache instead."""
+        """Return whether the GPU has room for `size` more bytes of images.
+
+        On the CPU the answer is no, because the memory-mapped cache serves there.
+        """
         if self.target.type != "cuda" or size > MOST_KEPT_BYTES:
             return False
-        free, total = torch.cuda.mem_get_info()  # which counts the other workers' too
+        free, total = torch.cuda.mem_get_info()  # this counts the other workers' memory too
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return bool(total - free - cached + size <= KEPT_SHARE * total)
 
     def autocast(self) -> torch.autocast:
+        """Return the context in which a forward pass runs in this device's precision."""
         return torch.autocast(self.target.type, dtype=torch.bfloat16, enabled=self.bf16)
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        """In fp32, for a loss."""
+        """Run `model` on `images` in this device's precision, and return the logits in fp32, for a loss."""
         with self.autocast():
             logits: Tensor = model(images)
         return logits.float()
@@ -66,7 +85,10 @@ class Device:
 
 
 def to_device(tensor: Tensor, target: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    """Return `tensor` on the device `target`.
+
+    A copy to a GPU goes through pinned memory, so that it does not wait for the work that is queued there.
+    """
     if target.type == "cuda" and tensor.device.type == "cpu":
         tensor = tensor.pin_memory()
     return tensor.to(target, non_blocking=True)

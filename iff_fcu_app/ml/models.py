@@ -5,7 +5,7 @@ import difflib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import timm
@@ -27,10 +27,17 @@ MAX_MODEL_BYTES = 2**30
 
 
 def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
-    name, size = settings.model.name, settings.data.image_size
+    """Return the architecture and the preprocessing of the model that `settings` name, for these `classes`.
+
+    Raises:
+        InputError: The model is unknown, or lacks the pretrained weights that the settings ask for.
+    """
+    name = settings.model.name
+    size = settings.data.image_size
     add_import_path(settings.model.path)
     architecture = "resnet18" if name == SMALL_RESNET else name
-    config = timm.models.PretrainedCfg() if ":" in name else _timm_config(architecture)
+    is_custom = ":" in name
+    config = timm.models.PretrainedCfg() if is_custom else _timm_config(architecture)
     if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
         raise InputError(
             f"'{name}' has no pretrained weights. Set model.pretrained=false, "
@@ -53,6 +60,7 @@ def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
 
 
 def _timm_config(name: str) -> Any:
+    """Return timm's pretrained config for the model `name`, which has its input size and normalisation."""
     if not timm.is_model(name):
         nearest = difflib.get_close_matches(name.lower(), [SMALL_RESNET, *timm.list_models()], n=5)
         raise InputError(
@@ -62,17 +70,27 @@ def _timm_config(name: str) -> Any:
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
-        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
-        choices = ", ".join([name.partition(".")[0], *tagged])
+        untagged = name.partition(".")[0]
+        choices = ", ".join([untagged, *timm.list_pretrained(f"{untagged}.*")])
         raise InputError(f"Unknown weights tag in model '{name}'. Choose from: {choices}.") from None
 
 
 def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
-    """The weights before any training. Also proves that the model runs at the image size."""
+    """Return a model's weights from before any training, and check that it runs at the image size.
+
+    Args:
+        spec: The model's architecture.
+        pretrained: Whether to load timm's pretrained weights, which may need a download.
+        seed: Decides the random weights. PyTorch's own random state does not change.
+
+    Raises:
+        InputError: The model cannot be built, does not run, or is too large.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "initial"))
         model = _checked_custom_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
-    if (size := sum(tensor.nbytes for tensor in model.state_dict().values())) > MAX_MODEL_BYTES:
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    if size > MAX_MODEL_BYTES:
         raise InputError(
             f"Model '{spec.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of 1 GiB. "
             "Choose a smaller one."
@@ -81,6 +99,7 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
 
 
 def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    """Build one of timm's models, and check that it runs on images of the size in `spec`."""
     try:
         model: nn.Module = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
         with torch.no_grad():
@@ -99,21 +118,24 @@ def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
 
 
 def _checked_custom_model(spec: ModelSpec) -> nn.Module:
+    """Build the user's model, and check that it gives one logit for each class and has trainable features."""
     model = custom_model.create(spec.architecture, spec.arguments)
-    images, wanted = torch.zeros(2, 3, spec.image_size, spec.image_size), (2, len(spec.classes))
+    images = torch.zeros(2, 3, spec.image_size, spec.image_size)
+    wanted = (2, len(spec.classes))
     action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
     with explaining_errors(action, "It must take RGB images of data.image-size."):
-        in_use = model.eval()(images)
-        learns = features(model, images).requires_grad
-        # On a second model, since this moves BatchNorm's statistics.
-        in_training = custom_model.create(spec.architecture, spec.arguments).train()(images)
-    for output in (in_use, in_training):
-        if (found := tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__) != wanted:
+        eval_output = model.eval()(images)
+        has_trainable_features = features(model, images).requires_grad
+        # This runs on a second model, since train mode moves BatchNorm's statistics.
+        train_output = custom_model.create(spec.architecture, spec.arguments).train()(images)
+    for output in (eval_output, train_output):
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        if found != wanted:
             raise InputError(
                 f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
                 f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
             )
-    if not learns:
+    if not has_trainable_features:
         raise InputError(
             f"{spec.architecture} has no trainable layer below its classifier, so its features cannot "
             "unlearn. Add or unfreeze one."
@@ -122,7 +144,15 @@ def _checked_custom_model(spec: ModelSpec) -> nn.Module:
 
 
 def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
-    """A list holds the arrays sorted by name, as a NumPyClient gets them."""
+    """Return a new model on the CPU, with the given weights.
+
+    Args:
+        spec: The model's architecture.
+        weights: The arrays by name, or a list of them sorted by name, as a NumPyClient gets them.
+
+    Raises:
+        InputError: The weights no longer fit the architecture, because its code has changed.
+    """
     model = _create(spec)
     if isinstance(weights, list):
         weights = dict(zip(sorted(model.state_dict()), weights, strict=True))
@@ -137,25 +167,35 @@ def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Mo
 
 
 def _create(spec: ModelSpec) -> nn.Module:
+    """Return a new model of the architecture in `spec`, whose weights are still to be loaded."""
     if spec.is_own:
         return custom_model.create(spec.architecture, spec.arguments)
-    return copy.deepcopy(_blank(spec.architecture, json.dumps(spec.arguments)))
+    return copy.deepcopy(_template(spec.architecture, json.dumps(spec.arguments)))
 
 
 @lru_cache(maxsize=1)
-def _blank(architecture: str, arguments: str) -> nn.Module:
-    """A worker builds a model for every message, and to copy one is quicker than to draw its weights."""
+def _template(architecture: str, arguments: str) -> nn.Module:
+    """Return a cached timm model for `_create` to copy. The `arguments` are JSON, so that they can be hashed.
+
+    A worker builds a model for every message, and to copy one is quicker than to draw its weights.
+    """
     with torch.random.fork_rng(devices=[]):  # so that a worker's first message draws as its later ones do
         return timm.create_model(architecture, **json.loads(arguments))
 
 
 def trainable_names(spec: ModelSpec) -> list[str]:
-    return sorted(n for n, p in _create(spec).named_parameters(remove_duplicate=False) if p.requires_grad)
+    """Return the sorted names of the trainable parameters of `spec`, with every name of a tied one."""
+    parameters = _create(spec).named_parameters(remove_duplicate=False)
+    return sorted(name for name, parameter in parameters if parameter.requires_grad)
 
 
 def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
-    """The convolutional and linear layers, with every name of their weights. A model may have several."""
-    names = defaultdict[int, tuple[str, ...]](tuple)
+    """Return the convolutional and linear layers of `model`, each with the names of its kernel.
+
+    A kernel is such a layer's weight. It has several names if it is tied, and none if it is computed from
+    other parameters.
+    """
+    names: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)] += (name,)
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
@@ -164,15 +204,22 @@ def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
 
 @torch.no_grad()
 def kernel_names(spec: ModelSpec) -> list[tuple[str, ...]]:
-    """Those names, of the trainable weights, in the order in which they first run."""
-    model, order = _create(spec).eval(), dict[tuple[str, ...], None]()
+    """Return the names of each trainable kernel of `spec`, in the order in which the kernels first run."""
+    model = _create(spec).eval()
+    in_order: list[tuple[str, ...]] = []
+
+    def note_run(names: tuple[str, ...], *_: object) -> None:
+        if names not in in_order:
+            in_order.append(names)
+
     for layer, names in kernels(model).items():
         if names and layer.weight.requires_grad:
-            layer.register_forward_pre_hook(lambda *_, names=names: order.setdefault(names))
+            layer.register_forward_pre_hook(partial(note_run, names))
     model(torch.zeros(2, 3, spec.image_size, spec.image_size))
-    return list(order)
+    return in_order
 
 
 def get_weights(model: nn.Module) -> Weights:
+    """Return a copy of the parameters and buffers of `model`, as NumPy arrays."""
     # The copy also undoes channels-last, which safetensors would write in the wrong order.
     return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in model.state_dict().items()}

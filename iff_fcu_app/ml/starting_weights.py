@@ -12,12 +12,23 @@ from iff_fcu_app.ml.checkpoints import read_checkpoint
 from iff_fcu_app.ml.features import features
 from iff_fcu_app.ml.models import build_model, initial_weights
 
-# Of the features' norm. Rounding the weights to bf16 moves them by about half of this.
+# Two models count as the same if their features differ by at most this share of the features' norm.
+# Rounding the weights to bf16 moves the features by about half as much.
 SAME_MODEL_DISTANCE = 0.01
 
 
 def starting_weights(spec: ModelSpec, settings: Settings) -> tuple[Weights, Weights]:
-    """The initial weights, which are the downgraded model, and those that Origin starts from."""
+    """Return the initial weights, which are the downgraded model, and the weights that Origin starts from.
+
+    The two are the same unless `model.checkpoint` names a model that was trained elsewhere.
+
+    Args:
+        spec: The model's architecture.
+        settings: The new run's settings.
+
+    Raises:
+        InputError: A file does not fit the model, or the downgraded model cannot be used.
+    """
     model = settings.model
     if model.downgraded and not model.checkpoint:
         raise InputError(
@@ -44,11 +55,13 @@ def starting_weights(spec: ModelSpec, settings: Settings) -> tuple[Weights, Weig
 
 @torch.no_grad()
 def _same_features(spec: ModelSpec, first: Weights, second: Weights) -> bool:
+    """Return whether the weights `first` and `second` give nearly the same features for random images."""
     images = torch.randn(4, 3, spec.image_size, spec.image_size, generator=torch.Generator().manual_seed(0))
-    for training in (False, True):  # in training, BatchNorm's stored statistics can hide nothing
+    # Train mode ignores BatchNorm's stored statistics, which could make equal parameters look different.
+    for training in (False, True):
         outputs = []
         for weights in (first, second):
-            with torch.random.fork_rng(devices=[]):  # the same dropout for both
+            with torch.random.fork_rng(devices=[]):  # so that both models get the same dropout
                 outputs.append(features(build_model(spec, weights).train(training), images))
         if (outputs[0] - outputs[1]).norm() <= SAME_MODEL_DISTANCE * outputs[0].norm():
             return True

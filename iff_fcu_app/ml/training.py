@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 
 
 def adam(model: nn.Module, settings: "TrainSettings", learning_rate: float) -> torch.optim.Adam:
+    """Return the Adam optimiser that the training uses.
+
+    Args:
+        model: The model whose parameters it changes.
+        settings: Gives the betas and the weight decay.
+        learning_rate: The learning rate.
+    """
     return torch.optim.Adam(
         model.parameters(), learning_rate, settings.betas, weight_decay=settings.weight_decay, fused=True
     )
@@ -24,7 +31,14 @@ def train(
     optimiser: torch.optim.Optimizer,
     loss_of: Callable[[nn.Module, Tensor, Tensor], Tensor],
 ) -> float:
-    """Take one step on each batch, and return the mean loss."""
+    """Take one step on each batch, and return the mean loss.
+
+    Args:
+        model: The model to train. It is put into train mode.
+        batches: The images, which are on the model's device, with their labels.
+        optimiser: The optimiser of the model's parameters.
+        loss_of: Takes the model, the images and the labels, and returns the batch's loss.
+    """
     model.train()
     losses = []
     for images, labels in batches:
@@ -38,7 +52,13 @@ def train(
 
 @torch.no_grad()
 def infer(model: nn.Module, batches: Iterable[Tensor], device: Device) -> Tensor:
-    """The logits of all batches, on the CPU."""
+    """Return a model's logits for all batches, in fp32 and on the CPU.
+
+    Args:
+        model: The model to run. It is put into eval mode.
+        batches: The images, on the model's device.
+        device: Gives the precision.
+    """
     model.eval()
     with device.autocast():
         return torch.cat([model(images) for images in batches]).float().cpu()

@@ -18,17 +18,34 @@ def mixup(
     random: np.random.Generator,
     strength: float = 1,
 ) -> Tensor:
-    """With probability p, lam * forget + (1 - lam) * retain. The coin and lam are drawn per sample.
+    """Return a batch in which some images are replaced by lam * forget + (1 - lam) * retain.
 
-    `strength` scales the retain image's share.
+    Whether to blend, and lam, are drawn for each image.
+
+    Args:
+        forget: The images to forget.
+        retain: One mixup sample for each of those images.
+        alpha: The parameter of Beta(alpha, alpha), from which lam is drawn.
+        p: The probability that an image is blended.
+        random: Makes both draws.
+        strength: A factor on the mixup sample's share, 1 - lam.
     """
-    lam = np.where(random.random(len(forget)) < p, random.beta(alpha, alpha, len(forget)), 1.0)
-    return retain.lerp(forget, per_sample(lam + (1 - strength) * (1 - lam), forget))
+    is_blended = random.random(len(forget)) < p
+    lam = np.where(is_blended, random.beta(alpha, alpha, len(forget)), 1.0)
+    forget_share = lam + (1 - strength) * (1 - lam)
+    return retain.lerp(forget, per_sample(forget_share, forget))
 
 
 def cosines(z: Tensor, z_trained: Tensor, z_downgraded: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's similarity to the trained and to the downgraded model, in at least fp32."""
-    z = z if z.dtype.itemsize >= 4 else z.float()
+    """Return each image's cosine similarity to the trained model, and that to the downgraded model.
+
+    Args:
+        z: The features under the model that unlearns. They are compared in at least fp32.
+        z_trained: The features of the same images under the trained model.
+        z_downgraded: Their features under the downgraded model.
+    """
+    if z.dtype.itemsize < 4:
+        z = z.float()
     return (
         functional.cosine_similarity(z, z_trained.to(z.dtype)),
         functional.cosine_similarity(z, z_downgraded.to(z.dtype)),
@@ -36,11 +53,19 @@ def cosines(z: Tensor, z_trained: Tensor, z_downgraded: Tensor) -> tuple[Tensor,
 
 
 def fusion_loss(to_trained: Tensor, to_downgraded: Tensor, tau: float) -> Tensor:
-    """-log softmax of the two similarities over tau, with the downgraded model as the positive."""
+    """Return IFF-FCU's model-contrastive loss, which pulls the features towards the downgraded model's.
+
+    It is the mean of -log softmax over the two similarities, with the downgraded model as the positive.
+
+    Args:
+        to_trained: Each image's cosine similarity to the trained model.
+        to_downgraded: Each image's cosine similarity to the downgraded model.
+        tau: The temperature, by which the similarities are divided.
+    """
     return functional.softplus((to_trained - to_downgraded) / tau).mean()
 
 
 def unlikelihood_loss(logits: Tensor, answers: Tensor) -> Tensor:
-    """-log(1 - p), where p is the probability of the trained model's answer."""
-    others = logits.scatter(1, answers[:, None], -math.inf)
-    return (logits.logsumexp(1) - others.logsumexp(1)).mean()
+    """Return the mean of -log(1 - p), where p is the probability that `logits` give to the `answers`."""
+    other_logits = logits.scatter(1, answers[:, None], -math.inf)
+    return (logits.logsumexp(1) - other_logits.logsumexp(1)).mean()

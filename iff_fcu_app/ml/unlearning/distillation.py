@@ -30,19 +30,38 @@ def distil(
     learning_rate: float,
     seed: int,
 ) -> Weights:
-    device, size = Device.choose(settings.compute), settings.train.batch_size
-    model, frozen = (device.place(build_model(spec, each), spec.channels_last) for each in (student, teacher))
-    frozen.eval().requires_grad_(False)
+    """Train a student to answer as a teacher does, and return the student's new weights.
 
-    def loss(model: nn.Module, batch: Tensor, rows: Tensor) -> Tensor:
-        learnt, taught = ((device.logits(m, batch) / temperature).log_softmax(1) for m in (model, frozen))
+    Args:
+        student: The weights to start from.
+        teacher: The weights of the model to imitate.
+        images: The unlabelled images to train on.
+        spec: The architecture of both models.
+        settings: Gives the device, the batch size, the augmentations and Adam's settings.
+        epochs: The number of passes over the images.
+        temperature: Softens both models' answers, by dividing their logits.
+        learning_rate: Adam's learning rate.
+        seed: Decides the batches, the augmentations and the dropout.
+    """
+    device = Device.choose(settings.compute)
+    student_model = device.place(build_model(spec, student), spec.channels_last)
+    teacher_model = device.place(build_model(spec, teacher), spec.channels_last)
+    teacher_model.eval().requires_grad_(False)
+
+    def loss(model: nn.Module, batch: Tensor, _rows: Tensor) -> Tensor:
+        learnt = (device.logits(model, batch) / temperature).log_softmax(1)
+        taught = (device.logits(teacher_model, batch) / temperature).log_softmax(1)
         return temperature**2 * functional.kl_div(learnt, taught, reduction="batchmean", log_target=True)
 
     torch.manual_seed(seed)
-    random, batcher = np.random.default_rng(seed), Batcher(spec, device, size)
+    random = np.random.default_rng(seed)
+    batch_size = settings.train.batch_size
+    batcher = Batcher(spec, device, batch_size)
+    steps = math.ceil(epochs * len(images) / batch_size)
+    # `train` expects labels, and these images have none, so their rows stand in.
     batches = (
         (batcher.augmented(images[rows], settings.train.augment, random), torch.from_numpy(rows))
-        for rows in islice(shuffled_rows(len(images), size, random), math.ceil(epochs * len(images) / size))
+        for rows in islice(shuffled_rows(len(images), batch_size, random), steps)
     )
-    train(model, batches, adam(model, settings.train, learning_rate), loss)
-    return get_weights(model)
+    train(student_model, batches, adam(student_model, settings.train, learning_rate), loss)
+    return get_weights(student_model)

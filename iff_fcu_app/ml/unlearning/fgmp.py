@@ -1,6 +1,6 @@
-"""Frequency-guided memory preservation: keep the trained model's low frequencies.
+"""Frequency-guided memory preservation (FGMP), which keeps the low frequencies of the trained weights.
 
-A convolution weight (out, in, h, w) is viewed as a matrix of in * h rows and w * out columns.
+A convolution's weight of the shape (out, in, h, w) is viewed as a matrix of in * h rows and w * out columns.
 """
 
 import math
@@ -12,19 +12,28 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-MOST_AT_ONCE = 2**19  # weights in one batched transform. More would leave a CPU's cache.
+MOST_AT_ONCE = 2**19  # the most weights in one batched transform. More would not fit a CPU's cache.
 
 
 @torch.no_grad()
 def preserve_memory(model: nn.Module, trained: Mapping[str, Tensor], ratio: float) -> None:
-    """The paper's rule, in place: every convolution's low band returns to the trained model's."""
-    alike = defaultdict(list)
+    """Reset the low frequencies of every convolution to the trained model's, as the paper does.
+
+    Args:
+        model: The model that unlearns. It is changed in place.
+        trained: The trained model's parameters, by name.
+        ratio: The share of the frequencies on each axis that count as low.
+    """
+    # Kernels of the same shape can share one batched transform.
+    pairs_by_shape = defaultdict(list)
     for prefix, layer in model.named_modules():
-        if isinstance(layer, nn.Conv2d) and (name := f"{prefix}.weight") in trained:
-            alike[layer.weight.shape].append((layer.weight, trained[name]))
-    for shape, pairs in alike.items():
-        for start in range(0, len(pairs), count := max(1, MOST_AT_ONCE // shape.numel())):
-            batch = pairs[start : start + count]
+        name = f"{prefix}.weight"
+        if isinstance(layer, nn.Conv2d) and name in trained:
+            pairs_by_shape[layer.weight.shape].append((layer.weight, trained[name]))
+    for shape, pairs in pairs_by_shape.items():
+        batch_size = max(1, MOST_AT_ONCE // shape.numel())
+        for start in range(0, len(pairs), batch_size):
+            batch = pairs[start : start + batch_size]
             changes = _high_pass([weight - original for weight, original in batch], ratio)
             for (weight, original), change in zip(batch, changes, strict=True):
                 torch.add(original, change, out=weight)
@@ -32,14 +41,28 @@ def preserve_memory(model: nn.Module, trained: Mapping[str, Tensor], ratio: floa
 
 @torch.no_grad()
 def preserve_memory_as_released(model: nn.Module, trained: Mapping[str, Tensor], ratio: float) -> None:
-    """The rule of FCU's released code, in place: only the low band's amplitudes stay unlearned."""
+    """Reset all but the low frequencies' amplitudes to the trained model's, as FCU's released code does.
+
+    That applies to the kernels of convolutional and linear layers. All other parameters are reset completely.
+
+    Args:
+        model: The model that unlearns. It is changed in place.
+        trained: The trained model's parameters, by name.
+        ratio: The share of the frequencies on each axis that count as low.
+    """
     for name, parameter in model.named_parameters():
-        is_matrix = parameter.ndim in (2, 4)
-        parameter.copy_(_fuse_as_released(parameter, trained[name], ratio) if is_matrix else trained[name])
+        if parameter.ndim in (2, 4):
+            parameter.copy_(_fuse_as_released(parameter, trained[name], ratio))
+        else:
+            parameter.copy_(trained[name])
 
 
 def _high_pass(changes: list[Tensor], ratio: float) -> list[Tensor]:
-    """Trained + highpass(weight - trained) needs one transform, where the definition has two."""
+    """Return the `changes` of some kernels, which have one shape, without their low frequencies.
+
+    FGMP's definition transforms both the weight and the trained weight. Trained + highpass(weight - trained)
+    gives the same with one transform.
+    """
     matrices = torch.stack([_as_matrix(change) for change in changes])
     size = matrices.shape[1:]
     high = torch.fft.rfft2(matrices).masked_fill_(_low_band(size, ratio, matrices.device), 0)
@@ -47,30 +70,33 @@ def _high_pass(changes: list[Tensor], ratio: float) -> list[Tensor]:
 
 
 def _fuse_as_released(weight: Tensor, trained: Tensor, ratio: float) -> Tensor:
+    """Return `trained` with the amplitudes of its low frequencies taken from `weight`."""
     matrix = _as_matrix(weight)
-    unlearned, original = torch.fft.rfft2(matrix), torch.fft.rfft2(_as_matrix(trained))
+    unlearned = torch.fft.rfft2(matrix)
+    original = torch.fft.rfft2(_as_matrix(trained))
     amplitude = torch.where(_low_band(matrix.shape, ratio, matrix.device), unlearned.abs(), original.abs())
     return _as_weight(torch.fft.irfft2(torch.polar(amplitude, original.angle()), s=matrix.shape), weight)
 
 
 @lru_cache(maxsize=256)
 def _low_band(size: tuple[int, int], ratio: float, device: torch.device) -> Tensor:
-    """The frequencies |k| <= ratio * n / 2 on both axes, laid out as rfft2 gives them.
+    """Return a mask of the frequencies with |k| <= ratio * n / 2 on both axes, laid out as rfft2 gives them.
 
-    The box is symmetric, so the result is real. A ratio of 0 leaves out even the mean.
+    The mask is symmetric, so the inverse transform is real. A ratio of 0 leaves out even the mean.
     """
 
-    def axis(n: int) -> Tensor:
+    def low_on_axis(n: int) -> Tensor:
         k = torch.arange(n, device=device)
-        # As a fraction, since 0.7 * 180 / 2 is just under 63 in floating point.
+        # This needs an exact fraction, since 0.7 * 180 / 2 is just under 63 in floating point.
         reach = math.floor(Fraction(str(ratio)) * n / 2) if ratio else -1
         return torch.minimum(k, n - k) <= reach
 
     rows, columns = size
-    return axis(rows)[:, None] & axis(columns)[None, : columns // 2 + 1]
+    return low_on_axis(rows)[:, None] & low_on_axis(columns)[None, : columns // 2 + 1]
 
 
 def _as_matrix(weight: Tensor) -> Tensor:
+    """Return a kernel, `weight`, as the matrix that FGMP transforms."""
     if weight.ndim == 2:
         return weight
     out, into, height, width = weight.shape
@@ -78,6 +104,7 @@ def _as_matrix(weight: Tensor) -> Tensor:
 
 
 def _as_weight(matrix: Tensor, like: Tensor) -> Tensor:
+    """Undo `_as_matrix`: return `matrix` in the shape of the kernel `like`."""
     if like.ndim == 2:
         return matrix
     out, into, height, width = like.shape

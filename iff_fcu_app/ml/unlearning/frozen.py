@@ -1,4 +1,4 @@
-"""A model that only answers, as the trained and the downgraded one do in the leaving site's step."""
+"""A model that only runs forward, as the trained and the downgraded model do while a site unlearns."""
 
 from collections import Counter
 from typing import Any
@@ -13,64 +13,103 @@ from iff_fcu_app.ml.features import features, features_and_logits
 
 
 class FrozenModel:
+    """A model in eval mode and without gradients, which is made faster for that use.
+
+    Args:
+        model: The model, on the device. It is changed, and is of no other use afterwards.
+        device: Gives the device and the precision.
+        image_size: The side of the model's images.
+        is_own: Whether the model is a user's own. Its layers then stay as they are, because it may read or
+            compute their weights itself.
+    """
+
     def __init__(self, model: nn.Module, device: Device, image_size: int, is_own: bool = False) -> None:
-        """`model` is changed, and of no other use afterwards."""
-        self._model, self._device = model.eval(), device
-        if not is_own:  # a user's model may read or compute its layers' weights itself
-            _fold(model, torch.zeros(1, 3, image_size, image_size, device=device.target))
-            for layer in model.modules() if device.bf16 else ():
-                if type(layer) in (nn.Conv2d, nn.Linear):
-                    layer.bfloat16()  # once, where autocast would in every step
+        self._model = model.eval()
+        self._device = device
+        if not is_own:
+            _fold_batch_norms(model, torch.zeros(1, 3, image_size, image_size, device=device.target))
+            if device.bf16:
+                _cast_kernels_to_bf16(model)
         model.requires_grad_(False)
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
+        """Return the features of `images`."""
         with self._device.autocast():
             return features(self._model, images)
 
     @torch.no_grad()
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features and the logits of `images`."""
         with self._device.autocast():
             return features_and_logits(self._model, images)
 
 
-def _fold(model: nn.Module, image: Tensor) -> None:
-    for conv, norm in _pairs(model, image):
+def _cast_kernels_to_bf16(model: nn.Module) -> None:
+    """Cast the convolutional and linear layers of `model` once, where autocast would in every step."""
+    for layer in model.modules():
+        if type(layer) in (nn.Conv2d, nn.Linear):
+            layer.bfloat16()
+
+
+def _fold_batch_norms(model: nn.Module, image: Tensor) -> None:
+    """Fold each BatchNorm of `model` into the convolution before it, where that changes no answer."""
+    for conv, norm in _foldable_pairs(model, image):
         conv.weight, conv.bias = fuse_conv_bn_weights(
             conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        norm.forward = (norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()).forward
+        # timm's BatchNormAct2d includes an activation, which must still run.
+        replacement = norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity()
+        norm.forward = replacement.forward
 
 
 @torch.enable_grad()
-def _pairs(model: nn.Module, image: Tensor) -> list[tuple[nn.Conv2d, Any]]:
-    """Each convolution whose output goes to one BatchNorm and nowhere else. Autograd's graph tells."""
-    makers, pairs, runs = dict[Any, Any](), list[tuple[Any, Any]](), Counter[nn.Module]()
+def _foldable_pairs(model: nn.Module, image: Tensor) -> list[tuple[nn.Conv2d, Any]]:
+    """Return each convolution whose output goes to one BatchNorm and nowhere else, with that BatchNorm.
 
-    def made(conv: nn.Module, _: object, output: Tensor) -> None:
-        makers[output.grad_fn] = conv
+    This runs `model` on `image`, and reads the connections from autograd's graph. A node of that graph stands
+    for the tensor that it has made.
+    """
+    conv_of_node: dict[Any, Any] = {}
+    norm_inputs: list[tuple[Any, Any]] = []
+    runs: Counter[nn.Module] = Counter()
+
+    def after_conv(conv: nn.Module, _: object, output: Tensor) -> None:
+        conv_of_node[output.grad_fn] = conv
         runs[conv] += 1
 
-    def taken(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        pairs.append((inputs[0].grad_fn, norm))
+    def before_norm(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        norm_inputs.append((inputs[0].grad_fn, norm))
         runs[norm] += 1
 
-    hooks = [
-        layer.register_forward_hook(made)
-        if type(layer) is nn.Conv2d
-        else layer.register_forward_pre_hook(taken)
-        for layer in model.modules()
-        if type(layer) in (nn.Conv2d, nn.BatchNorm2d, BatchNormAct2d)
-    ]
-    uses, waiting = Counter[Any](), [model(image.requires_grad_()).grad_fn]
+    hooks = []
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d:
+            hooks.append(layer.register_forward_hook(after_conv))
+        elif type(layer) in (nn.BatchNorm2d, BatchNormAct2d):
+            hooks.append(layer.register_forward_pre_hook(before_norm))
+    output_node = model(image.requires_grad_()).grad_fn
     for hook in hooks:
         hook.remove()
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
+
+    uses = _count_uses(output_node)
+    pairs = []
+    for node, norm in norm_inputs:
+        if node not in conv_of_node:
+            continue
+        conv = conv_of_node[node]
+        if uses[node] == 1 and runs[conv] == 1 and runs[norm] == 1 and norm.track_running_stats:
+            pairs.append((conv, norm))
+    return pairs
+
+
+def _count_uses(output_node: Any) -> Counter[Any]:
+    """Return how many operations read each node of the autograd graph that ends in `output_node`."""
+    uses: Counter[Any] = Counter()
+    unvisited = [output_node]
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
             uses[node] += 1
-            waiting += [node] * (node is not None and uses[node] == 1)
-    return [
-        (makers[node], norm)
-        for node, norm in pairs
-        if node in makers and uses[node] == runs[makers[node]] == runs[norm] == 1 and norm.track_running_stats
-    ]
+            if node is not None and uses[node] == 1:
+                unvisited.append(node)
+    return uses
