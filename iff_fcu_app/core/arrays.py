@@ -1,4 +1,4 @@
-"""Names for the arrays that hold a site's images."""
+"""Type names for the arrays that hold a site's images, and for positions in them."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,4 @@
-"""The settings: their types, ranges and defaults. docs/reference.md describes each."""
+"""The settings, with their types, ranges and defaults. docs/reference.md describes each key."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Final, Literal
@@ -14,11 +14,12 @@ from pydantic import (
     field_validator,
 )
 
-# They choose a part of a site. No record holds them, since they name patients.
+# The keys of `unlearn` that choose a forget set within a site. No record holds them: they name patients.
 SELECTORS = ("patients", "images", "classes")
 AUTO: Final = "auto"
 SMALL_RESNET = "small-resnet"
-MAX_CLASSES = MAX_SITES = 1000
+MAX_CLASSES = 1000
+MAX_SITES = 1000
 MAX_RETRAINS = 30
 MAX_IMAGES = 10_000_000
 
@@ -37,30 +38,57 @@ Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
 
 
 def _number_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate a setting that is a number or the word "auto", in any case, and give a single complaint."""
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        value = AUTO
     try:
-        return validate(AUTO if isinstance(value, str) and value.strip().lower() == AUTO else value)
-    except ValidationError as error:  # which complains of both
-        raise ValueError(f"{error.errors()[0]['msg'].partition(',')[0]}, or auto") from None
+        return validate(value)
+    except ValidationError as error:
+        # pydantic complains once for each alternative. The first complaint is about the number.
+        complaint = error.errors()[0]["msg"].partition(",")[0]
+        raise ValueError(f"{complaint}, or auto") from None
 
 
 OR_AUTO = WrapValidator(_number_or_auto)
 
 
 def short_name(name: str) -> str:
-    """Of a method or a Strategy. The user's own are FOLDER/module:Class, and may move."""
+    """Return the `name` of a method or a Strategy without its folder.
+
+    A user's own class is named FOLDER/module:Class, and stays the same class when its folder moves.
+    """
     return name.rpartition("/")[2]
 
 
 def options_key(name: str) -> str:
-    """Its table under `options`."""
+    """Return the key under `options` for the method or Strategy `name`: "npo" for "npo:Npo"."""
     return name.rpartition(":")[2].lower()
 
 
 class Section(BaseModel):
+    """A table of settings, which is validated once and cannot be changed afterwards.
+
+    Extend it to declare the options of your own method or training Strategy. It is a pydantic model, so each
+    option is a field with a type, and usually with a default and a range. Unknown keys, NaN, infinity, and
+    true or false in place of a number are refused.
+
+    Users write a field's name with hyphens in place of underscores. A trailing underscore is dropped, so the
+    field `lambda_` is the option `lambda`.
+
+    Example:
+        A user changes this option with `--set options.npo.learning-rate=0.01`, and the method reads it as
+        `self.options.learning_rate`::
+
+            class Npo(Method):
+                class Options(Section):
+                    learning_rate: float = Field(default=1e-3, gt=0)
+    """
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
-        validate_default=True,  # so that 40 is 40.0 before it is stored too: the cache's key holds its text
+        # A default of 40 must become 40.0, as it does once it is stored, because the cache key has its text.
+        validate_default=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,  # sites and classes may be called 1 and 2
         alias_generator=lambda name: name.rstrip("_").replace("_", "-"),  # a method's option may be lambda_
@@ -69,14 +97,21 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
-        # pydantic would read `rounds = true` as 1.
+        """Refuse a boolean for any other kind of field. pydantic would read `rounds = true` as 1."""
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("it is not an on/off setting")
         return value
 
 
 class DicomRules(BaseModel, frozen=True):
-    """How a DICOM file's values become grey levels. A model keeps its own, for `predict`."""
+    """The rules by which a DICOM file's values become grey levels. A model stores them, for `predict`.
+
+    Attributes:
+        scaling: Whether to apply a window, or to stretch each image from its lowest to its highest value.
+        window_level: The middle of the CT window, in Hounsfield units.
+        window_width: The width of the CT window.
+        repair_rsna: Whether to repair RSNA slices that hold signed values but declare them unsigned.
+    """
 
     scaling: Scaling = "window"
     window_level: float = 40
@@ -85,6 +120,8 @@ class DicomRules(BaseModel, frozen=True):
 
 
 class DataSettings(Section):
+    """The section `data` says where the images are, and how they are read and split."""
+
     format: Literal["digits", FileFormat] = "digits"
     path: str = ""
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
@@ -113,6 +150,7 @@ class DataSettings(Section):
 
     @property
     def dicom(self) -> DicomRules:
+        """The rules for decoding DICOM files that follow from these settings."""
         return DicomRules(
             scaling=self.dicom_scaling,
             window_level=self.window_level,
@@ -122,6 +160,8 @@ class DataSettings(Section):
 
 
 class SiteSettings(Section):
+    """The section `sites` says how the images are assigned to sites."""
+
     count: int = Field(default=5, ge=2, le=MAX_SITES)
     split: Literal["dirichlet", "iid", "column"] = "dirichlet"
     alpha: float = Field(default=1.0, ge=0.01, le=1e6)
@@ -129,22 +169,26 @@ class SiteSettings(Section):
     min_size: int = Field(default=10, ge=1, le=MAX_IMAGES)
     public_share: float = Field(default=0, ge=0, le=0.5)
     seed: Seed = 0
-    # Who takes part in a deployment. The cache's key holds the repr, and must not depend on this.
+    # The sites that take part in a deployment. The cache key holds the repr, and must not depend on this.
     names: tuple[str, ...] = Field(default=(), max_length=MAX_SITES, repr=False)
 
     @property
     def generated_names(self) -> tuple[str, ...]:
-        """Empty when the data names its sites."""
-        return () if self.split == "column" else tuple(f"site-{n}" for n in range(1, self.count + 1))
+        """The names site-1, site-2 and so on, or no names if the data names its own sites."""
+        if self.split == "column":
+            return ()
+        return tuple(f"site-{number}" for number in range(1, self.count + 1))
 
 
 class OwnSite(SiteSettings):
-    """As a deployed site sees them: all the data that it reads is its own."""
+    """The section `sites` as a deployed site sees it: all of its data belongs to the one site `name`."""
 
     name: str
 
 
 class ModelSettings(Section):
+    """The section `model` chooses the architecture, its starting weights and the scaling of its input."""
+
     name: str = SMALL_RESNET
     path: str = ""
     pretrained: bool = False
@@ -155,6 +199,8 @@ class ModelSettings(Section):
 
 
 class TrainSettings(Section):
+    """The section `train` describes the federated training."""
+
     rounds: int = Field(default=60, ge=1, le=10_000)
     local_steps: Steps = 20
     batch_size: int = Field(default=32, ge=2, le=4096)
@@ -170,14 +216,18 @@ class TrainSettings(Section):
 
 
 class MarkerSettings(Section):
+    """The section `marker` says which sites plant a marker (a backdoor canary), and in how many images."""
+
     sites: tuple[str, ...] | None = Field(default=None, max_length=MAX_SITES)
     share: float = Field(default=0.1, gt=0, le=0.25)
 
 
 class UnlearnSettings(Section):
-    site: str | tuple[str, ...] = ""  # the first
+    """The section `unlearn` says what a request removes and how, and holds IFF-FCU's settings."""
+
+    site: str | tuple[str, ...] = ""  # empty means the first site
     patients: tuple[str, ...] | None = Field(default=None, max_length=10_000)
-    images: str | None = None  # a file that lists them
+    images: str | None = None  # the path of a file that lists the images
     classes: tuple[str, ...] | None = Field(default=None, max_length=MAX_CLASSES)
     method: str = "iff-fcu"
     steps: Steps = 100
@@ -208,6 +258,7 @@ class UnlearnSettings(Section):
     @field_validator("site", mode="wrap")
     @classmethod
     def _one_complaint(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Replace pydantic's two complaints, one for a name and one for a list, by a single one."""
         try:
             return validate(value)
         except ValidationError:
@@ -215,15 +266,21 @@ class UnlearnSettings(Section):
 
 
 class RecoverSettings(Section):
+    """The section `recover` describes the training that follows a method's own step."""
+
     rounds: Annotated[Annotated[int, Field(ge=0, le=10_000)] | Literal["auto"], OR_AUTO] = AUTO
     learning_rate: Rate | None = None
 
 
 class TrainMoreSettings(Section):
+    """The section `train-more` says how far the current model is trained further."""
+
     to_round: int = Field(default=0, ge=0, le=100_000)
 
 
 class AuditSettings(Section):
+    """The section `audit` says how thorough and how strict an audit is."""
+
     retrains: int = Field(default=0, ge=0, le=MAX_RETRAINS)
     rounds: int = Field(default=0, ge=0, le=10_000)
     utility_margin: float = Field(default=5, gt=0, le=20)
@@ -231,6 +288,8 @@ class AuditSettings(Section):
 
 
 class CompareSettings(Section):
+    """The section `compare` lists what the commands `compare` and `sweep` try."""
+
     sites: tuple[str, ...] = Field(default=(), max_length=MAX_SITES)
     methods: tuple[str, ...] = Field(default=(), max_length=100)
     seeds: tuple[Seed, ...] = Field(default=(), max_length=100)
@@ -238,6 +297,8 @@ class CompareSettings(Section):
 
 
 class ComputeSettings(Section):
+    """The section `compute` says where the sites compute, and how long the server waits for them."""
+
     backend: Literal["ray", "local"] = "ray"
     device: DeviceName = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -253,6 +314,8 @@ class ComputeSettings(Section):
 
 
 class Settings(Section):
+    """All the settings of a job: the seed, the sections, and the options of each method or Strategy."""
+
     seed: Seed = 0
     data: DataSettings = DataSettings()
     sites: SiteSettings = SiteSettings()
@@ -265,63 +328,88 @@ class Settings(Section):
     audit: AuditSettings = AuditSettings()
     compare: CompareSettings = CompareSettings()
     compute: ComputeSettings = ComputeSettings()
-    options: dict[str, dict[str, JsonValue]] = {}  # each Strategy's class checks its own
+    options: dict[str, dict[str, JsonValue]] = {}  # a Strategy's `Options` class validates its table
 
     def table(self) -> dict[str, Any]:
-        """The settings as nested plain values, under the keys that users write."""
+        """Return the settings as nested plain values, under the keys that users write."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
     def flat(self) -> dict[str, Any]:
-        table = self.table()
-        table |= {f"options.{name}": keys for name, keys in table.pop("options").items()}
-        return {"seed": table.pop("seed")} | {
-            f"{section}.{key}": value for section, keys in table.items() for key, value in keys.items()
-        }
+        """Return the settings as one dictionary, with keys such as "train.rounds" and "options.puf.rate"."""
+        sections = self.table()
+        flat = {"seed": sections.pop("seed")}
+        for name, options in sections.pop("options").items():
+            sections[f"options.{name}"] = options
+        for section, values in sections.items():
+            for key, value in values.items():
+                flat[f"{section}.{key}"] = value
+        return flat
 
     def changed(self, section: str, **values: object) -> "Settings":
+        """Return a copy in which the fields of `section` have the new `values`, which are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     @property
     def deployed(self) -> bool:
-        """The sites are real SuperNodes."""
+        """Whether the sites are real SuperNodes, and not simulated."""
         return bool(self.compute.connection)
 
     @property
     def origin_rounds(self) -> int:
-        """A checkpoint from elsewhere is Origin as it stands."""
+        """The number of rounds that train Origin. It is 0 if `model.checkpoint` is taken as Origin."""
         return 0 if self.model.checkpoint else self.train.rounds
 
     @property
     def recovery_rounds(self) -> int:
-        """The most that there can be."""
+        """The most rounds that a recovery can take."""
         return max(3, self.train.rounds // 4) if self.recover.rounds == AUTO else self.recover.rounds
 
     @property
     def leaving(self) -> tuple[str, ...]:
+        """The names in `unlearn.site`, as a tuple that is empty if no site is named."""
         site = self.unlearn.site
-        return (site,) * bool(site) if isinstance(site, str) else site
+        if not isinstance(site, str):
+            return site
+        return (site,) if site else ()
 
     def with_leaving(self, names: Sequence[str]) -> "Settings":
-        """As a record holds them."""
-        site = names[0] if len(names) == 1 else tuple(names) or ""
+        """Return a copy in which `names` leave, and which a record may hold because it names no patient."""
+        site: str | tuple[str, ...]
+        if len(names) > 1:
+            site = tuple(names)
+        elif names:
+            site = names[0]
+        else:
+            site = ""
         return self.changed("unlearn", site=site, **dict.fromkeys(SELECTORS))
 
     def marker_sites(self, names: Sequence[str]) -> Sequence[str]:
-        """Who plants a marker. The demo's preset must not bring that to real data, so the format decides."""
+        """Return the sites that plant a marker, given the `names` of all sites."""
         if self.marker.sites is None:
-            return names if self.data.format == "digits" and not self.model.checkpoint else ()
+            # The format decides, because the demo's preset would bring markers to real data that extends it.
+            is_demo = self.data.format == "digits" and not self.model.checkpoint
+            return names if is_demo else ()
         return names if "*" in self.marker.sites else self.marker.sites
 
     def of_training(self) -> dict[str, Any]:
-        """What a run folder is bound to. Where files lie may change: their digests are checked instead."""
-        free = {"data.path", "model.path", "sites.names"}
-        if self.sites.split == "column":
-            free |= {"sites.count", "sites.alpha", "sites.equal-size", "sites.min-size", "sites.public-share"}
-        own = f"options.{options_key(self.train.strategy)}."
-        return {
-            key: value
-            for key, value in self.flat().items()
-            if key.startswith(("seed", "data.", "sites.", "model.", "train.", "marker.", own))
-            and key not in free
-            and not key.endswith("-column")
-        } | {"train.strategy": short_name(self.train.strategy)}
+        """Return the settings that decide the training, by key. They cannot change within a run folder.
+
+        The paths of the data and of the model's code are left out, because files may move. The data's digests
+        are checked instead.
+        """
+        may_change = {"data.path", "model.path", "sites.names"}
+        if self.sites.split == "column":  # the settings for generated sites then have no effect
+            may_change |= {
+                "sites.count",
+                "sites.alpha",
+                "sites.equal-size",
+                "sites.min-size",
+                "sites.public-share",
+            }
+        strategy_options = f"options.{options_key(self.train.strategy)}."
+        prefixes = ("seed", "data.", "sites.", "model.", "train.", "marker.", strategy_options)
+        fixed = {}
+        for key, value in self.flat().items():
+            if key.startswith(prefixes) and key not in may_change and not key.endswith("-column"):
+                fixed[key] = value
+        return fixed | {"train.strategy": short_name(self.train.strategy)}

@@ -1,4 +1,4 @@
-"""How a job tells its progress and its end: to the launcher if there is one, or else to Flower's log."""
+"""Reports a job's progress and its end, to the launcher if there is one, or else to Flower's log."""
 
 import logging
 import os
@@ -14,13 +14,24 @@ from pydantic import BaseModel, field_validator
 from iff_fcu_app.core.errors import IffFcuError, InputError, printable
 from iff_fcu_app.core.plugins import where_in_user_code
 
-EVENTS_VARIABLE, EVENTS_FILE = "IFF_FCU_EVENTS", "events.jsonl"
+EVENTS_VARIABLE = "IFF_FCU_EVENTS"  # names the file through which another process gets the events
+EVENTS_FILE = "events.jsonl"
 
 
 class Event(BaseModel, frozen=True):
+    """One thing that a running job reports.
+
+    Attributes:
+        kind: What happened. A job ends as "done", as "refused" for bad input, or as "failed".
+        text: The note, the error's message, or the name of the task that is in progress.
+        detail: The latest scores, or a traceback.
+        done: The number of the task's steps that are finished.
+        total: The number of the task's steps in all.
+    """
+
     kind: Literal["started", "note", "progress", "done", "refused", "failed"]
     text: str = ""
-    detail: str = ""  # the latest scores, or a traceback
+    detail: str = ""
     done: int = 0
     total: int = 0
 
@@ -35,7 +46,7 @@ class Event(BaseModel, frozen=True):
 
 
 Show = Callable[[Event], None]
-_listener = ContextVar[Show | None]("listener", default=None)
+_listener: ContextVar[Show | None] = ContextVar("listener", default=None)
 
 
 def emit(event: Event) -> None:
@@ -81,12 +92,26 @@ def describe_failure(error: Exception) -> str:
 
 
 def as_progress(show: Show) -> Callable[[str, int, int], None]:
-    return lambda task, done, total: show(Event(kind="progress", text=task, done=done, total=total))
+    """Return a progress callback for the data's readers, which passes each step to `show` as an event."""
+
+    def report(task: str, done: int, total: int) -> None:
+        show(Event(kind="progress", text=task, done=done, total=total))
+
+    return report
 
 
 def note(text: str) -> None:
+    """Tell the user `text`, while the job goes on."""
     emit(Event(kind="note", text=text))
 
 
 def progress(task: str, done: int, total: int, detail: str = "") -> None:
+    """Tell the user how far a task has come.
+
+    Args:
+        task: The name that the progress display shows.
+        done: The number of steps that are finished.
+        total: The number of steps in all.
+        detail: Text to show beside the count, such as the latest scores.
+    """
     emit(Event(kind="progress", text=task, done=done, total=total, detail=detail))

@@ -6,28 +6,36 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Confusion = list[list[int]]
-# Site, then split.
+# A model's confusion matrices, by site and then by split.
 Evaluation = Mapping[str, Mapping[str, Confusion]]
 
 
 def confusion_matrix(labels: NDArray[np.int64], predictions: NDArray[np.int64], classes: int) -> Confusion:
+    """Return the confusion matrix of true `labels` against `predictions`, for a number of `classes`."""
     counts = np.bincount(labels * classes + predictions, minlength=classes**2)
     matrix: Confusion = counts.reshape(classes, classes).tolist()
     return matrix
 
 
 def pooled(matrices: Iterable[ArrayLike]) -> NDArray[np.int64]:
+    """Return the sum of the confusion `matrices`."""
     total: NDArray[np.int64] = np.sum([np.asarray(matrix) for matrix in matrices], axis=0)
     return total
 
 
 def over_sites(evaluation: Evaluation, sites: Iterable[str], split: str) -> NDArray[np.int64]:
+    """Return the confusion matrix of one `split`, summed over some `sites` of an `evaluation`."""
     return pooled(evaluation[site][split] for site in sites)
 
 
 def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
-    """Empty if there is no image. As in scikit-learn, a class that never occurs does not count."""
-    hits, true, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
+    """Return the accuracy, macro-F1 and balanced accuracy of `confusion`, or nothing if it has no image.
+
+    As in scikit-learn, a class that never occurs does not count.
+    """
+    hits = np.diag(confusion)
+    true = confusion.sum(axis=1)
+    predicted = confusion.sum(axis=0)
     if not true.any():
         return {}
     seen = true + predicted > 0
@@ -41,14 +49,22 @@ def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
 def paper_metrics(
     evaluation: Evaluation, sites: Collection[str], forgotten: Collection[str]
 ) -> dict[str, float]:
-    """The test scores over `sites`, and the errors on the test, retained and forgotten images.
+    """Return the test scores, and the IFF-FCU paper's errors on the test, retain and forget images.
 
     A score that has no image to be measured on is left out.
+
+    Args:
+        evaluation: One model's confusion matrices.
+        sites: The sites to count, including any leaving ones.
+        forgotten: The leaving sites. The other sites' training images are the retain set.
     """
     matrices = {
         "error_test": [evaluation[site]["test"] for site in sites],
         "error_retain": [evaluation[site]["train"] for site in sites if site not in forgotten],
         "error_forget": [evaluation[site]["train"] for site in forgotten if site in sites],
     }
-    errors = {name: 100 - scores(pooled(each))["accuracy"] for name, each in matrices.items() if np.any(each)}
+    errors = {}
+    for name, site_matrices in matrices.items():
+        if np.any(site_matrices):
+            errors[name] = 100 - scores(pooled(site_matrices))["accuracy"]
     return scores(pooled(matrices["error_test"])) | errors

@@ -1,4 +1,4 @@
-"""model.json: all that is needed to use the weights without this package."""
+"""The content of model.json, which is all that is needed to use the weights without this package."""
 
 from typing import Any
 
@@ -8,20 +8,35 @@ from iff_fcu_app.core.config import DicomRules
 
 
 class ModelSpec(BaseModel, frozen=True):
-    architecture: str  # timm.create_model(architecture, **arguments), or else module:function(**arguments)
+    """How to build a model, and how to prepare its input.
+
+    Attributes:
+        architecture: A name for timm.create_model, or a user's own module:function.
+        arguments: The keyword arguments of that call.
+        classes: The classes, in the order of the model's outputs.
+        image_size: The side of the RGB square to which Pillow's bilinear filter resizes an image.
+        mean: What is subtracted from each channel, whose values run from 0 to 1.
+        std: What each channel is then divided by.
+        dicom: The rules by which DICOM values become grey levels.
+    """
+
+    architecture: str
     arguments: dict[str, Any]
     classes: tuple[str, ...]
-    image_size: int  # RGB, resized to a square with Pillow's bilinear filter
-    mean: tuple[float, ...]  # applied to values from 0 to 1
+    image_size: int
+    mean: tuple[float, ...]
     std: tuple[float, ...]
     dicom: DicomRules = DicomRules()
 
     @property
     def is_own(self) -> bool:
-        """The user's, not timm's."""
+        """Whether the architecture is a user's own, and not one of timm's."""
         return ":" in self.architecture
 
     @property
     def channels_last(self) -> bool:
-        # A user's model may flatten with Tensor.view, which that layout breaks.
+        """Whether the model may use the channels-last memory layout.
+
+        A user's model may flatten with Tensor.view, which that layout breaks.
+        """
         return not self.is_own

@@ -1,4 +1,4 @@
-"""Weights as one block of bytes, which can be read where it lies. A server holds one for each site."""
+"""Packs weights into one block of bytes that can be read without a copy. A server holds one per site."""
 
 import json
 import math
@@ -7,22 +7,36 @@ import numpy as np
 
 from iff_fcu_app.core.weights import Weights
 
-ALIGNMENT = 16
+ALIGNMENT = 16  # each array starts at a multiple of this many bytes
 
 
 def pack(weights: Weights) -> bytes:
-    """A line of JSON with each array's name, dtype and shape, and then the arrays."""
+    """Return `weights` as a line of JSON with each array's name, dtype and shape, and then the arrays."""
     arrays = {name: np.asarray(array, order="C") for name, array in sorted(weights.items())}
     index = json.dumps([(name, array.dtype.str, array.shape) for name, array in arrays.items()]).encode()
-    parts = [np.frombuffer(index + b"\n", np.uint8), *(a.ravel().view(np.uint8) for a in arrays.values())]
-    return b"".join(each for part in parts for each in (part.data, bytes(-len(part) % ALIGNMENT)))
+    chunks = [np.frombuffer(index + b"\n", np.uint8)]
+    chunks += [array.ravel().view(np.uint8) for array in arrays.values()]
+    padded: list[memoryview | bytes] = []
+    for chunk in chunks:
+        padded += [chunk.data, bytes(_padding(len(chunk)))]
+    return b"".join(padded)
 
 
 def view(block: bytes) -> Weights:
-    """Read-only, and sorted by name. Raises ValueError or TypeError if `block` is anything else."""
-    weights, end = {}, block.index(b"\n") + 1
+    """Return the weights that are packed in `block`, as read-only arrays that are sorted by name.
+
+    Raises:
+        ValueError: The block was not made by `pack`. Some such blocks raise a TypeError instead.
+    """
+    weights = {}
+    end = block.index(b"\n") + 1
     for name, dtype, shape in json.loads(block[:end]):
-        start = end + -end % ALIGNMENT
+        start = end + _padding(end)
         weights[name] = np.frombuffer(block, dtype, math.prod(shape), start).reshape(shape)
         end = start + weights[name].nbytes
     return weights
+
+
+def _padding(length: int) -> int:
+    """Return the number of bytes from `length` up to a multiple of ALIGNMENT."""
+    return -length % ALIGNMENT

@@ -15,31 +15,45 @@ PACKAGES = ("iff_fcu_app", "strategies", "clients")
 
 
 def folder_of(name: str) -> str:
-    """Of FOLDER/module:Class. Empty for an installed module."""
+    """Return the folder in a `name` of the form FOLDER/module:Class. It is empty for an installed module."""
     return name.rpartition("/")[0]
 
 
 def add_import_path(folder: str) -> None:
-    """Last on the path, so that the user's other files cannot stand in for a library."""
+    """Make the modules in `folder` importable.
+
+    The folder goes last on the import path, so that the user's other files cannot stand in for a library.
+    """
     if folder and folder not in sys.path:
         sys.path.append(folder)
         invalidate_caches()
 
 
 def import_user_module(module: str) -> ModuleType | None:
-    """None if there is no such module."""
+    """Import and return a user's `module`, or return None if there is no such module.
+
+    Raises:
+        InputError: The module exists, but its import fails.
+    """
     with explaining_errors(f"Importing '{module}'"):
         try:
             return import_module(module)
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
-                raise
+                raise  # what is missing is something that the module imports
             return None
 
 
 @contextmanager
 def explaining_errors(action: str, remedy: str = "Mend that, and try again.") -> Iterator[None]:
-    """Runs the user's code. What it prints stays out of stdout, which holds our results."""
+    """Run a user's code in the block, and turn its errors into an InputError that names the line.
+
+    What the code prints goes to stderr, because stdout holds our results.
+
+    Args:
+        action: What the block does, to begin the message, as in "Importing 'npo'".
+        remedy: The sentence that ends the message.
+    """
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -47,12 +61,16 @@ def explaining_errors(action: str, remedy: str = "Mend that, and try again.") ->
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:
-            raise  # a signal
+            raise  # a signal has stopped the job, which is no fault of the user's code
         where = where_in_user_code(error)
         raise InputError(f"{action} failed{where}: {type(error).__name__}: {error}. {remedy}") from None
 
 
 def where_in_user_code(error: BaseException) -> str:
-    library = (sys.prefix, sys.base_prefix, *(f"{ROOT / package}/" for package in PACKAGES), "<")
-    theirs = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(library)]
-    return f" in line {theirs[-1].lineno} of {theirs[-1].filename}" if theirs else ""
+    """Return " in line N of FILE" for the last line of a user's code that `error` passed, or else ""."""
+    library_prefixes = (sys.prefix, sys.base_prefix, *(f"{ROOT / package}/" for package in PACKAGES), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    user_frames = [frame for frame in frames if not frame.filename.startswith(library_prefixes)]
+    if not user_frames:
+        return ""
+    return f" in line {user_frames[-1].lineno} of {user_frames[-1].filename}"

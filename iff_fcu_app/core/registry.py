@@ -1,4 +1,4 @@
-"""From the name of a method or a training Strategy to its class and its options, ours or the user's."""
+"""Finds the class and the options of a method or a training Strategy by its name, built-in or a user's."""
 
 import hashlib
 import inspect
@@ -20,7 +20,7 @@ from iff_fcu_app.core.errors import InputError, describe_unknown, nearest
 from iff_fcu_app.core.plugins import ROOT, add_import_path, folder_of, import_user_module
 from iff_fcu_app.core.store.files import file_digest
 
-# Named, not imported: `--help` lists them without loading Flower.
+# The classes are named and not imported, so that `--help` can list the methods without loading Flower.
 METHODS = {
     "auto": "strategies.auto:Auto",
     "ledger": "strategies.ledger:Ledger",
@@ -42,7 +42,7 @@ METHODS = {
 STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
 # The needs that only a certain training can meet, each with that training's name.
 TRAINING_NEEDS = {"ffmu-training": "ffmu"}
-# They say who asks and what leaves, and have no say in how the model is made.
+# These keys say who asks and what leaves. They have no effect on how the model is made.
 NOT_DECIDING = tuple(f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS))
 
 Need = Literal[
@@ -51,14 +51,21 @@ Need = Literal[
 Role = Literal["method", "strategy"]
 BUILT_IN = {"method": METHODS, "strategy": STRATEGIES}
 BASES = {"method": "Method", "strategy": "FedAvg"}
-COMMON_NAMES = ("strategies", "clients")
-_digests: dict[str, str] = {}  # of the user's files, as they were imported
+COMMON_NAMES = ("strategies", "clients")  # our packages whose names another program may use too
+_digests: dict[str, str] = {}  # the digest that each of the user's files had when it was imported
 _set_aside: dict[str, ModuleType] = {}  # our modules of those names, while a program's own are in place
 
 
 def find(role: Role, name: str) -> Any:
+    """Return the class of the method or training Strategy `name`. `role` says which of the two it is.
+
+    Raises:
+        InputError: The name is unknown, or a user's class cannot be imported or is not valid.
+    """
     with our_packages_first():
-        return resolve_name(BUILT_IN[role][name]) if name in BUILT_IN[role] else _users_class(role, name)
+        if name in BUILT_IN[role]:
+            return resolve_name(BUILT_IN[role][name])
+        return _user_class(role, name)
 
 
 def recorded_method(name: str) -> Any:
@@ -73,37 +80,64 @@ def recorded_method(name: str) -> Any:
 def deciding_settings(settings: Settings) -> dict[str, Any]:
     """Return those of `settings` that decide a request's model, by key. A change in one redoes it."""
     name = settings.unlearn.method
-    method, own_options = recorded_method(name), f"options.{options_key(name)}."
+    method = recorded_method(name)
+    its_options = f"options.{options_key(name)}."
     deciding = {}
     for key, value in settings.flat().items():
-        is_read = key == "unlearn.site" or key.startswith(own_options) or method.depends_on(key, settings)
+        is_read = key == "unlearn.site" or key.startswith(its_options) or method.depends_on(key, settings)
         if is_read and key not in NOT_DECIDING:
             deciding[key] = value
     return deciding | {"unlearn.method": short_name(name)}
 
 
 def with_options(settings: Settings, role: Role, name: str) -> Settings:
-    """With all of its options spelt out, so that the record shows them, and a new default changes no run."""
+    """Return settings in which every option of a method or a Strategy is validated and spelt out.
+
+    The record then shows all the options, and a new default changes no stored run.
+
+    Args:
+        settings: The settings, with the options that the user gave.
+        role: Whether `name` is a method or a training Strategy.
+        name: The name of the class whose options to fill in.
+    """
     key = options_key(name)
     table = checked_options(find(role, name).Options, key, settings.options.get(key, {}))
-    return settings.model_copy(update={"options": settings.options | ({key: table} if table else {})})
+    options = dict(settings.options)
+    if table:
+        options[key] = table
+    return settings.model_copy(update={"options": options})
 
 
 def check_tables(settings: Settings, stored: Collection[str] | None) -> None:
-    """A table under `options` must have a use. A new run, with none `stored`, may keep one for later."""
-    own = {
-        options_key(n) for n in (settings.unlearn.method, settings.train.strategy, *settings.compare.methods)
-    }
-    known = list(dict.fromkeys([*sorted(own), *METHODS]))
-    for key in sorted(settings.options.keys() - own):
+    """Check the tables under `options` that the job does not use, and refuse those that look like slips.
+
+    Args:
+        settings: The job's settings.
+        stored: The keys of the tables that the run has already, or None for a new run. A new run may keep an
+            unknown table for a later method, unless its key is close to a known name.
+    """
+    names_in_use = (settings.unlearn.method, settings.train.strategy, *settings.compare.methods)
+    in_use = {options_key(name) for name in names_in_use}
+    known = list(dict.fromkeys([*sorted(in_use), *METHODS]))
+    for key in sorted(settings.options.keys() - in_use):
         if key in METHODS:
-            with_options(settings, "method", key)
-        elif nearest(key, known) if stored is None else key not in stored:
+            with_options(settings, "method", key)  # this validates the table
+            continue
+        is_slip = bool(nearest(key, known)) if stored is None else key not in stored
+        if is_slip:
             raise InputError(f"options.{key}: {describe_unknown('method', key, known)}")
 
 
 def code_digest(role: Role, name: str) -> str | None:
-    """Of the user's file, so that a result does not outlive an edit."""
+    """Return the SHA-256 of the user's file that defines a class, so that no result outlives an edit.
+
+    Args:
+        role: Whether the class is a method or a training Strategy.
+        name: The class's name in the settings.
+
+    Returns:
+        The digest, or None if the class is built in or has no file.
+    """
     if name in BUILT_IN[role]:
         return None
     find(role, name)
@@ -113,79 +147,114 @@ def code_digest(role: Role, name: str) -> str | None:
 
 @cache
 def built_in_digest() -> str:
-    """Of the release and its methods' code, so that no trial outlives a change of either."""
-    files = sorted(
-        file
-        for part in (*COMMON_NAMES, "iff_fcu_app/core", "iff_fcu_app/ml", "iff_fcu_app/audit")
-        for file in (ROOT / part).rglob("*.py")
-    )
-    texts = [__version__, *(file.read_text(encoding="utf-8") for file in files)]
+    """Return a digest of the version and the methods' code, so that no trial outlives a change in them."""
+    files: list[Path] = []
+    for folder in (*COMMON_NAMES, "iff_fcu_app/core", "iff_fcu_app/ml", "iff_fcu_app/audit"):
+        files += (ROOT / folder).rglob("*.py")
+    texts = [__version__, *(file.read_text(encoding="utf-8") for file in sorted(files))]
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
-def _users_class(role: Role, name: str) -> Any:
-    if not (parts := re.fullmatch(r"(\w[\w.-]*):(\w+)", short_name(name))):
+def _user_class(role: Role, name: str) -> Any:
+    """Import, check and return the class that a user has named as FOLDER/module:Class."""
+    match = re.fullmatch(r"(\w[\w.-]*):(\w+)", short_name(name))
+    if not match:
         raise InputError(
             f"{describe_unknown(role, name, BUILT_IN[role])} Name your own as my_file.py:MyClass."
         )
-    add_import_path(folder := folder_of(name))
-    if not (module := import_user_module(parts[1])):
+    module_name, class_name = match.groups()
+    module, file = _import_latest(role, folder_of(name), module_name, class_name)
+    classes = _classes_with_role(module, role)
+    if class_name not in classes:
+        hint = f"It has {', '.join(classes)}." if classes else "Add one."
+        raise InputError(
+            f"{file} has no class '{class_name}' that extends iff_fcu_app.extend.{BASES[role]}. {hint}"
+        )
+    _check_class(classes[class_name])
+    return classes[class_name]
+
+
+def _import_latest(role: Role, folder: str, module_name: str, class_name: str) -> tuple[ModuleType, str]:
+    """Return a user's module and its file. The module is imported anew if the file has been edited."""
+    add_import_path(folder)
+    module = import_user_module(module_name)
+    if not module:
         place = f"in {folder}" if folder else "in the working folder or installed"
+        flag = "--method " if role == "method" else "--set train.strategy="
         raise InputError(
-            f"There is no module '{parts[1]}' {place}, for the {role} {parts[0]}. Give its path, as in "
-            f"{'--method ' if role == 'method' else '--set train.strategy='}FOLDER/{parts[1]}.py:{parts[2]}."
+            f"There is no module '{module_name}' {place}, for the {role} {module_name}:{class_name}. "
+            f"Give its path, as in {flag}FOLDER/{module_name}.py:{class_name}."
         )
-    file = getattr(module, "__file__", None) or parts[1]
+    file = getattr(module, "__file__", None) or module_name
     if folder and not Path(file).resolve().is_relative_to(Path(folder).resolve()):
-        raise InputError(f"The name '{parts[1]}' is taken by {file}. Give your file another name.")
-    # A notebook outlives an edit, and must see what Flower's new processes will.
-    if Path(file).is_file() and _digests.setdefault(file, now := file_digest(Path(file))) != now:
-        del sys.modules[parts[1]], _digests[file]
-        return _users_class(role, name)
-    found = {n: c for n, c in vars(module).items() if inspect.isclass(c) and getattr(c, "role", "") == role}
-    found = {n: c for n, c in found.items() if n == c.__name__ != BASES[role]}
-    if parts[2] not in found:
-        raise InputError(
-            f"{file} has no class '{parts[2]}' that extends iff_fcu_app.extend.{BASES[role]}. "
-            + (f"It has {', '.join(found)}." if found else "Add one.")
-        )
-    return _checked(found[parts[2]])
+        raise InputError(f"The name '{module_name}' is taken by {file}. Give your file another name.")
+    if Path(file).is_file():
+        digest = file_digest(Path(file))
+        # A notebook's process outlives an edit, and must see the code that Flower's new processes will see.
+        if _digests.setdefault(file, digest) != digest:
+            del sys.modules[module_name], _digests[file]
+            return _import_latest(role, folder, module_name, class_name)
+    return module, file
 
 
-def _checked(kind: Any) -> Any:
-    name = kind.__name__
+def _classes_with_role(module: ModuleType, role: Role) -> dict[str, Any]:
+    """Return the module's classes of that role by name, except for aliases and the base class itself."""
+    classes = {}
+    for name, value in vars(module).items():
+        has_role = inspect.isclass(value) and getattr(value, "role", "") == role
+        if has_role and name == value.__name__ and name != BASES[role]:
+            classes[name] = value
+    return classes
+
+
+def _check_class(user_class: Any) -> None:
+    """Raise an InputError if a user's method or Strategy is incomplete, or declares something wrongly."""
+    name = user_class.__name__
     if options_key(name) in METHODS | STRATEGIES:
         raise InputError(
             f"{name} would share its options with the built-in '{options_key(name)}'. Rename the class."
         )
-    if inspect.isabstract(kind):
-        raise InputError(f"{name} lacks {', '.join(sorted(kind.__abstractmethods__))}(). Add it.")
-    if not (inspect.isclass(kind.Options) and issubclass(kind.Options, Section)):
+    if inspect.isabstract(user_class):
+        raise InputError(f"{name} lacks {', '.join(sorted(user_class.__abstractmethods__))}(). Add it.")
+    if not (inspect.isclass(user_class.Options) and issubclass(user_class.Options, Section)):
         raise InputError(f"{name}.Options must extend iff_fcu_app.extend.Section.")
-    if not isinstance(needs := getattr(kind, "needs", ()), tuple | list | set | frozenset):
+    needs = getattr(user_class, "needs", ())
+    if not isinstance(needs, tuple | list | set | frozenset):
         raise InputError(f"{name}.needs must be a tuple, such as () or ('history',), with the comma.")
-    for need in set(needs).difference(get_args(Need)):
-        raise InputError(f"{name}.needs: {describe_unknown('need', need, get_args(Need))}")
-    return kind
+    if unknown := list(set(needs).difference(get_args(Need))):
+        raise InputError(f"{name}.needs: {describe_unknown('need', unknown[0], get_args(Need))}")
 
 
 @contextmanager
 def our_packages_first() -> Iterator[None]:
-    """A program that calls the commands may have a `strategies` or `clients` package, and keeps it."""
-    specs = (find_spec(name) for name in COMMON_NAMES)
-    if all(spec and spec.origin and Path(spec.origin).parents[1] == ROOT for spec in specs):
+    """Make `strategies` and `clients` mean our packages within the block.
+
+    A program that calls the commands may have its own packages of those names. It gets them back afterwards.
+    """
+    if all(_is_ours(package) for package in COMMON_NAMES):
         yield
         return
 
-    def unload() -> dict[str, Any]:
-        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in COMMON_NAMES}
-
-    theirs = unload()
+    callers_modules = _unload_common_names()
     sys.modules.update(_set_aside)
     sys.path.insert(0, str(ROOT))
     try:
         yield
     finally:
         sys.path.remove(str(ROOT))
-        _set_aside.update(unload())
-        sys.modules.update(theirs)
+        _set_aside.update(_unload_common_names())
+        sys.modules.update(callers_modules)
+
+
+def _is_ours(package: str) -> bool:
+    """Return whether an import of `package` would find ours."""
+    spec = find_spec(package)
+    if spec is None or not spec.origin:
+        return False
+    return Path(spec.origin).parents[1] == ROOT
+
+
+def _unload_common_names() -> dict[str, ModuleType]:
+    """Take `strategies`, `clients` and their submodules out of sys.modules, and return them by name."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in COMMON_NAMES]
+    return {name: sys.modules.pop(name) for name in names}

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 Verdict = Literal["forgotten", "residue", "damaged", "inconclusive"]
 WORST_FIRST: tuple[Verdict, ...] = ("residue", "damaged", "inconclusive", "forgotten")
-# The model as it is served, after BatchNorm is estimated afresh, and after further rounds.
+# A model is checked as it is served, after BatchNorm is estimated afresh, and after further rounds.
 State = Literal["served", "recalibrated", "continued"]
 Finding = Literal[
     "within-margin", "outside-band", "outside-margin", "new-signal", "too-few", "no-signal", "no-band"
@@ -15,27 +15,65 @@ Finding = Literal[
 
 
 class Measure(BaseModel, frozen=True):
-    """One quantity, for each model. Of the leaving site's images, the server learns only these."""
+    """One quantity, measured on each model of an audit.
 
-    before: float  # the model that the request started from
+    Beside confusion matrices, these values are all that the server learns about the leaving site's images.
+
+    Attributes:
+        before: The value of the model that the request started from.
+        candidate: The value of the unlearned model.
+        retrains: The value of each retrained model.
+        error: The standard error that comes from the choice of images.
+        images: The number of images measured. In membership inference, these are the training images.
+        held_out: In membership inference, the number of held-out images that those are compared with.
+        unplanted: For the marker, how often the unlearned model fires on textures that were never planted.
+        unplanted_in_retrains: How often the retrains fire on those textures.
+        to_before: For a comparison with the retrains, how the unlearned model compares with the model from
+            before the request, and then how the retrains compare with that model.
+        outdated: Whether the values date from before the model was trained further, and come from a site that
+            has gone since.
+    """
+
+    before: float
     candidate: float
     retrains: list[float] = []
-    error: float = 0  # the standard error from the choice of images
+    error: float = 0
     images: int
-    held_out: int | None = None  # in membership inference, where `images` are the members
-    unplanted: list[float] = []  # the candidate's answers to textures that were never taught
+    held_out: int | None = None
+    unplanted: list[float] = []
     unplanted_in_retrains: list[float] = []
-    # In a comparison with the retrains: the candidate, and then the retrains, compared with `before`.
     to_before: tuple[float, float] | None = None
-    outdated: bool = False  # taken before the model was trained further, by a site that has gone since
+    outdated: bool = False
 
 
 class Check(Measure, frozen=True):
+    """One measurement of an audit, together with its judgement.
+
+    A check also has the fields of `Measure`. Chief among them are `before`, `candidate` and `retrains`, which
+    are the values of the model from before the request, of the unlearned model and of the retrained models,
+    in percent. docs/audit.md describes every check and every finding.
+
+    Attributes:
+        name: What was measured, such as "marker", "membership" or "macro-f1".
+        site: The site that the check is about, if several left at once. It is None otherwise, and for checks
+            of utility.
+        state: Which form of the model was checked: "served" as it is, "recalibrated" with fresh BatchNorm
+            statistics, or "continued" after further rounds.
+        primary: Whether the check decides the audit's verdict. The other checks only describe the model.
+        reference: The value that the unlearned model is held against, which stands for a model that never saw
+            the site. It is None if there is no such value.
+        band: The prediction interval, in which such a model's value could fall by chance. It is None if there
+            are too few retrains.
+        margin: The equivalence margin, which is how near to the reference the value must be to pass.
+        finding: Where the value lies relative to the band and the margin, such as "within-margin".
+        verdict: The verdict of this check alone. A check of utility that passes says "forgotten" too.
+    """
+
     name: str
-    site: str | None = None  # where several left at once, the one that this is about
+    site: str | None = None
     state: State
-    primary: bool  # the others only describe
-    reference: float | None  # the value of a model that never saw the site
+    primary: bool
+    reference: float | None
     band: tuple[float, float] | None
     margin: float | None
     finding: Finding
@@ -43,37 +81,81 @@ class Check(Measure, frozen=True):
 
 
 class Effect(BaseModel, frozen=True):
-    """The share of test images that are classified rightly, at a site, in a class, or both."""
+    """The percentage of test images that are classified rightly, before and after a request.
 
-    site: str | None  # None: all remaining sites
-    label: str | None  # None: all classes
+    Attributes:
+        site: The site whose images are counted, or None for all remaining sites.
+        label: The class whose images are counted, or None for all classes.
+        before: The percentage for the model from before the request.
+        after: The percentage for the unlearned model.
+    """
+
+    site: str | None
+    label: str | None
     before: float
     after: float
 
 
 class Outcome(BaseModel, frozen=True):
+    """An audit's verdict, and how strict that audit was. A record keeps this much of each earlier audit.
+
+    Attributes:
+        time: When the audit was made, in UTC.
+        retrains: The number of retrained models that it compared with.
+        rounds: The number of further rounds after which it checked again, as set by `audit.rounds`.
+        further: The rounds of each `train-more` that the model and the retrains had.
+        site_answered: Whether every leaving site took part.
+        utility_margin: The largest loss of macro-F1, in points, that could pass.
+        min_count: The fewest images on which any figure rests.
+        verdict: One of "forgotten", "residue", "damaged" and "inconclusive".
+        reasons: The reasons for the verdict, as sentences.
+        upheld: Whether the verdict is that of an earlier, stricter audit, which this one could not lift.
+    """
+
     time: datetime
     retrains: int
-    rounds: int  # of further training
-    further: tuple[int, ...] = ()  # the rounds of each `train-more` that the model and the retrains had
+    rounds: int
+    further: tuple[int, ...] = ()
     site_answered: bool
     utility_margin: float
-    min_count: int  # nothing here rests on fewer images
+    min_count: int
     verdict: Verdict
     reasons: list[str]
-    upheld: bool = False  # the verdict is that of an earlier, stricter audit
+    upheld: bool = False
 
     def as_strict_as(self, other: "Outcome") -> bool:
+        """Return whether this audit was at least as strict as `other` in every way."""
         return (
             self.retrains >= other.retrains
             and self.rounds >= other.rounds
-            and self.site_answered >= other.site_answered
+            and (self.site_answered or not other.site_answered)
             and self.utility_margin <= other.utility_margin
             and self.min_count <= other.min_count
         )
 
 
 class Audit(Outcome, frozen=True):
-    limits: list[str]  # what this audit cannot tell
+    """The result of searching a model for traces of what a request removed.
+
+    An audit also has the fields of `Outcome`. Chief among them are `verdict`, which is "forgotten",
+    "residue", "damaged" or "inconclusive", and the `reasons` for it. A verdict is evidence and not proof, so
+    read `limits` too. docs/audit.md explains how the verdict is reached.
+
+    Attributes:
+        limits: What this audit cannot tell, as sentences.
+        checks: Every measurement, with its judgement.
+        effects: How the accuracy changed at each site and in each class.
+
+    Example:
+        Print the verdict on a run's latest request, and the checks that decided it::
+
+            audit = api.audit("runs/demo").audit
+            print(audit.verdict, *audit.reasons)
+            for check in audit.checks:
+                if check.primary:
+                    print(check.name, check.before, check.candidate, check.finding)
+    """
+
+    limits: list[str]
     checks: list[Check]
     effects: list[Effect]

@@ -1,4 +1,4 @@
-"""The folder of one model in the making: Origin, a request's model, or a reference retrain."""
+"""The folder in which one model is made and kept, such as Origin, a request's model or a retrain."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -29,11 +29,21 @@ START_AGAIN = (
 
 
 class Progress(BaseModel, frozen=True):
+    """How far the making of a model has come.
+
+    Attributes:
+        rounds: The number of finished rounds.
+        seconds: The time spent so far.
+        bytes_sent: The size of the messages so far, in both directions. Older checkpoints did not count it.
+        details: What the method measured before its rounds.
+        absent: For each site, the rounds in which a quorum went on without it.
+    """
+
     rounds: int = 0
     seconds: float = 0
-    bytes_sent: int | None = None  # both ways; older stages did not count them
-    details: dict[str, float] = {}  # what the method measured before its rounds
-    absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
+    bytes_sent: int | None = None
+    details: dict[str, float] = {}
+    absent: dict[str, list[int]] = {}
 
     def after_round(self, absent: Sequence[str], earlier_rounds: int) -> "Progress":
         """Return the progress after one more round.
@@ -48,10 +58,22 @@ class Progress(BaseModel, frozen=True):
 
 
 class Result(Progress, frozen=True):
-    evaluation: dict[str, dict[str, Confusion]]  # site, then split
+    """The progress of a finished model, with its scores.
+
+    Attributes:
+        evaluation: The model's confusion matrices, by site and then by split.
+    """
+
+    evaluation: dict[str, dict[str, Confusion]]
 
 
 class CheckpointFolder:
+    """The files of one model: its latest checkpoint while it is being made, and then the finished model.
+
+    Args:
+        folder: Where the files lie. It is created when the first one is written.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._unfinished = folder / "checkpoint.safetensors"
@@ -61,54 +83,66 @@ class CheckpointFolder:
 
     @property
     def finished(self) -> bool:
+        """Whether the model has been finished and scored."""
         return self._result.exists()
 
     def result(self) -> Result:
+        """Return the finished model's scores and costs."""
         return read_record(self._result, Result)
 
     def model(self) -> Weights:
+        """Return the finished model's weights."""
         return read_weights(self._model)
 
     def array_names(self) -> list[str]:
+        """Return the names of the finished model's arrays, without loading the arrays."""
         with reading(self._model), safe_open(self._model, "numpy") as file:
             return list(file.keys())
 
     def digest(self) -> str:
+        """Return the SHA-256 of the finished model's file."""
         with reading(self._model):
             return file_digest(self._model)
 
     @property
     def has_model(self) -> bool:
+        """Whether the finished model's file is there. A purge deletes that file, and keeps the result."""
         return self._model.exists()
 
     def further_training(self, to_round: int) -> "CheckpointFolder":
-        """Further training. It lies inside the stage that it began with, and so is purged with it."""
+        """Return the folder for this model's further training up to round `to_round`.
+
+        It lies inside this folder, so that the two are purged together.
+        """
         return CheckpointFolder(self.folder / "more" / str(to_round))
 
     def further(self) -> list["CheckpointFolder"]:
-        """Each further training that has begun, in order."""
-        ends = sorted(int(each.name) for each in self.folder.glob("more/*") if each.name.isdecimal())
+        """Return the folder of each further training that has begun, in order."""
+        ends = sorted(int(path.name) for path in self.folder.glob("more/*") if path.name.isdecimal())
         return [self.further_training(end) for end in ends]
 
     def latest_model(self) -> "CheckpointFolder":
-        """This model after all its further training."""
-        return next((checkpoint for checkpoint in reversed(self.further()) if checkpoint.finished), self)
+        """Return the folder of this model's last finished further training, or this folder if it has none."""
+        for checkpoint in reversed(self.further()):
+            if checkpoint.finished:
+                return checkpoint
+        return self
 
     def continue_from(self, finished: "CheckpointFolder") -> None:
-        """Start where a shorter training has ended."""
+        """Take the model and the log of a shorter, `finished` training as this folder's checkpoint."""
         write_bytes(self._log, finished._log.read_bytes())
         self.save(finished.model(), Progress.model_validate(finished.result().model_dump()))
 
     def log(self) -> list[dict[str, float]]:
-        """One record per round. A line that an interruption has cut is left out."""
+        """Return the logged values of each round. A line that an interruption has cut is left out."""
         with reading(self._log):
             lines = self._log.read_text().split("\n")[:-1] if self._log.exists() else []
             return [json.loads(line) for line in lines]
 
     def progress(self) -> Progress | None:
-        """How far the stage has come, if it has begun."""
+        """Return how far the model has come, or None if it has no checkpoint yet."""
         if not self.finished:
-            # A running job may finish the stage, and remove the checkpoint, at this very moment.
+            # A running job may finish the model, and remove the checkpoint, at this very moment.
             with (
                 reading(self._unfinished, START_AGAIN),
                 suppress(FileNotFoundError),
@@ -118,27 +152,46 @@ class CheckpointFolder:
         return self.result() if self.finished else None
 
     def resume(self) -> tuple[Weights, Progress] | None:
-        """The last checkpoint. Rounds that were logged after it are dropped."""
+        """Return the last checkpoint's weights and progress, or None if there is no checkpoint.
+
+        Rounds that were logged after that checkpoint are dropped from the log, since they will run again.
+        """
         progress = self.progress()
-        saved = (read_with_checksum(self._unfinished, START_AGAIN), progress) if progress else None
+        if progress is None:
+            self._cut_log(0)
+            return None
+        weights = read_with_checksum(self._unfinished, START_AGAIN)
+        self._cut_log(progress.rounds)
+        return weights, progress
+
+    def _cut_log(self, rounds: int) -> None:
+        """Keep only the first `rounds` lines of the log."""
         if self._log.exists():
             lines = self._log.read_bytes().splitlines(keepends=True)
-            write_bytes(self._log, b"".join(lines[: progress.rounds if progress else 0]))
-        return saved
+            write_bytes(self._log, b"".join(lines[:rounds]))
 
     def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
+        """Write a checkpoint, from which an interrupted job can resume.
+
+        Args:
+            weights: The model so far.
+            progress: How far it has come.
+            metrics: The values to log for the round that has just ended, or None to log no round.
+        """
         if metrics is not None:
             with writing(self._log), self._log.open("a") as file:
                 file.write(
                     json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
                 )
-        # In one file with the weights, so that the two cannot disagree.
+        # The progress is in one file with the weights, so that the two cannot disagree.
         write_with_checksum(self._unfinished, weights, {"progress": progress.model_dump_json()})
 
     def finish(self, weights: Weights, result: Result) -> None:
+        """Write the finished model's `weights` and its `result`, and delete the checkpoint."""
         write_weights(self._model, weights)
         self.save_result(result)
         self._unfinished.unlink(missing_ok=True)
 
     def save_result(self, result: Result) -> None:
+        """Write `result`, in place of any earlier one. From then on, the model counts as finished."""
         write_record(self._result, result)

@@ -1,4 +1,4 @@
-"""Reads and writes the run folder's files. A reader finds the old file or the new one, whole."""
+"""Reads and writes the run folder's files. A reader finds the old file or the new one, never half of one."""
 
 import errno
 import hashlib
@@ -23,6 +23,7 @@ CHECKSUM_KEY = "crc32"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or quota, while the block writes to `path`, into a JobError that says so."""
     try:
         yield
     except OSError as error:
@@ -32,6 +33,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Replace the file at `path` by `content` in one step, and create its folder if necessary."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,30 +48,46 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_record(path: Path, record: BaseModel, *, exclude_unset: bool = False) -> None:
+    """Write a record as JSON.
+
+    Args:
+        path: The file to write.
+        record: What to store.
+        exclude_unset: Whether to leave out the fields that were never given a value.
+    """
     text = record.model_dump_json(by_alias=True, indent=2, exclude_unset=exclude_unset)
     write_bytes(path, text.encode() + b"\n")
 
 
 def write_weights(path: Path, weights: Weights) -> None:
+    """Write `weights` to `path` as a plain safetensors file."""
     write_bytes(path, safetensors.numpy.save(weights))
 
 
 def write_with_checksum(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
-    """With a checksum, since safetensors sees only a damaged header. A model's own bytes must not change."""
+    """Write a safetensors file with a checksum, since safetensors itself notices only a damaged header.
+
+    A finished model gets no checksum, because the bytes of its file must not change.
+
+    Args:
+        path: The file to write.
+        weights: The arrays to store.
+        metadata: Texts to store in the file's header. The checksum covers them too.
+    """
     metadata = metadata or {}
-    write_bytes(
-        path, safetensors.numpy.save(weights, metadata | {CHECKSUM_KEY: _checksum(weights, metadata)})
-    )
+    header = metadata | {CHECKSUM_KEY: _checksum(weights, metadata)}
+    write_bytes(path, safetensors.numpy.save(weights, header))
 
 
 def read_with_checksum(path: Path, remedy: str = RESTORE) -> Weights:
+    """Return the arrays at `path`, or raise an InputError that ends in `remedy` if they are damaged."""
     with reading(path, remedy):
         with safe_open(path, "numpy") as file:
-            weights, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-        if (seal := metadata.pop(CHECKSUM_KEY, None)) and seal != _checksum(
-            weights, metadata
-        ):  # older ones have none
-            raise ValueError
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+        checksum = metadata.pop(CHECKSUM_KEY, None)  # older files have none
+        if checksum and checksum != _checksum(weights, metadata):
+            raise ValueError  # `reading` reports the file as damaged
         return weights
 
 
@@ -81,39 +99,52 @@ def _checksum(weights: Weights, metadata: dict[str, str]) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of the file at `path`, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def size_of(path: Path) -> int:
-    """Of a file or a folder. A running job may delete some of it meanwhile."""
+    """Return the size in bytes of the file at `path`, or of all the files in that folder."""
+    paths = [path]
+    for folder, _, names in os.walk(path):
+        paths += [Path(folder, name) for name in names]
     total = 0
-    for file in [path, *(Path(top, name) for top, _, names in os.walk(path) for name in names)]:
-        with suppress(FileNotFoundError):
-            total += file.stat().st_size * file.is_file()
+    for file in paths:
+        with suppress(FileNotFoundError):  # a running job may delete files meanwhile
+            size = file.stat().st_size
+            if file.is_file():
+                total += size
     return total
 
 
 @contextmanager
 def reading(path: Path, remedy: str = RESTORE) -> Iterator[None]:
+    """Turn the block's failure to read `path` into an InputError that names the file.
+
+    If the file is damaged or missing, the message ends in `remedy`.
+    """
     try:
         yield
     except PermissionError:
         raise InputError(f"No permission to read {path}. Ask its owner for access.") from None
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
+        faults = error.errors() if isinstance(error, ValidationError) else []
+        if {fault["type"] for fault in faults} == {"extra_forbidden"}:
             raise InputError(
-                f"{path} has the setting '{error.errors()[0]['loc'][-1]}', from a newer release. "
-                "Upgrade iff-fcu."
+                f"{path} has the setting '{faults[0]['loc'][-1]}', from a newer release. Upgrade iff-fcu."
             ) from None
-        raise InputError(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}") from None
+        state = "damaged" if path.exists() else "missing"
+        raise InputError(f"{path} is {state}. {remedy}") from None
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
+    """Return the JSON file at `path` as a record of the class `kind`."""
     with reading(path):
         return kind.model_validate_json(path.read_bytes())
 
 
 def read_weights(path: Path) -> Weights:
+    """Return the arrays in the safetensors file at `path`."""
     with reading(path):
         return safetensors.numpy.load(path.read_bytes())

@@ -1,4 +1,4 @@
-"""What a run was begun with."""
+"""The content of manifest.json, which records what a run was begun with."""
 
 from pydantic import BaseModel
 
@@ -10,11 +10,24 @@ FORMAT = 1
 
 
 class Manifest(BaseModel, frozen=True):
+    """The settings and the data that a run was begun with.
+
+    Attributes:
+        format: The number of the run folder's format.
+        version: The release of iff-fcu that began the run.
+        settings: The settings of the first training.
+        classes: The classes, in the order of the model's outputs.
+        sites: What each site reported about its data.
+        checkpoint_digest: The SHA-256 of the file `model.checkpoint`, if Origin was imported from one.
+        strategy_code: The SHA-256 of the file of `train.strategy`, if that Strategy is a user's own.
+        markers: The label of each site's marker. The marker's texture is the site's secret.
+    """
+
     format: int = FORMAT
     version: str = __version__
     settings: Settings
     classes: tuple[str, ...]
     sites: dict[str, SiteRecord]
-    checkpoint_digest: str | None = None  # of model.checkpoint's file
-    strategy_code: str | None = None  # the SHA-256 of train.strategy's file, if that is the user's
-    markers: dict[str, int] = {}  # the label of each site's marker; its texture is the site's secret
+    checkpoint_digest: str | None = None
+    strategy_code: str | None = None
+    markers: dict[str, int] = {}

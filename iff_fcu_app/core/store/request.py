@@ -1,4 +1,4 @@
-"""One attempt at removing some sites, or a part of one: its record, and the stage of its model."""
+"""One attempt at removing some sites, or a forget set within one: its record, and its model's folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,39 +18,78 @@ RECORD = "request.json"
 
 
 def now() -> datetime:
+    """Return the time in UTC, in whole seconds, as the records hold it."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
 def join_names(names: Sequence[str]) -> str:
+    """Return the sites' `names` as one phrase, such as "Graz and Leeds"."""
     return " and ".join(names)
 
 
 class ForgetSetRecord(BaseModel, frozen=True):
-    selection: str  # a hash of what the request named, to know it again
+    """What a request's record says about the forget set that it removes.
+
+    Attributes:
+        selection: A hash of the patients, images and classes that were named, to recognise a repeated
+            request.
+        described: That selection in words.
+        part: The forget set, as its site made it.
+        removed: The digest and the counts of the removed images.
+        rest: The digest and the counts of the site without them.
+    """
+
+    selection: str
     described: str
     part: ForgetSet
     removed: SiteRecord
-    rest: SiteRecord  # the site without it
+    rest: SiteRecord
 
 
 class RequestRecord(BaseModel, frozen=True):
-    site: str  # in words; settings.unlearn.site has each name
+    """The content of request.json, which records one attempt at a request.
+
+    Attributes:
+        site: What leaves, as one phrase. `settings.unlearn.site` has the single names.
+        method: The method that was applied.
+        choice: Why `auto` chose that method.
+        code: The SHA-256 of the method's file, if the method is a user's own.
+        planned_rounds: The most rounds that can follow the method's own step. It is stored so that nobody
+            needs the method's code later. Older records lack it.
+        replaces_weights: Whether the history no longer describes the model that the method leaves. It is
+            stored for the same reason, and older records lack it too.
+        reference: The operator's own text, from `--reference`.
+        received: When the first attempt to remove this site was made.
+        served: When the request's model became the current one.
+        purged: When the stale files were purged.
+        model_before: The SHA-256 of model.safetensors before the request.
+        model_after: The SHA-256 of the unlearned model.
+        collapse: How the model collapsed, if it did. If it was served all the same, the operator insisted.
+        remaining: The remaining sites, with the digests of their data.
+        copies: The remaining sites that hold copies of some of the removed images.
+        changed: The sites whose data was no longer that of the training.
+        part: The forget set, if the request removes only some of a site's images.
+        settings: The request's settings.
+        audit: The latest audit.
+        earlier_audits: The outcomes of the audits before it, oldest first.
+    """
+
+    site: str
     method: str
-    choice: str | None = None  # why `auto` chose that method
-    code: str | None = None  # the SHA-256 of the method's file, if that is the user's
-    # Two traits of the method, so that nobody needs its code later. Older records have neither.
-    planned_rounds: int | None = None  # the most that can follow its own step
+    choice: str | None = None
+    code: str | None = None
+    planned_rounds: int | None = None
     replaces_weights: bool | None = None
-    reference: str  # the operator's
-    received: datetime  # the site's first attempt
-    served: datetime | None = None  # when its model became the current one
+    reference: str
+    received: datetime
+    served: datetime | None = None
     purged: datetime | None = None
-    model_before: str  # the SHA-256 of model.safetensors
+    model_before: str
     model_after: str | None = None
-    collapse: str | None = None  # if the request was served all the same, the operator insisted
-    remaining: dict[str, str]  # the other sites, with the digests of their data
-    copies: tuple[str, ...] = ()  # the remaining sites that also hold some of its images
-    changed: tuple[str, ...] = ()  # the sites whose data was no longer that of the training
+    collapse: str | None = None
+    remaining: dict[str, str]
+    copies: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
     part: ForgetSetRecord | None = None
     settings: Settings
     audit: Audit | None = None
@@ -59,24 +98,34 @@ class RequestRecord(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Request:
+    """One attempt at a request, as the run folder holds it.
+
+    Attributes:
+        record: What was asked for, and what came of it.
+        checkpoint: The folder that holds the record and the unlearned model.
+    """
+
     record: RequestRecord
     checkpoint: CheckpointFolder
 
     @property
     def site(self) -> str:
+        """What leaves, as one phrase for a message."""
         return self.record.site
 
     @property
     def leaving(self) -> tuple[str, ...]:
+        """The names of the leaving sites, or the name of the forget set."""
         return self.record.settings.leaving
 
     @property
     def rescored(self) -> CheckpointFolder:
-        """For a part: the scores of the model from before, with the part told from its site."""
+        """The folder with the earlier model's scores, in which the forget set is apart from its site."""
         return CheckpointFolder(self.checkpoint.folder / "before")
 
     @property
     def method(self) -> str:
+        """The name of the method that was applied."""
         return self.record.method
 
     @property
@@ -95,18 +144,23 @@ class Request:
 
     @property
     def open(self) -> bool:
-        """Neither served, nor withheld for its collapse."""
+        """Whether the attempt is neither served, nor withheld because its model collapsed."""
         return not (self.record.served or self.record.collapse)
 
     def update_record(self, **changes: object) -> Self:
+        """Write the record with `changes` to its fields, and return the request with that new record."""
         record = self.record.model_copy(update=changes)
         write_record(self.checkpoint.folder / RECORD, record)
         return type(self)(record, self.checkpoint)
 
     @property
     def audits(self) -> list[Outcome]:
-        latest = [Outcome.model_validate(self.record.audit.model_dump())] if self.record.audit else []
-        return self.record.earlier_audits + latest
+        """The outcomes of all the request's audits, oldest first."""
+        outcomes = list(self.record.earlier_audits)
+        if self.record.audit:
+            outcomes.append(Outcome.model_validate(self.record.audit.model_dump()))
+        return outcomes
 
     def add_audit(self, audit: Audit) -> Self:
+        """Record `audit` as the latest one, and return the updated request."""
         return self.update_record(audit=audit, earlier_audits=self.audits)

@@ -1,4 +1,4 @@
-"""The run folder. docs/reference.md describes the format."""
+"""Reads and writes a run folder. docs/reference.md describes the format."""
 
 import fcntl
 import json
@@ -32,7 +32,7 @@ from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 
-# Inside the stage that they derive from, so that they are purged with it.
+# These folders lie inside the checkpoint folder that they derive from, so that they are purged with it.
 HISTORY, TRIALS, ORIGINS = "history", "trials", "origins"
 SETTINGS_HEADER = (
     "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
@@ -40,6 +40,20 @@ SETTINGS_HEADER = (
 
 
 class RunFolder:
+    """The folder that holds one trained model, and everything that has happened to it since.
+
+    Args:
+        path: Where the folder is. It need not exist yet.
+
+    Attributes:
+        origin: The checkpoint folder of the first training.
+        history: What each site contributed to that training.
+        logs: The folder of the jobs' logs.
+        report: The HTML report's file.
+        tables: The folder of the comparisons' tables.
+        retrains_folder: The folder of the audits' retrained models.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.origin = CheckpointFolder(path / "origin")
@@ -55,13 +69,24 @@ class RunFolder:
 
     @property
     def begun(self) -> bool:
+        """Whether the folder holds a run, which it does once it has a manifest."""
         return self._manifest.exists()
 
     def is_empty(self) -> bool:
-        """Hidden files do not count, nor the logs of a job that ended before its first round."""
-        return self.path.is_dir() and all(e == self.logs or e.name[0] == "." for e in self.path.iterdir())
+        """Return whether the folder exists and is empty.
+
+        Hidden files do not count, and nor do the logs of a job that ended before its first round.
+        """
+        if not self.path.is_dir():
+            return False
+        return all(entry == self.logs or entry.name.startswith(".") for entry in self.path.iterdir())
 
     def manifest(self) -> Manifest:
+        """Return what the run was begun with.
+
+        Raises:
+            InputError: This is no run folder, its manifest is damaged, or a newer release wrote it.
+        """
         if not self.begun:
             fault = "has no manifest.json" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{self.path} {fault}. Name a run folder, as made by `iff-fcu run` or `train`.")
@@ -75,6 +100,13 @@ class RunFolder:
             return Manifest.model_validate(written)
 
     def begin(self, manifest: Manifest, spec: ModelSpec, initial: Weights) -> None:
+        """Write the files that a new run starts with.
+
+        Args:
+            manifest: The run's settings and sites.
+            spec: The model's description.
+            initial: The weights that have seen no site's data, which serve as the downgraded model.
+        """
         # The manifest goes first: it marks the folder as a run's, whose files may be written again.
         write_record(self._manifest, manifest)
         settings = SETTINGS_HEADER + tomli_w.dumps(manifest.settings.table())
@@ -83,26 +115,33 @@ class RunFolder:
         write_weights(self._initial, initial)
 
     def redact_skipped_files(self, sites: Collection[str]) -> None:
+        """Erase from the manifest the names of the files that `sites` skipped, which can name patients."""
         manifest = self.manifest()
-        blank = {site: record.redacted() for site, record in manifest.sites.items() if site in sites}
-        manifest = manifest.model_copy(update={"sites": manifest.sites | blank})
-        write_record(self._manifest, manifest, exclude_unset=True)  # the keys that it lacks tell its age
+        redacted = {site: record.redacted() for site, record in manifest.sites.items() if site in sites}
+        manifest = manifest.model_copy(update={"sites": manifest.sites | redacted})
+        # No default is filled in, because the keys that a manifest lacks tell how old it is.
+        write_record(self._manifest, manifest, exclude_unset=True)
 
     def spec(self) -> ModelSpec:
+        """Return the model's description, from model.json."""
         return read_record(self.path / "model.json", ModelSpec)
 
     def initial_weights(self) -> Weights:
+        """Return the downgraded model, which saw no site's data. The method `retrain` starts from it."""
         return read_weights(self._initial)
 
     def current_model(self) -> Weights:
+        """Return the weights in the run's model.safetensors."""
         return read_weights(self._model)
 
     def promote_model(self, weights: Weights) -> None:
+        """Make `weights` the run's current model."""
         write_weights(self._model, weights)
 
     def mismatch(self) -> str | None:
-        """Says so if the current model is not the one that the latest record is about."""
-        if not (latest := self.latest()):
+        """Return a warning if the current model is not the one that the latest request left, or else None."""
+        latest = self.latest()
+        if not latest:
             return None
         checkpoint = latest.checkpoint.latest_model()
         digest = latest.record.model_after if checkpoint is latest.checkpoint else checkpoint.digest()
@@ -114,52 +153,57 @@ class RunFolder:
         )
 
     def restore_current(self) -> None:
-        """A job that died between publishing a model and recording that has left the two at odds."""
+        """Make the latest model on record the current one again.
+
+        The two differ if a job died after it promoted a model, and before it recorded that.
+        """
         self.promote_model(self.timeline().latest_model().model())
 
     def requests(self) -> list[Request]:
-        """Every attempt, in the order of arrival. Only the last can be open."""
+        """Return every attempt at a request, in the order of arrival. Only the last one can be open."""
         count = len(list(self.path.glob(f"requests/[0-9][0-9][0-9][0-9]/{RECORD}")))
-        # By number, so that a request that is lost from the middle is reported.
-        folders = map(self._request_folder, range(1, count + 1))
-        return [
-            Request(read_record(folder / RECORD, RequestRecord), CheckpointFolder(folder))
-            for folder in folders
-        ]
+        requests = []
+        # The folders are read by number, so that a request that is lost from the middle is reported.
+        for number in range(1, count + 1):
+            folder = self._request_folder(number)
+            requests.append(Request(read_record(folder / RECORD, RequestRecord), CheckpointFolder(folder)))
+        return requests
 
     def served(self) -> list[Request]:
-        """The attempt that stands for each removal, in their order."""
-        return list({r.leaving: r for r in self.requests() if r.record.served}.values())
+        """Return the last served attempt at each removal, in the order of the removals."""
+        by_leaving = {request.leaving: request for request in self.requests() if request.record.served}
+        return list(by_leaving.values())
 
     def latest(self) -> Request | None:
-        """The request that the current model comes from."""
-        return next(reversed(self.served()), None)
+        """Return the request that the current model comes from, or None if none has been served."""
+        served = self.served()
+        return served[-1] if served else None
 
     def timeline(self, before: Sequence[str] = ()) -> Timeline:
-        """Up to the request in which `before` leave, or else up to now."""
+        """Return the run's timeline up to now, or up to the request that removed the names in `before`."""
         return Timeline(self.manifest(), self.origin, self.served()).before(before)
 
     def why_final(self, request: Request) -> str | None:
-        """Why a served request cannot be tried again."""
+        """Return the reason why the served `request` cannot be redone, or None if it can."""
         if request.record.purged:
             return "The run has been purged since"
-        if request.leaving != (latest := self.served()[-1]).leaving:
+        latest = self.served()[-1]
+        if request.leaving != latest.leaving:
             return f"Another {'part' if latest.record.part else 'site'} has been removed since"
-        return (
-            None
-            if request.checkpoint.latest_model() is request.checkpoint
-            else "The model has been trained further since"
-        )
+        if request.checkpoint.latest_model() is not request.checkpoint:
+            return "The model has been trained further since"
+        return None
 
     def open_request(self, record: RequestRecord) -> Request:
-        """The last attempt if it is unserved and has these settings and this data, or else a new one."""
+        """Return the attempt in which to work on the request that `record` describes.
+
+        That is the last attempt, if it is not served and has the same settings and data. Otherwise a new
+        attempt is written, which takes the place of an unfinished last one.
+        """
         requests = self.requests()
-        if requests and not (last := requests[-1]).record.served:
-            mine, its = (
-                (registry.deciding_settings(r.settings), r.method, r.code, r.remaining, r.changed)
-                for r in (record, last.record)
-            )
-            if mine == its:
+        if requests and not requests[-1].record.served:
+            last = requests[-1]
+            if _deciding_inputs(record) == _deciding_inputs(last.record):
                 return last.update_record(reference=record.reference, settings=record.settings)
             if last.open:
                 self.discard(requests.pop())
@@ -168,32 +212,44 @@ class RunFolder:
         return Request(record, CheckpointFolder(folder)).update_record()
 
     def discard(self, request: Request) -> None:
+        """Delete the open attempt `request`, and restore the current model if it may have been replaced."""
         if request.checkpoint.finished:
             self.restore_current()
         (request.checkpoint.folder / RECORD).unlink()
         shutil.rmtree(request.checkpoint.folder)
 
     def retrains(self, sites: Mapping[str, str], further: Sequence[int] | None = None) -> Retrains:
-        """By default, with all the further training that the run has had."""
-        return Retrains(
-            self.retrains_folder, sites, self.timeline().further() if further is None else further
-        )
+        """Return the retrains of one set of sites.
+
+        Args:
+            sites: The sites that train them, with the digests of their data.
+            further: The rounds of each further training. The default is all that the run has had.
+        """
+        if further is None:
+            further = self.timeline().further()
+        return Retrains(self.retrains_folder, sites, further)
 
     def _request_folder(self, number: int) -> Path:
         return self.path / "requests" / f"{number:04}"
 
     def busy(self) -> bool:
+        """Return whether a job is working in the folder."""
         if not self._lock.exists():
             return False
         with self._lock.open() as file:
             return not _try_lock(file, fcntl.LOCK_SH)
 
     def busy_error(self) -> InputError:
+        """Return the error that refuses a second job in the folder."""
         return InputError(f"Another job is working in {self.path}. Wait for it, or stop it.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other jobs out. The system drops the lock when its holder dies."""
+        """Keep other jobs out during the block. The system drops the lock when its holder dies.
+
+        Raises:
+            InputError: Another job holds the lock.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as file:
             deadline = time.monotonic() + 1  # busy() takes the lock for an instant
@@ -204,7 +260,14 @@ class RunFolder:
             yield
 
 
+def _deciding_inputs(record: RequestRecord) -> tuple[object, ...]:
+    """Return what two attempts must have in common for one to resume the other."""
+    settings = registry.deciding_settings(record.settings)
+    return settings, record.method, record.code, record.remaining, record.changed
+
+
 def _try_lock(file: IO[str], mode: int) -> bool:
+    """Lock `file` without waiting, and return whether that worked."""
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:

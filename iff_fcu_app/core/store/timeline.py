@@ -13,62 +13,89 @@ from iff_fcu_app.core.store.request import Request
 
 @dataclass(frozen=True)
 class Timeline:
+    """A run from its first training up to some point, with the further training after each model.
+
+    Attributes:
+        manifest: What the run was begun with.
+        origin: The checkpoint folder of the first training.
+        served: The requests up to that point, in order.
+    """
+
     manifest: Manifest
     origin: CheckpointFolder
     served: Sequence[Request]
 
     def before(self, leaving: Sequence[str]) -> "Timeline":
-        return replace(self, served=list(takewhile(lambda r: r.leaving != tuple(leaving), self.served)))
+        """Return the timeline just before the request that removed `leaving`, or all of it if none did."""
+        earlier = takewhile(lambda request: request.leaving != tuple(leaving), self.served)
+        return replace(self, served=list(earlier))
 
     def then(self, request: Request) -> "Timeline":
+        """Return the timeline with `request` added at its end."""
         return replace(self, served=[*self.served, request])
 
     def checkpoints(self) -> list[CheckpointFolder]:
+        """Return the checkpoint folders of Origin and of each request, in order."""
         return [self.origin, *(request.checkpoint for request in self.served)]
 
     def latest_model(self) -> CheckpointFolder:
-        """The model at this point."""
+        """Return the folder of the model at the end of the timeline, after any further training."""
         return self.checkpoints()[-1].latest_model()
 
     def scores_before(self, request: Request) -> Result:
-        """Of that model, for the `request` that follows."""
-        return (request.rescored if request.record.part else self.latest_model()).result()
+        """Return the scores of the latest model, as the `request` that follows this timeline needs them.
+
+        If the request removes a forget set, those images are scored apart from their site.
+        """
+        if request.record.part:
+            return request.rescored.result()
+        return self.latest_model().result()
 
     def further(self) -> tuple[int, ...]:
-        """The rounds of each further training."""
-        return tuple(
-            s.result().rounds for checkpoint in self.checkpoints() for s in checkpoint.further() if s.finished
-        )
+        """Return the number of rounds of each finished further training, in order."""
+        rounds = []
+        for checkpoint in self.checkpoints():
+            rounds += [training.result().rounds for training in checkpoint.further() if training.finished]
+        return tuple(rounds)
 
     def rounds(self) -> int:
-        """Of training. Recovery does not count."""
+        """Return the number of rounds of the first and all further training. Recovery does not count."""
         return self.manifest.settings.origin_rounds + sum(self.further())
 
     def removed(self) -> tuple[str, ...]:
-        """Sites and parts."""
+        """Return the names of the removed sites and forget sets."""
         return tuple(name for request in self.served for name in request.leaving)
 
     def site_registry(self) -> SiteRegistry:
-        parts, later = [], Counter[str]()
-        for part in reversed([request.record.part.part for request in self.served if request.record.part]):
-            # Every message carries these, and only a site's last two are read.
-            parts.append(part if later[part.site] < 2 else part.model_copy(update={"rest": "", "splits": ""}))
-            later[part.site] += 1
-        classes, sites = self.manifest.classes, tuple(self.manifest.sites)
-        return SiteRegistry(classes=classes, sites=sites, parts=tuple(reversed(parts)), gone=self.removed())
+        """Return the run's classes, sites and forget sets, with all that has been removed marked as gone."""
+        forget_sets = [request.record.part.part for request in self.served if request.record.part]
+        newest_first = []
+        newer_at_site: Counter[str] = Counter()
+        for part in reversed(forget_sets):
+            # Every call carries the registry, and only a site's last two forget sets have their splits read.
+            if newer_at_site[part.site] >= 2:
+                part = part.model_copy(update={"rest": "", "splits": ""})
+            newest_first.append(part)
+            newer_at_site[part.site] += 1
+        return SiteRegistry(
+            classes=self.manifest.classes,
+            sites=tuple(self.manifest.sites),
+            parts=tuple(reversed(newest_first)),
+            gone=self.removed(),
+        )
 
     def trained_on(self) -> dict[str, SiteRecord]:
-        """Each site's data as the training had it, with the parts told apart."""
+        """Return each site's data as the training had it, with each forget set listed apart from its site."""
         sites = dict(self.manifest.sites)
-        for record in (request.record for request in self.served):
-            if divided := record.part:
-                sites[divided.part.name] = divided.removed
-                if divided.part.site not in record.changed:
-                    sites[divided.part.site] = divided.rest
+        for request in self.served:
+            if forget_set := request.record.part:
+                sites[forget_set.part.name] = forget_set.removed
+                if forget_set.part.site not in request.record.changed:
+                    sites[forget_set.part.site] = forget_set.rest
         return sites
 
     def remaining(self) -> dict[str, str]:
-        """The sites that are left, with the digests of their data as it last was."""
+        """Return the sites that are left, with the latest recorded digests of their data."""
         if self.served:
             return self.served[-1].record.remaining
         return {name: record.digest for name, record in self.manifest.sites.items()}
