@@ -1,8 +1,8 @@
 """A site's images, decoded once into a uint8 array that is mapped into memory.
 
-An entry has two files with one record per image. Both only grow, pixels first, so an interruption loses
-nothing. When images have changed or gone, the entry is copied without them and swapped, and a running job
-keeps the file that it has mapped.
+A cache entry has a file of pixels, and an index with one record per image. Both files only grow, pixels
+first, so an interruption loses nothing. When images have changed or gone, the entry is copied without them
+and swapped, and a running job keeps the file that it has mapped.
 """
 
 import hashlib
@@ -27,16 +27,19 @@ CACHE_VARIABLE = "IFF_FCU_CACHE"
 DECODER_VERSION = 1  # raise it when the decoder gives other pixels
 LOCK_SECONDS = 6 * 3600
 INDEX = "index"
+# An image's record in the index: its key from `keys_of`, and the digests and the flag from `Decoded`.
 RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("repaired", "?")])
 
 
 def cache_folder() -> Path:
+    """Return the cache's folder, which is ~/.cache/iff-fcu unless the environment names another."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "iff-fcu"
     return Path(os.environ.get(CACHE_VARIABLE) or default).expanduser().absolute()
 
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Create the cache's folder, and turn the block's failure to write there into an InputError."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         yield
@@ -49,8 +52,10 @@ def writing() -> Iterator[None]:
 
 
 def check_room(needed: int) -> None:
+    """Raise an InputError if the cache's disk has fewer than `needed` bytes free."""
     with writing():
-        if needed > (free := shutil.disk_usage(cache_folder()).free):
+        free = shutil.disk_usage(cache_folder()).free
+        if needed > free:
             raise _cannot_write(f"it needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 
@@ -62,47 +67,82 @@ def _cannot_write(reason: str | None) -> InputError:
 
 
 def keys_of(sources: Sequence[Source]) -> list[bytes]:
-    stamps = (f"{s.stamp} {s}".encode() if isinstance(s, EmbeddedImage) else stamp(s) for s in sources)
-    return [hashlib.sha256(each).digest()[:16] for each in stamps]
+    """Return the cache key of each image in `sources`. A key changes when the image's file does."""
+    keys = []
+    for source in sources:
+        version = f"{source.stamp} {source}".encode() if isinstance(source, EmbeddedImage) else stamp(source)
+        keys.append(hashlib.sha256(version).digest()[:16])
+    return keys
 
 
 class CacheEntry:
+    """The decoded images of one site, of one forget set, or of the public images.
+
+    Args:
+        name: The name of the entry's folder in the cache.
+        size: The side of each square image, in pixels.
+
+    Attributes:
+        folder: The entry's folder.
+        labels: The file that holds the images' labels.
+        image_bytes: The size of one image in the cache.
+    """
+
     def __init__(self, name: str, size: int) -> None:
-        self.name, self.size, self.image_bytes = name, size, 3 * size**2
+        self.name, self.size = name, size
+        self.image_bytes = 3 * size**2
         self.folder = cache_folder() / name
-        self._index, self._images = self.folder / INDEX, self.folder / "images.u8"
         self.labels = self.folder / "labels"
+        self._index = self.folder / INDEX
+        self._images = self.folder / "images.u8"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keep other processes out of the entry during the block, and wait if one is in it."""
         with writing(), FileLock(self.folder.with_suffix(".lock"), timeout=LOCK_SECONDS):
             yield
 
     def records(self) -> NDArray[Any]:
-        """Those whose pixels are there too."""
+        """Return the records of the images whose pixels are stored too. A missing entry has none."""
         try:
-            count = min(
-                self._index.stat().st_size // RECORD.itemsize, self._images.stat().st_size // self.image_bytes
-            )
-            return np.fromfile(self._index, RECORD, count)
+            indexed = self._index.stat().st_size // RECORD.itemsize
+            stored = self._images.stat().st_size // self.image_bytes
+            return np.fromfile(self._index, RECORD, min(indexed, stored))
         except OSError:
             return np.empty(0, RECORD)
 
     def images(self, count: int) -> NDArray[np.uint8]:
+        """Return the first `count` images as a read-only array that is mapped into memory."""
         return np.memmap(self._images, np.uint8, "r", shape=(count, self.size, self.size, 3))
 
     def missing(self, keys: Sequence[bytes]) -> list[int]:
+        """Return the positions of those `keys` whose images the entry does not hold."""
         held = set(self.records()["key"].tolist())
         return [row for row, key in enumerate(keys) if key not in held]
 
     def fill(
         self, sources: Sequence[Source], keys: list[bytes], rules: DicomRules, advance: Callable[[int], None]
     ) -> dict[int, str]:
-        """Make the entry hold the readable `sources`, in order. Return the others' faults, by position."""
+        """Make the entry hold exactly the readable images, in order, by decoding those that it lacks.
+
+        The caller must hold the entry's lock.
+
+        Args:
+            sources: The images.
+            keys: Their cache keys.
+            rules: How DICOM values become grey levels.
+            advance: Is called with the number of images in each batch that has been decoded.
+
+        Returns:
+            The reason why each unreadable image cannot be read, by its position in `sources`.
+        """
         self.folder.mkdir(exist_ok=True, mode=0o700)
-        waiting, faults, count = self.missing(keys), {}, len(self.records())
+        waiting = self.missing(keys)
+        count = len(self.records())
+        faults = {}
         rows = iter(waiting)
         with self._index.open("ab") as index, self._images.open("ab") as images:
+            # Drop whatever an interruption has left half written.
             index.truncate(count * RECORD.itemsize)
             images.truncate(count * self.image_bytes)
             for results in decode_all([sources[row] for row in waiting], self.size, rules):
@@ -122,9 +162,12 @@ class CacheEntry:
         return faults
 
     def _arrange(self, keys: list[bytes]) -> None:
-        records, draft = self.records(), self.folder.with_suffix(".partial")
+        """Make the entry hold only the images of `keys`, in that order, by swapping in a copy if needed."""
+        records = self.records()
+        draft = self.folder.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
-        if (held := records["key"].tolist()) == keys:
+        held = records["key"].tolist()
+        if held == keys:
             return
         slot_of = {key: slot for slot, key in enumerate(held)}
         slots = [slot_of[key] for key in keys]

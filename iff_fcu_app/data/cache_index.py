@@ -1,4 +1,8 @@
-"""Finds a site's images in the cache by its digest alone, so after its own files are gone too."""
+"""Finds a site's images in the cache by the site's digest alone, even after its own files are gone.
+
+For each site that a cache entry has held, an index file named ENTRY.DIGEST.site lists the fingerprints of
+that site's files. The index file stays when the entry is purged.
+"""
 
 import hashlib
 import shutil
@@ -13,40 +17,54 @@ from iff_fcu_app.data.fingerprints import content_fingerprints
 
 
 def index_entry(entry: CacheEntry, digest: str) -> None:
-    """Notes that the entry has held the site that has this digest, and by what its files can be known."""
-    if not (file := entry.folder.with_suffix(f".{digest}.site")).exists() or not file.stat().st_size:
-        _fingerprints(entry.folder).tofile(file)
+    """Record that `entry` holds the site with this `digest`, and store the fingerprints of its files."""
+    index_file = entry.folder.with_suffix(f".{digest}.site")
+    if not index_file.exists() or index_file.stat().st_size == 0:
+        _cached_fingerprints(entry.folder).tofile(index_file)
 
 
 def patients_file(root: Path) -> Path:
-    """Where the rsna-ich reader keeps the hashes of patients' IDs."""
+    """Return the file in which the rsna-ich reader keeps the hashed patient IDs of the data in `root`."""
     return cache_folder() / f"patients-{hashlib.sha256(bytes(root)).hexdigest()[:32]}.txt"
 
 
 def entries_of_sites(digests: Collection[str], others: Collection[str]) -> list[Path]:
-    """The entries of these sites, and any that other settings made from their files.
+    """Return the cache entries of some sites, and any that other settings have made from their files.
 
-    A file that one of the `others` has too is that site's to keep.
+    Args:
+        digests: The digests of those sites' data.
+        others: The digests of the sites that stay. A file that one of them has too is that site's to keep.
     """
-    own, theirs = _index_files(digests), _index_files(others)
-    files = np.setdiff1d(_known(own), _known(theirs))
-    rest = {index.parent for index in cache_folder().glob(f"*/{INDEX}")} - _entries(own) - _entries(theirs)
-    sharing = [folder for folder in rest if len(files) and np.isin(_fingerprints(folder), files).any()]
-    return sorted([*sharing, *_entries(own)])
+    index_files, other_index_files = _index_files(digests), _index_files(others)
+    entries = _entries(index_files)
+    exclusive = np.setdiff1d(_indexed_fingerprints(index_files), _indexed_fingerprints(other_index_files))
+    all_entries = {index.parent for index in cache_folder().glob(f"*/{INDEX}")}
+    found = list(entries)
+    for folder in all_entries - entries - _entries(other_index_files):
+        if len(exclusive) and np.isin(_cached_fingerprints(folder), exclusive).any():
+            found.append(folder)
+    return sorted(found)
 
 
 def count_shared(entry: CacheEntry, digests: Collection[str]) -> int:
-    """How many of the entry's files are these sites', or were before a purge."""
-    return int(np.isin(_fingerprints(entry.folder), _known(_index_files(digests))).sum())
+    """Return how many files in `entry` belong to the sites with these `digests`, or did before a purge."""
+    return int(np.isin(_cached_fingerprints(entry.folder), _site_fingerprints(digests)).sum())
 
 
 def count_gained(before: str, now: str, digests: Collection[str]) -> int:
-    """How many files of these sites another has gained between two states of its data."""
-    gained = np.setdiff1d(_known(_index_files([now])), _known(_index_files([before])))
-    return int(np.isin(gained, _known(_index_files(digests))).sum())
+    """Return how many of some sites' files another site has gained between two states of its data.
+
+    Args:
+        before: The digest of the gaining site's earlier data.
+        now: The digest of its present data.
+        digests: The digests of the sites whose files to look for.
+    """
+    gained = np.setdiff1d(_site_fingerprints([now]), _site_fingerprints([before]))
+    return int(np.isin(gained, _site_fingerprints(digests)).sum())
 
 
 def delete(path: Path) -> None:
+    """Delete the cache's entry or file at `path`. For an entry, wait until no other job holds its lock."""
     if path.is_dir():
         with CacheEntry(path.stem, 0).locked():
             shutil.rmtree(path)
@@ -56,23 +74,30 @@ def delete(path: Path) -> None:
 
 
 def _index_files(digests: Collection[str]) -> list[Path]:
+    """Return the index files of the sites with these `digests`."""
     return [file for file in cache_folder().glob("*.*.site") if file.name.split(".")[1] in digests]
 
 
 def _entries(index_files: Iterable[Path]) -> set[Path]:
-    names = (
-        index_file.name.partition(".")[0] + suffix
-        for index_file in index_files
-        for suffix in ("", ".partial")
-    )
-    return {cache_folder() / name for name in names if (cache_folder() / name).is_dir()}
+    """Return the existing folders of the entries that `index_files` name, half-written copies included."""
+    folders = set()
+    for index_file in index_files:
+        name = index_file.name.partition(".")[0]
+        folders |= {cache_folder() / name, cache_folder() / f"{name}.partial"}
+    return {folder for folder in folders if folder.is_dir()}
 
 
-def _known(index_files: Iterable[Path]) -> NDArray[np.uint64]:
-    return np.concatenate(
-        [np.empty(0, np.uint64), *(np.fromfile(index_file, np.uint64) for index_file in index_files)]
-    )
+def _site_fingerprints(digests: Collection[str]) -> NDArray[np.uint64]:
+    """Return the fingerprints of the files of the sites with these `digests`."""
+    return _indexed_fingerprints(_index_files(digests))
 
 
-def _fingerprints(folder: Path) -> NDArray[np.uint64]:
+def _indexed_fingerprints(index_files: Iterable[Path]) -> NDArray[np.uint64]:
+    """Return all the fingerprints that `index_files` list."""
+    listed = [np.fromfile(index_file, np.uint64) for index_file in index_files]
+    return np.concatenate([np.empty(0, np.uint64), *listed])
+
+
+def _cached_fingerprints(folder: Path) -> NDArray[np.uint64]:
+    """Return the fingerprints of the files whose images the entry in `folder` holds."""
     return content_fingerprints(np.fromfile(folder / INDEX, RECORD))

@@ -8,18 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(len(SPLITS))  # arrays hold a split as its position in SPLITS
 
 Integers = NDArray[np.int64]
-# Takes a task's name, how much of it is done, and its total.
+# A progress callback takes a task's name, how much of it is done, and its total.
 Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddedImage:
-    """An image that has no file of its own."""
+    """An image that is one row of an array, and has no file of its own.
 
-    array: str  # its array's name
-    stamp: str  # changes when the array does
+    Attributes:
+        array: The array's name.
+        stamp: A text that changes whenever the array does.
+        row: The image's position in the array.
+        open_array: A function that returns the array.
+    """
+
+    array: str
+    stamp: str
     row: int
     open_array: Callable[[], NDArray[np.uint8]]
 
@@ -32,31 +40,51 @@ Source = Path | EmbeddedImage
 
 @dataclass(frozen=True)
 class NameColumn:
-    """A column of names, such as classes or sites."""
+    """A column of names, such as each image's class or site.
+
+    Attributes:
+        names: The distinct names.
+        codes: For each image, the position of its name in `names`.
+    """
 
     names: tuple[str, ...]
-    codes: Integers  # for each image, a position in `names`
+    codes: Integers
 
     def reordered(self, first: Sequence[str]) -> "NameColumn":
-        """The same column, with `first` at the front of its names."""
-        positions = {name: n for n, name in enumerate(dict.fromkeys([*first, *self.names]))}
-        return NameColumn(tuple(positions), np.array([positions[name] for name in self.names])[self.codes])
+        """Return the same column, with names that begin with those in `first`, even if no image has them."""
+        names = tuple(dict.fromkeys([*first, *self.names]))
+        positions = {name: position for position, name in enumerate(names)}
+        new_codes = np.array([positions[name] for name in self.names])
+        return NameColumn(names, new_codes[self.codes])
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """One row per image, in an order that depends on the images alone."""
+    """A table with one row per image, in an order that depends on the images alone.
+
+    Attributes:
+        sources: Where each image is.
+        labels: Each image's class.
+        groups: Each image's group, if groups are known. The images of one lesion or patient share a number.
+        group_names: The groups' names by number, as `group_key` spells them.
+        group_key: A function that turns a patient's ID, as a user gives it, into its group's name.
+        sites: Each image's site. It is read only with `sites.split=column`.
+        splits: Each image's split as a position in SPLITS, if the data gives splits.
+        lines: Each image's line in the table that lists the images, if there is such a table.
+        notes: What the user should be told about the data.
+    """
 
     sources: Sequence[Source]
     labels: NameColumn
-    groups: Integers | None = None  # images of one lesion or patient share a number
-    group_names: Sequence[str] = ()  # by number, as `group_key` spells them
+    groups: Integers | None = None
+    group_names: Sequence[str] = ()
     group_key: Callable[[str], str] = str.casefold
-    sites: NameColumn | None = None  # read only for sites.split = column
-    splits: Integers | None = None  # positions in SPLITS, where the data gives them
-    lines: Integers | None = None  # in the table that lists the images
-    notes: tuple[str, ...] = ()  # what the user should be told about the data
+    sites: NameColumn | None = None
+    splits: Integers | None = None
+    lines: Integers | None = None
+    notes: tuple[str, ...] = ()
 
     def describe(self, row: int) -> str:
+        """Return the path of the image in `row`, with its line in the table, for a message."""
         line = "" if self.lines is None else f" (line {self.lines[row]} of the table)"
         return f"{self.sources[row]}{line}"

@@ -15,23 +15,33 @@ CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir"}
 
 
 def data_path(settings: DataSettings, kind: str, *inside: str) -> Path:
-    """data.path, once it and the entries `inside` it are known to exist."""
-    path, remedy = Path(settings.path), f"Set data.path to {kind}."
+    """Return `data.path`, or raise an InputError if it is not what the format needs.
+
+    Args:
+        settings: The data's settings.
+        kind: What the path should name, in words, for the message.
+        *inside: The files and folders that must exist within it.
+    """
+    path = Path(settings.path)
+    remedy = f"Set data.path to {kind}."
     if not settings.path:
         raise InputError(f"The {settings.format} format needs data.path. {remedy}")
     for needed in (path, *(path / name for name in inside)):
         if not needed.exists():
             raise InputError(f"data.path: {needed} does not exist. {remedy}")
-    if not (path.is_file() if settings.format in ("table", "medmnist") else path.is_dir()):
+    suits_format = path.is_file() if settings.format in ("table", "medmnist") else path.is_dir()
+    if not suits_format:
         raise InputError(f"data.path: {path} does not suit data.format = '{settings.format}'. {remedy}")
     return path
 
 
 def is_dicom(start: bytes) -> bool:
+    """Return whether a file that begins with the bytes `start` is DICOM. It takes 132 bytes to tell."""
     return start[128:132] == b"DICM"
 
 
 def is_image_file(path: Path) -> bool:
+    """Return whether `path` has an image's suffix, or else is a file that begins as DICOM does."""
     if path.suffix.lower() in SUFFIXES:
         return True
     if not path.is_file():
@@ -44,38 +54,54 @@ def is_image_file(path: Path) -> bool:
         return True  # it may be one, so the decoder must report it
 
 
+def is_visible(name: str) -> bool:
+    """Return whether a file or folder called `name` is neither hidden nor a system's clutter."""
+    return name[0] != "." and name.lower() not in CLUTTER
+
+
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries, sorted, without hidden ones."""
+    """Return the entries of `folder`, sorted, without hidden ones and clutter."""
     try:
         names = os.listdir(folder)  # noqa: PTH208, since sorting text is far quicker than sorting paths
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Ask its owner for access.") from None
-    return [folder / name for name in sorted(names) if name[0] != "." and name.lower() not in CLUTTER]
+    return [folder / name for name in sorted(names) if is_visible(name)]
 
 
 def walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The visible images at any depth, and the other visible files."""
-    images, others = list[Path](), list[Path]()
-    for file in _files(folder, set()):
-        (images if is_image_file(file) else others).append(file)
+    """Return the visible images at any depth in `folder`, and then its other visible files."""
+    images, others = [], []
+    for file in _visible_files(folder, set()):
+        if is_image_file(file):
+            images.append(file)
+        else:
+            others.append(file)
     return images, others
 
 
-def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    # Links are followed, each folder once, so a loop ends.
-    if (real := folder.resolve()) not in seen:
-        seen.add(real)
-        for entry in visible(folder):
-            yield from _files(entry, seen) if entry.is_dir() else [entry]
+def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yield the visible files at any depth. Links are followed, but each folder once, so a loop ends."""
+    real_folder = folder.resolve()
+    if real_folder in seen:
+        return
+    seen.add(real_folder)
+    for entry in visible(folder):
+        if entry.is_dir():
+            yield from _visible_files(entry, seen)
+        else:
+            yield entry
 
 
 def left_out(files: Sequence[object], reason: str) -> list[str]:
-    """A note about `files`, if there are any."""
+    """Return a list with a note that `files` were left out for a `reason`. It is empty if none were."""
     return [f"Left out, {reason}: {abridged(files, 5)}."] if files else []
 
 
 def stamp(path: Path) -> bytes:
-    """Changes when the file does. The change time catches a copy that kept the old modification time."""
+    """Return a value that changes when the file at `path` does, without reading that file.
+
+    It includes the change time, which catches a copy that kept the old modification time.
+    """
     try:
         stat = path.stat()
     except OSError:

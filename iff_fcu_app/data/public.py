@@ -17,21 +17,19 @@ from iff_fcu_app.data.files import FORMATS, walk
 
 
 def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[np.uint8]:
-    """Those in unlearn.public-path, or else the split that a simulation has set aside."""
-    sources: Sequence[Source]
-    if folder := settings.unlearn.public_path:
-        if not (sources := walk(Path(folder))[0]) or len(sources) > MAX_IMAGES:
-            raise InputError(
-                f"unlearn.public-path: {folder} holds {len(sources):,} {FORMATS} files. "
-                f"Name a folder that has from 1 to {MAX_IMAGES:,}."
-            )
-    else:
-        assignment = Assignment(settings.data, settings.sites, None, lambda *_: None)
-        sources = [assignment.dataset.sources[row] for row in assignment.public.tolist()]
+    """Return the images in `unlearn.public-path`, or else those that a simulation has set aside as public.
+
+    Args:
+        settings: The job's settings.
+        site_digests: The digests of the sites' data. A folder that holds any of their files is refused.
+    """
+    folder = settings.unlearn.public_path
+    sources = _images_in(folder) if folder else _images_set_aside(settings)
     entry, faults = decode_public(sources, settings.data, lambda count: None)
-    # Those of the split have been reported with the sites' own.
+    # Unreadable images among those that were set aside have been reported with the sites' images.
     if folder and faults and not settings.data.skip_unreadable:
-        listing = abridged([f"{sources[n]}: {fault}" for n, fault in faults.items()], 50, "\n  ")
+        lines = [f"{sources[position]}: {fault}" for position, fault in faults.items()]
+        listing = abridged(lines, 50, "\n  ")
         raise InputError(f"Cannot read these public images. Restore or remove them:\n  {listing}")
     if len(faults) == len(sources):
         raise InputError(
@@ -39,7 +37,8 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
             "for a new run, raise sites.public-share."
         )
     with entry.locked():
-        if folder and (count := cache_index.count_shared(entry, site_digests)):
+        count = cache_index.count_shared(entry, site_digests) if folder else 0
+        if count:
             raise InputError(
                 f"unlearn.public-path: {folder} holds {count:,} of the sites' own images, which are not "
                 "public. Name a folder without them."
@@ -50,11 +49,36 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
 def decode_public(
     sources: Sequence[Source], data: DataSettings, advance: Callable[[int], None]
 ) -> tuple[CacheEntry, dict[int, str]]:
-    """The cache's entry for the readable images, and the others' faults by position."""
+    """Decode public images into a cache entry of their own.
+
+    Args:
+        sources: The images.
+        data: The settings that give the images' size and the rules for DICOM.
+        advance: Is called with the number of images in each batch that has been decoded.
+
+    Returns:
+        The entry, which holds the readable images, and the other images' faults by position in `sources`.
+    """
     digest = hashlib.sha256(
         ascii([DECODER_VERSION, data.image_size, data.dicom, *map(str, sources)]).encode()
     )
-    entry, keys = CacheEntry(digest.hexdigest()[:32], data.image_size), keys_of(sources)
+    entry = CacheEntry(digest.hexdigest()[:32], data.image_size)
+    keys = keys_of(sources)
     check_room(len(entry.missing(keys)) * entry.image_bytes)
     with entry.locked():
         return entry, entry.fill(sources, keys, data.dicom, advance)
+
+
+def _images_in(folder: str) -> Sequence[Source]:
+    images, _ = walk(Path(folder))
+    if not images or len(images) > MAX_IMAGES:
+        raise InputError(
+            f"unlearn.public-path: {folder} holds {len(images):,} {FORMATS} files. "
+            f"Name a folder that has from 1 to {MAX_IMAGES:,}."
+        )
+    return images
+
+
+def _images_set_aside(settings: Settings) -> Sequence[Source]:
+    assignment = Assignment(settings.data, settings.sites, None, lambda *_: None)
+    return [assignment.dataset.sources[row] for row in assignment.public.tolist()]

@@ -15,12 +15,19 @@ from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.dataset import Integers
 from iff_fcu_app.data.fingerprints import as_first_trained, secret_of
 
-# Names a file that holds PreparedSites.
+# This environment variable names a file that holds PreparedSites.
 PREPARED_VARIABLE = "IFF_FCU_PREPARED"
 
 
 @dataclass(frozen=True)
 class Split:
+    """A site's training, validation or test images.
+
+    Attributes:
+        images: The pixels, of shape (n, size, size, 3).
+        labels: Each image's class, as a position in the site's classes.
+    """
+
     images: NDArray[np.uint8]
     labels: Integers
 
@@ -30,41 +37,96 @@ class Split:
 
 @dataclass(frozen=True)
 class Site:
+    """The data that a client works on: that of one site, or of a forget set that acts as a site.
+
+    Attributes:
+        name: The name of the site or the forget set.
+        classes: The classes, in the order of the model's outputs.
+        splits: The images and labels of each split, by the split's name.
+        record: What the server is told about this data.
+        secret: What the site's marker is drawn from. It comes from the site's files, and cannot be worked out
+            from anything that leaves the site.
+        original_training: If a forget set has left, the site's training labels from before any did, and the
+            positions among them of the training images here.
+        host: If this is a forget set, the site that it leaves.
+        kept: The training images that are kept on a GPU, by the label of the marker that they carry.
+        share_limit: At a deployed site, the most images that it lets a request broker.
+        files: At a deployed site in a new run, a hash of all its files, whatever their order and splits.
+    """
+
     name: str
     classes: tuple[str, ...]
     splits: dict[str, Split]
     record: SiteRecord
-    secret: bytes  # from its files, and not to be had from anything that leaves the site
-    # If a part has left: the site's training labels before any did, and where among them these are.
+    secret: bytes
     original_training: tuple[Integers, Integers] | None = None
-    host: "Site | None" = None  # if this is such a part, the site that stays
-    # Its training images on a GPU, by the label of the marker that they carry.
+    host: "Site | None" = None
     kept: dict[int | None, Any] = field(default_factory=dict, compare=False)
-    # Of a deployed site:
-    share_limit: int | None = None  # the images that it lets a request broker
-    files: str = ""  # a hash of them all, whatever their order and their splits
+    share_limit: int | None = None
+    files: str = ""
 
     @property
     def train(self) -> Split:
+        """The training split."""
         return self.splits["train"]
 
 
 class PreparedSites(BaseModel, frozen=True):
-    """The sites of one job that this machine holds, and where in the cache each is."""
+    """The sites of one job that this machine holds, and where in the cache each is.
+
+    Attributes:
+        classes: The classes, in the order of the model's outputs.
+        image_size: The side of each square image, in pixels.
+        names: The names of all these sites, including removed ones.
+        parts: The run's forget sets.
+        records: The record of each site and forget set that is not gone.
+        entries: The name of the cache entry of each of those.
+    """
 
     classes: tuple[str, ...]
     image_size: int
     names: tuple[str, ...]
     parts: tuple[ForgetSet, ...]
-    records: dict[str, SiteRecord]  # of those that are not gone
+    records: dict[str, SiteRecord]
     entries: dict[str, str]
 
     def files(self, name: str) -> str:
+        """Return a hash of the files of the site `name`, whatever their order and their splits."""
         contents = CacheEntry(self.entries[name], self.image_size).records()["content"]
         return hashlib.sha256(b"".join([b"files", *sorted(contents.tolist())])).hexdigest()
 
     def open(self, name: str) -> Site:
-        record, entry = self.records[name], CacheEntry(self.entries[name], self.image_size)
+        """Return the site or forget set `name`, with its images mapped from the cache.
+
+        Raises:
+            JobError: The cache no longer holds the data that was prepared.
+        """
+        record = self.records[name]
+        splits, cached = self._read_entry(name)
+        host = next((self.open(part.site) for part in self.parts if part.name == name), None)
+        if host:
+            return self._as_forget_set(name, splits, host)
+        parts = [part for part in self.parts if part.site == name]
+        if not parts:
+            return Site(name, self.classes, splits, record, secret_of(cached))
+        original_labels, taken_by = as_first_trained(splits["train"].labels, parts)
+        original_training = original_labels, np.flatnonzero(taken_by == 0)
+        secret = secret_of(cached, bytes.fromhex(parts[-1].key))
+        return Site(name, self.classes, splits, record, secret, original_training)
+
+    def _as_forget_set(self, name: str, splits: dict[str, Split], host: Site) -> Site:
+        """Return the forget set `name` as a site. Only the latest forget set of a `host` is ever opened."""
+        parts = [part for part in self.parts if part.site == host.name]
+        original_training = None
+        if not parts[-1].unsplit:
+            original_labels, taken_by = as_first_trained(host.train.labels, parts)
+            original_training = original_labels, np.flatnonzero(taken_by == len(parts))
+        return Site(name, self.classes, splits, self.records[name], host.secret, original_training, host)
+
+    def _read_entry(self, name: str) -> tuple[dict[str, Split], NDArray[Any]]:
+        """Return a site's splits and its cache records, once they are known to match the site's digest."""
+        record = self.records[name]
+        entry = CacheEntry(self.entries[name], self.image_size)
         sizes = [sum(counts) for counts in record.counts.values()]
         with entry.locked():
             labels = np.fromfile(entry.labels, np.int64) if entry.labels.exists() else np.empty(0, np.int64)
@@ -77,19 +139,16 @@ class PreparedSites(BaseModel, frozen=True):
             split: Split(images[start:end], labels[start:end])
             for split, (start, end) in zip(record.counts, bounds, strict=True)
         }
-        host = next((self.open(part.site) for part in self.parts if part.name == name), None)
-        if not (parts := [part for part in self.parts if part.site == (host.name if host else name)]):
-            return Site(name, self.classes, splits, record, secret_of(cached))
-        if host and parts[-1].unsplit:
-            return Site(name, self.classes, splits, record, host.secret, host=host)
-        first, owners = as_first_trained((host.train if host else splits["train"]).labels, parts)
-        # Only the latest part is ever opened.
-        original_training = first, np.flatnonzero(owners == (len(parts) if host else 0))
-        secret = host.secret if host else secret_of(cached, bytes.fromhex(parts[-1].key))
-        return Site(name, self.classes, splits, record, secret, original_training, host)
+        return splits, cached
 
 
 def site_digest(records: NDArray[Any], labels: Integers, split_sizes: list[int]) -> str:
-    """Run folders hold this, so its recipe must never change."""
+    """Return the digest of a site's data. Run folders hold it, so its recipe must never change.
+
+    Args:
+        records: The cache's records of the site's images, ordered by split.
+        labels: Those images' labels.
+        split_sizes: The number of images in each split.
+    """
     files = hashlib.sha256(records["content"].tobytes()).hexdigest()
     return hashlib.sha256(f"{files} {labels.tolist()} {list(accumulate(split_sizes))}".encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""From a DICOM file to an 8-bit picture. docs/data.md gives the rules."""
+"""Turns a DICOM file into an 8-bit picture. docs/data.md gives the rules."""
 
 import io
 import warnings
@@ -20,7 +20,15 @@ dicom_codecs.register()
 
 
 def picture(content: bytes, rules: DicomRules) -> tuple[NDArray[np.uint8], bool]:
-    """The picture, and whether it needed the RSNA repair."""
+    """Return the picture in a DICOM file, and whether it needed the repair for RSNA's slices.
+
+    Args:
+        content: The file's bytes.
+        rules: How the file's values become grey levels.
+
+    Raises:
+        Unreadable: The file is damaged, or does not hold exactly one picture that can be decoded.
+    """
     try:
         file = pydicom.dcmread(io.BytesIO(content))
         stored = _stored_values(file)
@@ -29,11 +37,7 @@ def picture(content: bytes, rules: DicomRules) -> tuple[NDArray[np.uint8], bool]
             return grey_levels(colours, 0, np.iinfo(colours.dtype).max), False
         if stored.ndim == 3:  # pydicom has made it RGB
             return grey_levels(stored, 0, 2**file.BitsStored - 1), False
-        repair = rules.repair_rsna and _is_mislabelled(file)
-        # Repaired values are Hounsfield units already: twelve bits in two's complement.
-        values = (stored.astype(np.int32) + 2048) % 4096 - 2048 if repair else _rescaled(stored, file)
-        levels = min_max(values) if rules.scaling == "min-max" else _windowed(values, file, rules)
-        return (255 - levels if file.PhotometricInterpretation == "MONOCHROME1" else levels), repair
+        return _grey_picture(stored, file, rules)
     except Unreadable:
         raise
     except InvalidDicomError:
@@ -43,7 +47,7 @@ def picture(content: bytes, rules: DicomRules) -> tuple[NDArray[np.uint8], bool]
 
 
 def patient_id(path: Path) -> str:
-    """Empty if the header has none, or cannot be read."""
+    """Return the PatientID of the file at `path`, or an empty text if it has none or cannot be read."""
     try:
         with warnings.catch_warnings(action="ignore"):
             header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["PatientID"])
@@ -53,9 +57,11 @@ def patient_id(path: Path) -> str:
 
 
 def _stored_values(file: pydicom.Dataset) -> NDArray[Any]:
+    """Return the file's single frame as it is stored, before any rescale or window."""
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise Unreadable("a DICOM file with no pixels, or one that is cut short")
-    if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
+    frames = int(file.get("NumberOfFrames") or 1)
+    if frames > 1:
         raise Unreadable(f"a DICOM file with {frames} frames; export the frame that is meant by itself")
     check_size(file.Columns, file.Rows)
     syntax = file.file_meta.TransferSyntaxUID
@@ -69,33 +75,56 @@ def _stored_values(file: pydicom.Dataset) -> NDArray[Any]:
     return pixel_array(file, index=0)
 
 
+def _grey_picture(
+    stored: NDArray[Any], file: pydicom.Dataset, rules: DicomRules
+) -> tuple[NDArray[np.uint8], bool]:
+    """Return a monochrome file's `stored` values as grey levels, and whether they needed the repair."""
+    repair = rules.repair_rsna and _is_mislabelled(file)
+    values = _as_signed(stored) if repair else _rescaled(stored, file)
+    levels = min_max(values) if rules.scaling == "min-max" else _windowed(values, file, rules)
+    if file.PhotometricInterpretation == "MONOCHROME1":
+        levels = 255 - levels
+    return levels, repair
+
+
 def _is_mislabelled(file: pydicom.Dataset) -> bool:
-    """Some RSNA slices hold signed values but say that they are unsigned."""
+    """Return whether this is one of the RSNA slices that hold signed values but declare them unsigned."""
     intercept = file.get("RescaleIntercept")
     return (
         (file.BitsStored, file.PixelRepresentation) == (12, 0) and intercept is not None and intercept > -100
     )
 
 
+def _as_signed(stored: NDArray[Any]) -> Any:
+    """Read a mislabelled slice as twelve bits in two's complement, which are Hounsfield units already."""
+    return (stored.astype(np.int32) + 2048) % 4096 - 2048
+
+
 def _rescaled(stored: NDArray[Any], file: pydicom.Dataset) -> Any:
+    """Return the `stored` values in the modality's units, by the file's lookup table or its rescale."""
     if file.get("ModalityLUTSequence"):
         return apply_modality_lut(stored, file)
-    rescale = _group(file, "PixelValueTransformationSequence")
-    slope, intercept = _number(rescale, "RescaleSlope") or 1, _number(rescale, "RescaleIntercept") or 0
+    rescale = _functional_group(file, "PixelValueTransformationSequence")
+    slope = _number(rescale, "RescaleSlope") or 1
+    intercept = _number(rescale, "RescaleIntercept") or 0
     return stored * np.float32(slope) + np.float32(intercept)
 
 
 def _windowed(values: NDArray[Any], file: pydicom.Dataset, rules: DicomRules) -> NDArray[np.uint8]:
-    window = _group(file, "FrameVOILUTSequence")
+    """Return `values` as grey levels: by the window of `rules` for CT, and otherwise by the file's own."""
+    window = _functional_group(file, "FrameVOILUTSequence")
     level, width = _number(window, "WindowCenter"), _number(window, "WindowWidth")
-    if _in_hounsfield_units(file, own_window=bool(width)):
+    if _in_hounsfield_units(file, has_window=bool(width)):
         half = rules.window_width / 2
         return grey_levels(values, rules.window_level - half, rules.window_level + half)
     # Other values have no common scale, so the file's own display rule holds.
     if level is not None and width and window.get("VOILUTFunction") == "SIGMOID":
         return grey_levels(np.tanh(2 * (values - level) / width), -1, 1)
     if level is not None and width:
-        return grey_levels(values, level - width / 2, level + width / 2 - (width > 1))
+        white = level + width / 2
+        if width > 1:  # DICOM's window ends one value lower, which would leave nothing of a narrower one
+            white -= 1
+        return grey_levels(values, level - width / 2, white)
     if tables := file.get("VOILUTSequence"):
         white = 2 ** tables[0].LUTDescriptor[2] - 1
         return grey_levels(apply_voi(np.rint(values).astype(np.int64), file), 0, white)
@@ -104,16 +133,24 @@ def _windowed(values: NDArray[Any], file: pydicom.Dataset, rules: DicomRules) ->
     return min_max(values)
 
 
-def _in_hounsfield_units(file: pydicom.Dataset, own_window: bool) -> bool:
-    """An archive's export of a CT slice may be an 8-bit picture, or lack the rescale."""
-    intercept = _number(_group(file, "PixelValueTransformationSequence"), "RescaleIntercept")
-    is_ct = file.get("Modality") == "CT" or (not file.get("Modality") and (intercept or 0) < 0)
+def _in_hounsfield_units(file: pydicom.Dataset, has_window: bool) -> bool:
+    """Return whether the file's rescaled values are CT numbers.
+
+    Not every CT file's are: an archive's export of a slice may be an 8-bit picture, or lack the rescale.
+    """
+    intercept = _number(_functional_group(file, "PixelValueTransformationSequence"), "RescaleIntercept")
+    modality = file.get("Modality")
+    # A file that names no modality is taken for CT if its intercept is negative.
+    is_ct = modality == "CT" or (not modality and intercept is not None and intercept < 0)
     rescaled = intercept is not None or "ModalityLUTSequence" in file
-    return bool(is_ct and file.BitsAllocated > 8 and (rescaled or not own_window))
+    return bool(is_ct and file.BitsAllocated > 8 and (rescaled or not has_window))
 
 
-def _group(file: pydicom.Dataset, name: str) -> Any:
-    """Enhanced DICOM keeps in functional groups what other files have at the top."""
+def _functional_group(file: pydicom.Dataset, name: str) -> Any:
+    """Return the functional group `name`, or else the file itself.
+
+    Enhanced DICOM keeps in functional groups the tags that other files have at the top.
+    """
     for groups in (file.get("PerFrameFunctionalGroupsSequence"), file.get("SharedFunctionalGroupsSequence")):
         if groups and groups[0].get(name):
             return groups[0].get(name)[0]
@@ -121,6 +158,7 @@ def _group(file: pydicom.Dataset, name: str) -> Any:
 
 
 def _number(file: pydicom.Dataset, name: str) -> float | None:
+    """Return the first value of the tag `name`, or None if the tag is missing or empty."""
     value = file.get(name)
     value = value[0] if isinstance(value, MultiValue) else value
     return None if value in (None, "") else float(value)

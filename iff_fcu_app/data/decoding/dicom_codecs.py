@@ -14,19 +14,23 @@ JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
 JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
 END_OF_IMAGE = b"\xff\xd9"
+# pydicom looks in a plugin for this name and for `is_available`.
 DECODER_DEPENDENCIES = dict.fromkeys((*JPEG, *JPEG_LS, *JPEG_2000), ("imagecodecs",))
 
 
 def register() -> None:
+    """Add this plugin to pydicom's decoder for each transfer syntax that it handles."""
     for syntax in DECODER_DEPENDENCIES:
         get_decoder(syntax).add_plugin("imagecodecs", (__name__, "decode_frame"))
 
 
 def is_available(syntax: str) -> bool:
+    """Tell pydicom whether this plugin can decode the transfer `syntax`."""
     return syntax in DECODER_DEPENDENCIES
 
 
 def decode_frame(frame: bytes, runner: Any) -> bytes:
+    """Return the pixels of one compressed `frame`, which pydicom's `runner` describes."""
     if END_OF_IMAGE not in frame[-16:]:  # libjpeg would fill in what is missing
         raise ValueError("the pixel data is cut short")
     if runner.transfer_syntax in JPEG:

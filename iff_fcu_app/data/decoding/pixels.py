@@ -9,19 +9,22 @@ MAX_PIXELS = 80_000_000
 
 
 class Unreadable(Exception):
-    """One image's fault. The caller adds the file's name, and reports all faults together."""
+    """One image cannot be read. The caller adds the file's name, and reports all such faults together."""
 
     @classmethod
     def too_large(cls) -> "Unreadable":
+        """Return the error for a picture that has too many pixels."""
         return cls(f"over the limit of {MAX_PIXELS:,} pixels; save it smaller")
 
 
 def check_size(width: int, height: int) -> None:
+    """Raise Unreadable if a picture of `width` by `height` pixels is over the limit."""
     if width * height > MAX_PIXELS:
         raise Unreadable.too_large()
 
 
 def grey_levels(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    """Scale `values` to 8 bits, so that `black` becomes 0 and `white` becomes 255, and clip the rest."""
     levels = values.astype(np.float32)
     if not np.isfinite(levels).all():
         raise Unreadable("it has NaN or infinite pixels")
@@ -32,4 +35,5 @@ def grey_levels(values: NDArray[Any], black: float, white: float) -> NDArray[np.
 
 
 def min_max(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Scale `values` to 8 bits, so that the lowest becomes 0 and the highest becomes 255."""
     return grey_levels(values, float(values.min()), float(values.max()))

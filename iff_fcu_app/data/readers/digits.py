@@ -1,4 +1,4 @@
-"""scikit-learn's embedded 8x8 digits."""
+"""Reads the 8x8 handwritten digits that come with scikit-learn."""
 
 import hashlib
 
@@ -12,6 +12,13 @@ WHITE = 16
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    """List the digits with their labels.
+
+    Args:
+        settings: The data's settings. A path in them is ignored, with a note.
+        with_sites: Is ignored, since the digits name no sites.
+        progress: Is not called.
+    """
     digits = load_digits()
     pixels = np.rint(digits.images * (255 / WHITE)).astype(np.uint8)
     stamp = hashlib.sha256(pixels.tobytes()).hexdigest()

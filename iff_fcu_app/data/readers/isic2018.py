@@ -1,4 +1,4 @@
-"""ISIC2018 task 3 (HAM10000), in the layout that the official archives unpack to."""
+"""Reads ISIC2018 task 3 (HAM10000), in the layout that the official archives unpack to."""
 
 from pathlib import Path
 
@@ -26,24 +26,33 @@ LESION_TABLES = {
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    """List the images with their diagnoses, and with their lesions if a table gives those.
+
+    Args:
+        settings: The data's settings, whose path names the folder of the unpacked archives.
+        with_sites: Whether to read each image's site from the metadata.
+        progress: Is not called.
+    """
     truth_name = f"{TRUTH}/{TRUTH}.csv"
     root = data_path(settings, f"the folder that holds {IMAGES}/ and {truth_name}", IMAGES, truth_name)
     truth = _read_truth(root / truth_name)
     files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
     notes = left_out(sorted(files.keys() - set(truth["image"])), f"having no row in {TRUTH}.csv")
 
-    groups = sites = None
-    names_of_lesions = []
-    metadata = next((root / name for name in LESION_TABLES if (root / name).is_file()), None)
+    metadata = _find_metadata(root)
+    sites = None
     if with_sites:
         if metadata is None:
             raise InputError(f"sites.split = 'column' needs {METADATA}, which names the sites, in {root}.")
         names = _look_up(metadata, "dataset", truth["image"], "Use the official file, or generated sites.")
         sites = site_column(names, lambda row: f"{truth['image'].iloc[row]} in {metadata}")
+    groups = None
+    lesion_names = []
     if settings.keep_groups and metadata:
         lesions = _look_up(metadata, "lesion_id", truth["image"], "Add it, or set data.keep-groups=false.")
         codes, distinct = pd.factorize(pd.Series(lesions))
-        groups, names_of_lesions = np.asarray(codes, dtype=np.int64), distinct.str.casefold().tolist()
+        groups = np.asarray(codes, dtype=np.int64)
+        lesion_names = distinct.str.casefold().tolist()
     elif settings.keep_groups:
         notes.append(f"{root} has no {METADATA}, which tells the images of one lesion.")
     return Dataset(
@@ -51,14 +60,23 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
         labels=NameColumn(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
         groups=groups,
-        group_names=names_of_lesions,
+        group_names=lesion_names,
         sites=sites,
         lines=truth.index.to_numpy(),
         notes=tuple(notes),
     )
 
 
+def _find_metadata(root: Path) -> Path | None:
+    """Return the first of the tables of lesions that `root` holds."""
+    for name in LESION_TABLES:
+        if (root / name).is_file():
+            return root / name
+    return None
+
+
 def _read_truth(path: Path) -> pd.DataFrame:
+    """Return the checked table of diagnoses, with one row per image, sorted by image."""
     truth = read_table(path, {name: name for name in ("image", *CLASSES)}, remedy="Use the official file.")
     refuse_rows(truth[truth["image"] == ""], path, "name no image")
     for name in CLASSES:
@@ -69,6 +87,7 @@ def _read_truth(path: Path) -> pd.DataFrame:
 
 
 def _look_up(path: Path, column: str, images: pd.Series, remedy: str) -> list[str]:
+    """Return the value that the table at `path` has in `column` for each of `images`. None may be empty."""
     table = read_table(path, {"image": LESION_TABLES[path.name], "value": column}, remedy=remedy)
     values = one_row_each(table, "image", path).set_index("image")["value"].reindex(images, fill_value="")
     if unlisted := list(values.index[values == ""]):

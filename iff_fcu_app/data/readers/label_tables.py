@@ -22,9 +22,16 @@ HEADER_LINES = 20
 def read_table(
     path: Path, headers: Mapping[str, str], optional: Collection[str] = (), remedy: str = ""
 ) -> pd.DataFrame:
-    """Return a column for each key of `headers`, found under its value, stripped and without empty rows.
+    """Return some columns of a CSV, TSV or xlsx file, as stripped text and without empty rows.
 
-    The index holds each row's line number.
+    Args:
+        path: The file.
+        headers: For each column to return, its name in the result and its header in the file.
+        optional: The names of the columns that the file may lack.
+        remedy: The sentence that ends the message if a needed column is missing.
+
+    Returns:
+        The table, whose index holds each row's line number in the file.
     """
     header = _Header(path, headers, optional, remedy)
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
@@ -36,17 +43,20 @@ def read_table(
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     table = table.apply(lambda column: column.str.strip())
     table = table[(table != "").any(axis=1)]
-    repeats = table  # of the header, as in joined files
-    for name in reversed(table.columns):
-        repeats = repeats[repeats[name].str.lstrip("\ufeff").str.lower() == headers[name].strip().lower()]
-    table = table.drop(repeats.index)
+    table = _without_repeated_headers(table, headers)
     if table.empty:
         raise InputError(f"{path} has no rows below its header. Add a row for each image.")
     return table
 
 
 def one_row_each(table: pd.DataFrame, key: str | list[str], path: Path) -> pd.DataFrame:
-    """Merge equal rows, and refuse rows that disagree about one `key`."""
+    """Return a table in which equal rows are merged. Raise an InputError if rows disagree about one image.
+
+    Args:
+        table: The rows, as `read_table` returns them.
+        key: The column or columns that identify an image.
+        path: The table's file, for the message.
+    """
     repeated = table[table.duplicated(key, keep=False)]
     distinct = repeated.drop_duplicates()
     refuse_rows(distinct[distinct.duplicated(key, keep=False)], path, "disagree about one image")
@@ -54,7 +64,7 @@ def one_row_each(table: pd.DataFrame, key: str | list[str], path: Path) -> pd.Da
 
 
 def zero_or_one(column: pd.Series) -> pd.Series:
-    """The column's numbers, with NaN for any other value."""
+    """Return the texts in `column` as the numbers 0 and 1, with NaN for any other value."""
     codes, texts = pd.factorize(column)
     # Only 0 and 1 are valid, so a comma can be nothing but a decimal one.
     numbers = pd.to_numeric(pd.Series(texts).str.replace(",", "."), errors="coerce")
@@ -62,26 +72,46 @@ def zero_or_one(column: pd.Series) -> pd.Series:
 
 
 def refuse_rows(rows: pd.DataFrame, path: Path, fault: str) -> None:
+    """Raise an InputError that lists the lines of some faulty rows, if there are any.
+
+    Args:
+        rows: The faulty rows of a table from `read_table`. Their first column names them in the message.
+        path: The table's file.
+        fault: What is wrong, in words that follow "these lines".
+    """
     if len(rows):
         lines = [f"{line} ({name})" if name else line for line, name in rows.iloc[:20, 0].items()]
         more = f", and {len(rows) - len(lines):,} more" if len(rows) > len(lines) else ""
         raise InputError(f"{path}: these lines {fault}: {abridged(lines, 20)}{more}. Correct or remove them.")
 
 
+def _without_repeated_headers(table: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
+    """Return `table` without the rows that repeat its header, as happens where files were joined."""
+    repeats = table
+    for name in reversed(table.columns):
+        repeats = repeats[repeats[name].str.lstrip("\ufeff").str.lower() == headers[name].strip().lower()]
+    return table.drop(repeats.index)
+
+
 class _Header:
+    """Recognises the header among a table's first lines. The arguments are those of `read_table`."""
+
     def __init__(
         self, path: Path, headers: Mapping[str, str], optional: Collection[str], remedy: str
     ) -> None:
-        self.path, self._remedy = path, remedy
+        self.path = path
+        self._remedy = remedy
         self._wanted = {name: header.strip().lower() for name, header in headers.items()}
         self._needed = [header for name, header in headers.items() if name not in optional]
-        self._nearest: list[str] = []
+        self._fullest_line: list[str] = []  # the likeliest header so far, to quote if none is found
 
     def positions(self, cells: Iterable[str]) -> dict[str, int] | None:
-        """Where each column is, if `cells` are the header."""
+        """Return the position of each wanted column if `cells` are the header, or else None."""
         cells = [cell.strip() for cell in cells]
         names = [cell.lower() for cell in cells]
-        self._nearest = max(self._nearest, list(filter(None, cells)), key=len)
+        filled = [cell for cell in cells if cell]
+        if len(filled) > len(self._fullest_line):
+            self._fullest_line = filled
         if not all(header.strip().lower() in names for header in self._needed):
             return None
         if twice := [header for header in self._wanted.values() if names.count(header) > 1]:
@@ -89,11 +119,14 @@ class _Header:
         return {name: names.index(header) for name, header in self._wanted.items() if header in names}
 
     def nearly(self, cells: Iterable[str]) -> bool:
+        """Return whether `cells` have at least two of the wanted headers, and so were meant as the header."""
         names = {cell.strip().lower() for cell in cells}
         return len(names.intersection(self._wanted.values())) > 1
 
     def missing(self) -> InputError:
-        found = f" It has: {abridged([f'{cell!r:.40}' for cell in self._nearest])}." if self._nearest else ""
+        """Return the error for a table in which no header was found."""
+        quoted = [f"{cell!r:.40}" for cell in self._fullest_line]
+        found = f" It has: {abridged(quoted)}." if quoted else ""
         return InputError(
             f"{self.path} needs a header with the columns {', '.join(self._needed)} "
             f"in its first {HEADER_LINES} lines.{found} {self._remedy}".strip()
@@ -106,11 +139,13 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _read_text(header: _Header) -> pd.DataFrame:
+    """Return the wanted columns of a CSV or TSV file."""
     path = header.path
     try:
         _check_lines(path)
         above, separator, positions = _find_header(header)
-        lines, columns = [], {position: list[str]() for position in positions.values()}
+        lines = []
+        columns: dict[int, list[str]] = {position: [] for position in positions.values()}
         with path.open(encoding="utf-8-sig") as file:
             for line, cells in _regular_rows(islice(file, above, None), above + 1, separator, path):
                 lines.append(line)
@@ -124,19 +159,21 @@ def _read_text(header: _Header) -> pd.DataFrame:
 
 
 def _regular_rows(
-    text: Iterable[str], first: int, separator: str, path: Path
+    text: Iterable[str], header_line: int, separator: str, path: Path
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header, which is on line `first`, each with its line and at least as many cells."""
+    """Yield the line number and the cells of each row in `text`, which begins with the header.
+
+    A row with fewer cells than the header is filled up with empty ones.
+    """
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
-    width, line = len(next(reader)), first + reader.line_num
+    width = len(next(reader))
+    line = header_line + reader.line_num
     for cells in reader:
-        following = first + reader.line_num
-        if following > line + 1:  # a cell may have several lines, but not ones that look like rows
-            inner = (part for cell in cells for part in cell.split("\n")[1:])
-            if any(part.count(separator) >= max(1, width - 2) for part in inner):
-                raise InputError(
-                    f"{path}: a quotation mark in line {line} runs on into later rows. Close or remove it."
-                )
+        next_line = header_line + reader.line_num
+        if next_line > line + 1 and _swallows_rows(cells, separator, width):
+            raise InputError(
+                f"{path}: a quotation mark in line {line} runs on into later rows. Close or remove it."
+            )
         if len(cells) < width:
             cells += [""] * (width - len(cells))
         elif len(cells) > width and any(map(str.strip, cells[width:])):
@@ -145,20 +182,32 @@ def _regular_rows(
                 "A cell that holds the separator needs quotation marks."
             )
         yield line, cells
-        line = following
+        line = next_line
+
+
+def _swallows_rows(cells: list[str], separator: str, width: int) -> bool:
+    """Return whether a cell has a further line that looks like a row. Other further lines are allowed."""
+    for cell in cells:
+        for further_line in cell.split("\n")[1:]:
+            if further_line.count(separator) >= max(1, width - 2):
+                return True
+    return False
 
 
 def _check_lines(path: Path) -> None:
+    """Raise an InputError if the file is not text, or has too many lines, before any of it is parsed."""
     lines = 0
     with path.open(encoding="utf-8-sig") as file:
         while block := file.read(2**24):
             if "\0" in block:
                 raise InputError(f"{path} is not UTF-8 text, or is damaged. Save it as 'CSV UTF-8'.")
-            if (lines := lines + block.count("\n")) > MAX_ROWS + 1:
+            lines += block.count("\n")
+            if lines > MAX_ROWS + 1:
                 raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. Remove some.")
 
 
 def _find_header(header: _Header) -> tuple[int, str, dict[str, int]]:
+    """Return the number of lines above a text file's header, its separator, and the columns' positions."""
     with header.path.open(encoding="utf-8-sig") as file:
         for above, line in enumerate(islice(file, HEADER_LINES)):
             for separator in ",;\t":
@@ -169,6 +218,7 @@ def _find_header(header: _Header) -> tuple[int, str, dict[str, int]]:
 
 
 def _read_workbook(header: _Header) -> pd.DataFrame:
+    """Return the wanted columns of the one sheet in an xlsx workbook that has the header."""
     import openpyxl
 
     path = header.path
@@ -195,6 +245,7 @@ def _read_workbook(header: _Header) -> pd.DataFrame:
 
 
 def _read_sheet(sheet: Any, header: _Header) -> pd.DataFrame | None:
+    """Return the wanted columns of `sheet`, or None if it has no such header."""
     sheet.reset_dimensions()  # some writers state them wrongly
     rows = sheet.iter_rows(values_only=True)
     for above, row in enumerate(islice(rows, HEADER_LINES)):
@@ -203,15 +254,20 @@ def _read_sheet(sheet: Any, header: _Header) -> pd.DataFrame | None:
             table = pd.DataFrame(cells, columns=list(positions), dtype=str)
             table.index += above + 2
             return table
-        if header.nearly(map(_text, row)):  # its images must not vanish unnoticed
+        if header.nearly(map(_text, row)):  # the sheet's images must not vanish unnoticed
             raise InputError(f"In the sheet '{sheet.title}': {header.missing()}")
     return None
 
 
 def _cells(row: Sequence[object], positions: Iterable[int]) -> list[str]:
+    """Return the cells of `row` at `positions`, as text. A row may end before its last columns."""
     return [_text(row[position]) if position < len(row) else "" for position in positions]
 
 
 def _text(cell: object) -> str:
-    """As a spreadsheet would write the cell to CSV."""
-    return "" if cell is None else str(cell).upper() if isinstance(cell, bool) else str(cell)
+    """Return `cell` as a spreadsheet would write it to a CSV file."""
+    if cell is None:
+        return ""
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    return str(cell)

@@ -1,4 +1,4 @@
-"""A MedMNIST .npz file, with its own splits."""
+"""Reads a MedMNIST .npz file, which gives its own splits."""
 
 import shutil
 import tempfile
@@ -21,27 +21,39 @@ from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, NameColumn, Progres
 from iff_fcu_app.data.decoding.pixels import MAX_PIXELS
 from iff_fcu_app.data.files import data_path, stamp
 
-PARTS = ("train", "val", "test")  # in the order of SPLITS
+SPLIT_PREFIXES = ("train", "val", "test")  # how the arrays' names begin, in the order of SPLITS
 MAX_ARRAY_BYTES = 2**36
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    """List the file's images with their labels and splits. The classes are named 0, 1 and so on.
+
+    Args:
+        settings: The data's settings, whose path names the file.
+        with_sites: Is ignored, since the file names no sites.
+        progress: Is not called.
+    """
     path = data_path(settings, "a MedMNIST file, such as breastmnist.npz")
-    sources, labels, version = [], [], repr(stamp(path))
-    for part in PARTS:
-        array = _ImageArray(path, f"{part}_images")
+    version = repr(stamp(path))
+    sources, labels = [], []
+    for prefix in SPLIT_PREFIXES:
+        array = _ImageArray(path, f"{prefix}_images")
         sources += [EmbeddedImage(array.name, version, row, array) for row in range(array.shape[0])]
-        labels.append(_read_labels(path, f"{part}_labels", array.shape[0]))
+        labels.append(_read_labels(path, f"{prefix}_labels", array.shape[0]))
     codes = np.concatenate(labels)
+    classes = tuple(str(number) for number in range(codes.max(initial=0) + 1))
     return Dataset(
         sources=sources,
-        labels=NameColumn(tuple(map(str, range(codes.max(initial=0) + 1))), codes),
-        splits=np.repeat(range(len(PARTS)), [len(each) for each in labels]),
+        labels=NameColumn(classes, codes),
+        splits=np.repeat(range(len(SPLIT_PREFIXES)), [len(split_labels) for split_labels in labels]),
     )
 
 
 class _ImageArray:
-    """Unpacked to a nameless file when first needed: the larger sets do not fit in memory."""
+    """The array of images called `name` in the .npz file at `path`. Calling this object returns the array.
+
+    The first call unpacks the array to a nameless file, because the larger sets do not fit in memory.
+    """
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self.name = path, name
@@ -54,7 +66,8 @@ class _ImageArray:
                 f"{path}: {name} is {dtype}{self.shape}, not 8-bit grey or RGB pictures. "
                 "Use a 2D MedMNIST set; the 3D ones are not supported."
             )
-        count, pixels = self.shape[0], self.shape[1] * self.shape[2]
+        count = self.shape[0]
+        pixels = self.shape[1] * self.shape[2]
         if count > MAX_IMAGES or not 0 < pixels <= MAX_PIXELS or 3 * count * pixels > MAX_ARRAY_BYTES:
             raise InputError(
                 f"{path}: {name}, of shape {self.shape}, is over the limit of {MAX_IMAGES:,} images, "
@@ -80,6 +93,7 @@ class _ImageArray:
 
 
 def _read_labels(path: Path, name: str, count: int) -> NDArray[np.int64]:
+    """Return the array of labels called `name`, which must give one class for each of `count` images."""
     with _member(path, name) as member:
         shape, _, dtype = _header(member)
         if shape not in ((count,), (count, 1)) or dtype.kind not in "iu":
@@ -95,6 +109,7 @@ def _read_labels(path: Path, name: str, count: int) -> NDArray[np.int64]:
 
 @contextmanager
 def _member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    """Open the array `name` in an .npz file, and turn the block's failure to read it into an InputError."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
             yield member
@@ -107,5 +122,7 @@ def _member(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    first_version = npy.read_magic(member) == (1, 0)
-    return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(member)
+    """Read an array's header, and return its shape, whether it is in Fortran order, and its dtype."""
+    if npy.read_magic(member) == (1, 0):
+        return npy.read_array_header_1_0(member)
+    return npy.read_array_header_2_0(member)

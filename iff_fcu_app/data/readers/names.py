@@ -12,26 +12,42 @@ from iff_fcu_app.core.sites import in_natural_order
 from iff_fcu_app.data.dataset import NameColumn
 
 MAX_NAME_LENGTH = 200
-# Positions in SPLITS.
+# The words that can name a split, with that split's position in SPLITS.
 SPLIT_WORDS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
 
-# Says where a row came from, for a message.
+# Takes a row's number, and says where that row came from, for a message.
 Where = Callable[[int], str]
 
 
 def class_column(values: Sequence[str], where: Where) -> NameColumn:
-    """Whole numbers in their order, and other names as torchvision's ImageFolder sorts them."""
+    """Return the images' classes as a column.
+
+    Classes that are all whole numbers are put in numerical order. Other names are sorted as torchvision's
+    ImageFolder sorts them.
+
+    Args:
+        values: Each image's class, as it was typed.
+        where: Says where a row came from, for a message.
+    """
     column = _column(values, where, "class", MAX_CLASSES)
-    numbers = all(re.fullmatch(r"-?\d+", name) for name in column.names)
-    return column.reordered(sorted(column.names, key=lambda name: (int(name) if numbers else 0, name)))
+    if all(re.fullmatch(r"-?\d+", name) for name in column.names):
+        return column.reordered(sorted(column.names, key=lambda name: (int(name), name)))
+    return column.reordered(sorted(column.names))
 
 
 def site_column(values: Sequence[str], where: Where) -> NameColumn:
+    """Return the images' sites as a column, with the names in natural order.
+
+    Args:
+        values: Each image's site, as it was typed.
+        where: Says where a row came from, for a message.
+    """
     column = _column(values, where, "site", MAX_SITES)
     return column.reordered(in_natural_order(column.names))
 
 
 def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameColumn:
+    """Return `values` as a column of tidied names. Refuse too many names, and invalid or confusable ones."""
     typed = list(dict.fromkeys(values))
     if len(typed) > most:
         raise InputError(
@@ -39,7 +55,8 @@ def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameCo
             "Check that the right column or folder is named."
         )
     names: dict[str, int] = {}
-    code_of, spellings = {}, dict[str, str]()
+    spellings: dict[str, str] = {}  # the first way in which each simplified name was typed
+    code_of = {}
     for value in typed:
         # macOS stores an accent apart from its letter.
         name = " ".join(unicodedata.normalize("NFC", value).split())
@@ -48,7 +65,7 @@ def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameCo
                 f"{where(values.index(value))}: the {kind} name {value!r:.60} must have 1 to "
                 f"{MAX_NAME_LENGTH} characters, all of them printable. Rename it."
             )
-        other = spellings.setdefault(_bare(name), value)
+        other = spellings.setdefault(_simplified(name), value)
         if other != value and name not in names:
             raise InputError(
                 f"The {kind} names '{other}' and '{value}' differ only in case or punctuation: see "
@@ -59,8 +76,14 @@ def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameCo
     return NameColumn(tuple(names), np.fromiter(map(code_of.__getitem__, values), np.int64, len(values)))
 
 
-def _bare(name: str) -> str:
-    """Without what varies when one name is typed twice. A site under two names would be half removed."""
+def _simplified(name: str) -> str:
+    """Return `name` without what varies when one name is typed twice, such as case and punctuation.
+
+    Such pairs must be found, because a site under two names would be only half removed.
+    """
+    # Make all dashes alike.
     name = re.sub("[\u2010-\u2015]", "-", unicodedata.normalize("NFKC", name).casefold())
+    # Drop quotation marks, and the points and commas that no digit follows.
     name = re.sub("['\"\u2018-\u201f]|[.,](?!\\d)", "", name)
+    # Drop spaces, underscores and hyphens between words, unless they stand between two digits.
     return re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)|(?<=\w)[ _-]+(?=[^\W\d])", "", name)

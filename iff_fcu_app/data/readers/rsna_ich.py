@@ -1,4 +1,7 @@
-"""RSNA's intracranial haemorrhage set: DICOM slices, and six label rows for each. The task is `any`."""
+"""Reads RSNA's intracranial haemorrhage set, which has DICOM slices and six label rows for each slice.
+
+A slice's class comes from its row `any`.
+"""
 
 import hashlib
 from pathlib import Path
@@ -15,12 +18,20 @@ from iff_fcu_app.data.files import data_path, is_image_file, left_out, stamp, vi
 from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
 
 CLASSES = ("normal", "haemorrhage")
-IMAGES, LABELS = "stage_2_train", "stage_2_train.csv"
+IMAGES = "stage_2_train"
+LABELS = "stage_2_train.csv"
 KINDS = ("any", "epidural", "intraparenchymal", "intraventricular", "subarachnoid", "subdural")
-CHUNK = 256
+CHUNK = 256  # the headers that are read between two reports of progress
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+    """List the slices with their classes, and with their patients if `data.keep-groups` is set.
+
+    Args:
+        settings: The data's settings, whose path names the folder of the unpacked archive.
+        with_sites: Is ignored, since the set names no sites.
+        progress: Is told how many DICOM headers have been read for their patients.
+    """
     root = data_path(settings, f"the folder that holds {IMAGES}/ and {LABELS}", IMAGES, LABELS)
     slices = read_labels(root / LABELS)
     files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
@@ -28,7 +39,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     if settings.per_class:
         slices = _balanced(slices, settings.per_class)
         for label, name in enumerate(CLASSES):
-            if (count := (slices["label"] == label).sum()) < settings.per_class:
+            count = (slices["label"] == label).sum()
+            if count < settings.per_class:
                 notes.append(
                     f"data.per-class = {settings.per_class:,}, but only {count:,} slices are {name}."
                 )
@@ -46,41 +58,49 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
 
 
 def read_labels(path: Path) -> pd.DataFrame:
-    """The `any` row of each slice, as `image` and `label`, sorted by image."""
+    """Return each slice's `any` row in the table at `path`, as `image` and `label`, sorted by image."""
     rows = read_table(path, {"id": "ID", "label": "Label"}, remedy="Use the official file.")
     rows["label"] = zero_or_one(rows["label"])
     refuse_rows(rows[rows["label"].isna()], path, "have a label other than 0 or 1")
     rows = one_row_each(rows, "id", path)
 
+    # A row's ID is the slice's name, an underscore, and the kind of haemorrhage.
     ids = rows["id"].tolist()
-    kinds = {kind: number for number, kind in enumerate(KINDS)}
-    kind = np.array([kinds.get(name.rpartition("_")[2].lower(), -1) for name in ids])
-    refuse_rows(rows[kind < 0], path, f"have an ID that does not end in one of {', '.join(KINDS)}")
-    image, names = pd.factorize(np.array([name.rpartition("_")[0] for name in ids], dtype=object))
-    label, is_any = rows["label"].to_numpy(), kind == 0
-    refuse_rows(rows[is_any & (np.bincount(image, is_any)[image] > 1)], path, "repeat a slice's `any`")
+    kind_numbers = {kind: number for number, kind in enumerate(KINDS)}
+    kind_of = np.array([kind_numbers.get(row_id.rpartition("_")[2].lower(), -1) for row_id in ids])
+    refuse_rows(rows[kind_of < 0], path, f"have an ID that does not end in one of {', '.join(KINDS)}")
+    slice_of, names = pd.factorize(np.array([row_id.rpartition("_")[0] for row_id in ids], dtype=object))
+
+    labels = rows["label"].to_numpy()
+    is_any = kind_of == KINDS.index("any")
+    any_rows_per_slice = np.bincount(slice_of, is_any)
+    refuse_rows(rows[is_any & (any_rows_per_slice[slice_of] > 1)], path, "repeat a slice's `any`")
     any_label = np.full(len(names), np.nan)
-    any_label[image[is_any]] = label[is_any]
-    refuse_rows(rows[np.isnan(any_label[image])], path, "belong to a slice that has no `any` row")
-    refuse_rows(rows[label > any_label[image]], path, "mark a haemorrhage in a slice whose `any` is 0")
-    slices = pd.DataFrame({"image": names[image[is_any]], "label": label[is_any]}, rows.index[is_any])
+    any_label[slice_of[is_any]] = labels[is_any]
+    refuse_rows(rows[np.isnan(any_label[slice_of])], path, "belong to a slice that has no `any` row")
+    refuse_rows(rows[labels > any_label[slice_of]], path, "mark a haemorrhage in a slice whose `any` is 0")
+    slices = pd.DataFrame({"image": names[slice_of[is_any]], "label": labels[is_any]}, rows.index[is_any])
     return slices.sort_values("image")
 
 
 def _balanced(slices: pd.DataFrame, most: int) -> pd.DataFrame:
-    """Up to `most` of each class. Chosen by a hash of the ID, so that every run gets the same."""
+    """Return up to `most` slices of each class. A hash of the ID chooses, so every run gets the same ones."""
     ranks = [hashlib.sha256(image.encode()).digest() for image in slices["image"]]
     shuffled = slices.iloc[sorted(range(len(slices)), key=ranks.__getitem__)]
     return shuffled.groupby("label").head(most).sort_values("image")
 
 
 def _patients(root: Path, files: list[Path], progress: Progress) -> tuple[Integers, list[str]]:
-    """Only the headers name the patients, and all of them take minutes to read, so hashes are kept."""
+    """Return the number of each file's patient, and the patients' hashed IDs by number.
+
+    Only the DICOM headers name the patients, and reading all of them takes minutes. So the hashed IDs are
+    kept in a journal in the cache.
+    """
     journal = patients_file(root)
     keys = [_hashed(stamp(file)) for file in files]
     with writing(), journal.open("a+", encoding="ascii", errors="replace") as file:
         file.seek(0)
-        # A line that an interruption has cut is shorter.
+        # A line holds a file's key, a space and the hashed ID. One that an interruption has cut is shorter.
         known = {line[:32]: line[33:65] for line in file if len(line) == 66}
         waiting = [(key, path) for key, path in zip(keys, files, strict=True) if key not in known]
         for start in range(0, len(waiting), CHUNK):
