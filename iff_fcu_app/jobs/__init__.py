@@ -1,1 +1,1 @@
-"""What each command does. `planning` checks a job before it starts, and `dispatch` runs it."""
+"""Does the work of each command. `planning` checks a job before it starts, and `dispatch` runs it."""

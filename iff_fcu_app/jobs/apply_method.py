@@ -1,4 +1,4 @@
-"""Runs one method from one model, for a request or for a trial."""
+"""Applies one unlearning method to one model, for a request or for a trial."""
 
 from collections.abc import Collection
 from functools import partial
@@ -16,12 +16,22 @@ from strategies.transport.federation import Federation
 def complete_scores(
     federation: Federation, settings: Settings, checkpoint: CheckpointFolder, sites: Collection[str]
 ) -> None:
-    """A quorum may have ended the model's training without some of these sites."""
+    """Have a finished model scored by the sites that have not scored it yet, and save their scores.
+
+    A site's scores are missing if a quorum ended the model's training without that site.
+
+    Args:
+        federation: The sites. One that is not in the federation is not asked.
+        settings: The job's settings.
+        checkpoint: The model's checkpoint folder.
+        sites: The names of the sites whose scores are wanted.
+    """
     result = checkpoint.result()
-    if missing := (federation.sites.keys() & sites) - result.evaluation.keys():
-        late = federation.with_settings(settings, without=federation.sites.keys() - missing)
-        evaluation = result.evaluation | score_model(late, settings, checkpoint.model(), result).evaluation
-        checkpoint.save_result(result.model_copy(update={"evaluation": evaluation}))
+    missing = (federation.sites.keys() & sites) - result.evaluation.keys()
+    if missing:
+        late_sites = federation.with_settings(settings, without=federation.sites.keys() - missing)
+        late_scores = score_model(late_sites, settings, checkpoint.model(), result).evaluation
+        checkpoint.save_result(result.model_copy(update={"evaluation": result.evaluation | late_scores}))
 
 
 def apply_method(
@@ -32,22 +42,48 @@ def apply_method(
     checkpoint: CheckpointFolder,
     rescored: Result | None = None,
 ) -> None:
-    """The method is not `auto`. `rescored` has the scores of `before`, if the sites were divided since."""
-    if not checkpoint.finished:
-        digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
-        public = partial(public_images, settings, digests)
-        past = run.timeline(settings.leaving)
-        sizes = {name: s.train_size for name, s in past.trained_on().items() if name not in past.removed()}
-        context = MethodContext(
-            run.initial_weights(),
-            run.history,
-            public,
-            digests,
-            run.timeline().further(),
-            (rescored or before.result()).evaluation,
-            sizes,
-        )
-        kind = registry.find("method", settings.unlearn.method)
-        if "leaving-site" in kind.needs:  # which `auto` did not know when the job was planned
-            federation = federation.with_droppable(federation.droppable - set(settings.leaving))
-        checkpoint.finish(*kind(federation, settings, context).run(before.model(), checkpoint))
+    """Run or resume a method with its recovery, and save the unlearned model, unless that exists already.
+
+    Args:
+        federation: The sites.
+        settings: The settings that name the method and the leaving sites. `auto` must have been resolved.
+        run: The run folder that has the initial weights and the history.
+        before: The checkpoint folder of the model to start from.
+        checkpoint: The checkpoint folder for the unlearned model.
+        rescored: Scores of the starting model to use in place of its stored ones. A request for a part
+            needs these, because the stored scores do not tell the part from its site.
+    """
+    if checkpoint.finished:
+        return
+    context = _method_context(federation, settings, run, before, rescored)
+    method_class = registry.find("method", settings.unlearn.method)
+    # Under `auto`, the job was planned before it was known that the leaving sites must answer.
+    if "leaving-site" in method_class.needs:
+        federation = federation.with_droppable(federation.droppable - set(settings.leaving))
+    weights, result = method_class(federation, settings, context).run(before.model(), checkpoint)
+    checkpoint.finish(weights, result)
+
+
+def _method_context(
+    federation: Federation,
+    settings: Settings,
+    run: RunFolder,
+    before: CheckpointFolder,
+    rescored: Result | None,
+) -> MethodContext:
+    """Gather what the server can give a method, beside the model."""
+    digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
+    before_request = run.timeline(settings.leaving)
+    removed = before_request.removed()
+    sizes = {
+        name: site.train_size for name, site in before_request.trained_on().items() if name not in removed
+    }
+    return MethodContext(
+        initial=run.initial_weights(),
+        history=run.history,
+        public_images=partial(public_images, settings, digests),
+        digests=digests,
+        further=run.timeline().further(),
+        before=(rescored or before.result()).evaluation,
+        sizes=sizes,
+    )

@@ -20,6 +20,7 @@ from strategies.method import MethodContext
 from strategies.retrain import Retrain
 from strategies.transport.federation import Federation
 
+# One leaving site's measurements, by the state of the models and then by the name of the check.
 Measures = dict[State, dict[str, Measure]]
 
 
@@ -36,7 +37,8 @@ def audit_request(
         retrains: The number of retrained models to compare with. Missing ones are trained.
     """
     federation = federation.with_droppable(settings.leaving)
-    past, known = run.timeline(settings.leaving), run.timeline().trained_on()
+    before_request = run.timeline(settings.leaving)
+    known = run.timeline().trained_on()
     for site in settings.leaving:
         if site in federation.sites and federation.sites[site].digest != known[site].digest:
             federation.drop(site, f"The data of {site} is not what the model was trained on.")
@@ -44,22 +46,34 @@ def audit_request(
     if federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
         candidate.save_result(score_model(federation, settings, candidate.model(), candidate.result()))
     audit = Auditor(federation, settings, run, request.record.remaining).audit(
-        past.latest_model(),
+        before_request.latest_model(),
         candidate,
         retrains,
         collapsed=request.record.collapse is not None and candidate is request.checkpoint,
         record=request.record,
-        before=past.scores_before(request).evaluation,
+        before=before_request.scores_before(request).evaluation,
     )
     return uphold_earlier_verdict(audit, request.audits)
 
 
 class Auditor:
+    """Audits unlearned models against retrains that never saw the leaving sites.
+
+    Args:
+        federation: The sites. A leaving site that is not among them is not asked.
+        settings: The settings that name the leaving sites and describe the audit.
+        run: The run folder, which keeps the retrains.
+        remaining: The digest of each remaining site's data, by the site's name.
+    """
+
     def __init__(
         self, federation: Federation, settings: Settings, run: RunFolder, remaining: Mapping[str, str]
     ) -> None:
-        self.federation, self.settings, self.run = federation, settings, run
-        self.leaving, self.remaining = settings.leaving, remaining
+        self.federation = federation
+        self.settings = settings
+        self.run = run
+        self.leaving = settings.leaving
+        self.remaining = remaining
 
     def audit(
         self,
@@ -70,14 +84,30 @@ class Auditor:
         record: RequestRecord | None = None,
         before: Evaluation | None = None,
     ) -> Audit:
-        options, manifest = self.settings.audit, self.run.manifest()
-        before, further = before or start.result().evaluation, self.run.timeline().further()
-        measures = self._measures(start, before, [candidate, *self.retrains(retrains)])
-        checks, limits = {}, {}
-        for site, own in measures.items():
-            if not (answered := site in self.federation.sites) and record and record.audit:
-                _add_earlier(own, record.audit, site, outdated=record.audit.further != further)
-            checks[site] = judge_all(own, options.utility_margin, collapsed, len(measures))
+        """Measure an unlearned model, and return the audit with its verdict.
+
+        Args:
+            start: The model from before the unlearning.
+            candidate: The unlearned model.
+            retrains: The number of retrains to compare with. Missing ones are trained.
+            collapsed: Whether the candidate has collapsed.
+            record: The request's record, or None for a trial. If a leaving site no longer answers, its
+                measurements are taken from the record's last audit.
+            before: The scores of `start`, in place of its stored ones.
+        """
+        options = self.settings.audit
+        manifest = self.run.manifest()
+        before = before or start.result().evaluation
+        further = self.run.timeline().further()
+        measures = self._measure(start, before, [candidate, *self.retrains(retrains)])
+        checks = {}
+        limits = {}
+        for site, site_measures in measures.items():
+            answered = site in self.federation.sites
+            if not answered and record and record.audit:
+                outdated = record.audit.further != further
+                _add_earlier_measures(site_measures, record.audit, site, outdated)
+            checks[site] = judge_all(site_measures, options.utility_margin, collapsed, len(measures))
             limits[site] = list(
                 wording.limits(
                     checks[site],
@@ -106,28 +136,30 @@ class Auditor:
             effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
         )
 
-    def _measures(
+    def _measure(
         self, start: CheckpointFolder, before: Evaluation, checkpoints: list[CheckpointFolder]
     ) -> dict[str, Measures]:
-        """By leaving site. `checkpoints` are the candidate and then the retrains."""
+        """Return each leaving site's measurements. `checkpoints` are the candidate and then the retrains."""
         options = self.settings.audit
         models: dict[State, list[CheckpointFolder]] = {"served": checkpoints}
-        if any(name.endswith("running_mean") for name in checkpoints[0].array_names()):
-            models["recalibrated"] = self._trained_on(checkpoints, 0, "Estimating BatchNorm afresh")
+        has_batch_norm = any(name.endswith("running_mean") for name in checkpoints[0].array_names())
+        if has_batch_norm:
+            models["recalibrated"] = self._finetuned_copies(checkpoints, 0, "Estimating BatchNorm afresh")
         if options.rounds:
-            models["continued"] = self._trained_on(checkpoints, options.rounds, "Training further")
+            models["continued"] = self._finetuned_copies(checkpoints, options.rounds, "Training further")
 
         measures: dict[str, Measures] = {site: {} for site in self.leaving}
-        for done, (state, each) in enumerate(models.items()):
+        for done, (state, state_models) in enumerate(models.items()):
             events.progress("Auditing", done, len(models))
-            evaluations = [before, *(checkpoint.result().evaluation for checkpoint in each)]
-            for site, own in measures.items():
-                own[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
-                own[state] |= self._ask(site, start, each)
+            evaluations = [before, *(checkpoint.result().evaluation for checkpoint in state_models)]
+            for site, site_measures in measures.items():
+                site_measures[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
+                site_measures[state] |= self._ask_site(site, start, state_models)
         events.progress("Auditing", len(models), len(models))
         return measures
 
     def retrains(self, count: int) -> list[CheckpointFolder]:
+        """Return the first `count` retrains on the remaining sites, after training any that are missing."""
         return [self._retrain(number, count) for number in range(1, count + 1)]
 
     def _retrain(self, number: int, count: int) -> CheckpointFolder:
@@ -140,55 +172,62 @@ class Auditor:
             add_import_path(self.settings.model.path)
             seed = derive_seed(self.settings.seed, "reference", number)
             initial = initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
-            strategy = Retrain(
-                self.federation,
-                self.settings.model_copy(update={"seed": seed}),
-                MethodContext(
-                    initial, further=retrains.further, title=f"Reference retrain {number} of {count}"
-                ),
-            )
-            checkpoint.finish(*strategy.run(initial, checkpoint))
+            title = f"Reference retrain {number} of {count}"
+            context = MethodContext(initial, further=retrains.further, title=title)
+            strategy = Retrain(self.federation, self.settings.model_copy(update={"seed": seed}), context)
+            weights, result = strategy.run(initial, checkpoint)
+            checkpoint.finish(weights, result)
         return checkpoint
 
-    def _trained_on(
+    def _finetuned_copies(
         self, checkpoints: Sequence[CheckpointFolder], rounds: int, title: str
     ) -> list[CheckpointFolder]:
-        """Each model after the same treatment: fresh BatchNorm statistics, and `rounds` without the site."""
+        """Return a copy of each model after fresh BatchNorm statistics and `rounds` at the remaining sites.
+
+        All copies get the same treatment, with the same seed.
+        """
         changes = {
             "seed": derive_seed(self.settings.seed, "durability"),
             "recover": RecoverSettings(rounds=rounds),
         }
-        treated = [CheckpointFolder(checkpoint.folder / f"after-{rounds}") for checkpoint in checkpoints]
-        for number, (checkpoint, result) in enumerate(zip(checkpoints, treated, strict=True), 1):
-            if not result.finished:
+        copies = [CheckpointFolder(checkpoint.folder / f"after-{rounds}") for checkpoint in checkpoints]
+        for number, (original, copy) in enumerate(zip(checkpoints, copies, strict=True), 1):
+            if not copy.finished:
                 context = MethodContext({}, title=f"{title}, model {number} of {len(checkpoints)}")
                 strategy = Finetune(self.federation, self.settings.model_copy(update=changes), context)
-                result.finish(*strategy.run(checkpoint.model(), result))
+                weights, result = strategy.run(original.model(), copy)
+                copy.finish(weights, result)
                 if not rounds:
                     events.progress(title, number, len(checkpoints))
-        return treated
+        return copies
 
-    def _ask(
+    def _ask_site(
         self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder]
     ) -> dict[str, Measure]:
+        """Return what a leaving site measures on the models, or nothing if the site does not answer."""
         if site not in self.federation.sites:
             return {}
         names = audited_names(len(checkpoints) - 1)
         arrays = {
-            n: to_record(checkpoint.model())
-            for n, checkpoint in zip(names, [start, *checkpoints], strict=True)
+            name: to_record(checkpoint.model())
+            for name, checkpoint in zip(names, [start, *checkpoints], strict=True)
         }
-        config = {"seed": derive_seed(self.settings.seed, "audit", site)}
-        message = self.federation.message(site, "evaluate", "clients.audit:AuditClient", {**config}, arrays)
-        return {
-            name: Measure.model_validate_json(str(measure))
-            for reply in self.federation.exchange([message]).values()
-            for name, measure in reply.metrics.items()
-        }
+        seed = derive_seed(self.settings.seed, "audit", site)
+        message = self.federation.message(
+            site, "evaluate", "clients.audit:AuditClient", {"seed": seed}, arrays
+        )
+        measures = {}
+        for reply in self.federation.exchange([message]).values():
+            for name, as_json in reply.metrics.items():
+                measures[name] = Measure.model_validate_json(str(as_json))
+        return measures
 
 
-def _add_earlier(measures: Measures, earlier: Audit, site: str, outdated: bool) -> None:
-    """What the site measured while it still answered. It can never be measured again, so all is kept."""
+def _add_earlier_measures(measures: Measures, earlier: Audit, site: str, outdated: bool) -> None:
+    """Add to `measures` what `site` measured in an `earlier` audit, while it still answered.
+
+    Those measurements can never be made again, so all of them are kept, even if they are `outdated`.
+    """
     for check in earlier.checks:
         if check.name not in wording.OF_UTILITY and check.site in (None, site):
             kept = check.model_copy(update={"outdated": check.outdated or outdated})

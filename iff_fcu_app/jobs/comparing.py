@@ -1,4 +1,4 @@
-"""Carries out a comparison at the server. Each trial is on disk before the next begins, so it resumes."""
+"""Runs a comparison at the server. Each trial is saved before the next begins, so the job can resume."""
 
 from collections.abc import Sequence
 
@@ -16,19 +16,32 @@ from strategies.transport.federation import Federation
 
 
 def run_trials(federation: Federation, settings: Settings, run: RunFolder, trials: Sequence[Trial]) -> None:
+    """Make and audit the model of each pending trial, and write the trial's record.
+
+    A method that diverges is recorded as such, and the comparison goes on. Any other failure stops it.
+
+    Args:
+        federation: The sites.
+        settings: The job's settings.
+        run: The run folder.
+        trials: All trials of the comparison.
+    """
     for number, trial in enumerate(trials, 1):
-        if not trial.pending():  # which another row with the same settings may have settled
+        if not trial.pending():  # an earlier trial with the same settings may just have finished this one
             continue
         varied = "".join(f", {key} = {value}" for key, value in trial.variant.varied.items())
         title = f"{trial.method}{varied}, without {trial.site}, seed {trial.settings.seed}"
         events.note(f"Model {number} of {len(trials)}: {title}.")
         gone = federation.sites.keys() - {trial.site, *trial.remaining}
-        # With the run's own seed and training, so that every trial meets the same retrains.
-        common = settings.changed("unlearn", site=trial.site)
-        auditor = Auditor(federation.with_settings(common, gone), common, run, trial.remaining)
-        auditor.retrains(settings.audit.retrains)  # first: if one diverges, that is no method's fault
+        # The audit has the run's own seed and training, so that every trial meets the same retrains.
+        audit_settings = settings.changed("unlearn", site=trial.site)
+        auditor = Auditor(
+            federation.with_settings(audit_settings, gone), audit_settings, run, trial.remaining
+        )
+        # The retrains come before the `try`, because it is no method's fault if one of them diverges.
+        auditor.retrains(settings.audit.retrains)
         try:
-            record = _try(federation.with_settings(trial.settings, gone), trial, auditor)
+            record = _run_trial(federation.with_settings(trial.settings, gone), trial, auditor)
         except DivergedError as error:
             events.note(f"{trial.method} has diverged: {error}")
             record = TrialRecord(settings=trial.settings, diverged=str(error))
@@ -40,7 +53,8 @@ def run_trials(federation: Federation, settings: Settings, run: RunFolder, trial
         trial.write(record)
 
 
-def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
+def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
+    """Train the trial's own Origin if it needs one, apply its method, and audit the result."""
     settings = trial.settings
     if not trial.before.finished:
         train_origin(
@@ -49,6 +63,10 @@ def _try(federation: Federation, trial: Trial, auditor: Auditor) -> TrialRecord:
     complete_scores(federation, settings, trial.before, [trial.site, *trial.remaining])
     applied, _ = choose_method(settings, trial.source, federation.sites)
     apply_method(federation, applied, trial.source, trial.before, trial.checkpoint)
-    fall = collapse(trial.before.result().evaluation, trial.checkpoint.result().evaluation, trial.remaining)
-    audit = auditor.audit(trial.before, trial.checkpoint, settings.audit.retrains, collapsed=bool(fall))
-    return TrialRecord(settings=settings, collapse=fall, audit=audit)
+    collapse_reason = collapse(
+        trial.before.result().evaluation, trial.checkpoint.result().evaluation, trial.remaining
+    )
+    audit = auditor.audit(
+        trial.before, trial.checkpoint, settings.audit.retrains, collapsed=bool(collapse_reason)
+    )
+    return TrialRecord(settings=settings, collapse=collapse_reason, audit=audit)

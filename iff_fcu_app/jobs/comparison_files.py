@@ -11,6 +11,16 @@ from iff_fcu_app.report.page import write_report
 
 
 def write_comparison_files(run: RunFolder, settings: Settings, sweep: bool) -> Comparison:
+    """Write a finished comparison's tables, update the report, and return the comparison.
+
+    Args:
+        run: The run folder.
+        settings: The job's resolved settings.
+        sweep: Whether the job was `sweep`, and not `compare`.
+
+    Raises:
+        JobError: A trial is pending, because a method's file or the run changed while the job ran.
+    """
     with run.locked():
         trials = plan_trials(settings, run, sweep)
         if any(trial.pending() for trial in trials):

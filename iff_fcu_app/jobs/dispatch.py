@@ -1,4 +1,4 @@
-"""Carries out a job at the server: which Strategy runs, from which weights, into which folder."""
+"""Runs a job at the server: it locks the run folder, finds the sites, and takes the planned steps."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -32,54 +32,98 @@ from strategies.transport.federation import Federation
 
 
 def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> None:
+    """Take the steps that a job still needs. If the job has been done already, nothing happens.
+
+    Args:
+        job: The job's name.
+        settings: Its settings.
+        run: Its run folder, which stays locked until the job ends.
+        grid: Flower's way to the sites' nodes.
+
+    Raises:
+        InputError: The job is refused.
+        JobError: The job failed, or its model collapsed.
+    """
     settings = resolve_settings(job, settings, run)
-    plan(job, settings, run)  # before the lock, which would create the folder
+    plan(job, settings, run)  # refuses bad input before the lock, which would create the folder
     with run.locked():
-        if not (todo := plan(job, settings, run)):
+        job_plan = plan(job, settings, run)
+        if not job_plan:
             return
-        events.progress("Starting the sites", 0, 1)
-        if todo.train or todo.retrains or todo.trials:
-            import_module("iff_fcu_app.ml.models")  # takes seconds, which pass anyway while Ray starts
-        federation = Federation(
-            grid, settings := todo.settings, todo.site_registry, _optional_sites(job, todo, run)
-        )
-        if not todo.site_registry:
-            settings = with_leaving_site(job, settings, federation.names)
-        changed = changed_sites(run, todo, federation.sites)
-        events.progress("Starting the sites", 1, 1)
-        events.note(
-            f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}."
-        )
+        federation, job_plan, changed = _start_sites(job, job_plan, run, grid)
+        settings = job_plan.settings
         if edit := training_edit_warning(run, settings):
             events.note(f"Warning: {edit}")
-        for each in settings_of_methods(
-            replace(todo, settings=settings)
-        ):  # before any training or any record
-            if mixup_source(each) == "brokered":
-                pool_counts(federation, each, [site for site in federation.sites if site not in each.leaving])
-        if todo.train:
+        _check_consent(federation, job_plan)  # before any training or any record
+        if job_plan.train:
             train_origin(federation, settings, run, quorum=settings.compute.quorum)
         federation = federation.for_model(run.spec(), run.manifest().markers)
-        if todo.trials:
-            return run_trials(federation, settings, run, todo.trials)
+        if job_plan.trials:
+            run_trials(federation, settings, run, job_plan.trials)
+            return
         try:
-            if todo.more:
-                train_more(federation, settings, run)
-            if todo.unlearn and not run_request(federation, settings, run, todo.query, changed):
-                return events.note(DONE_ALREADY)
-            if todo.audit and (request := run.latest()):
-                # A request must not wait for retraining, but uses what earlier audits have left.
-                ready = len(run.retrains(request.record.remaining).finished())
-                retrains = ready if job == "unlearn" else settings.audit.retrains
-                request.add_audit(audit_request(federation, settings, run, request, retrains))
-        finally:  # after a failure too, so that no page tells of a model that is no longer current
+            _update_and_audit(job, job_plan, federation, run, changed)
+        finally:  # after a failure too, so that no report describes a model that is no longer current
             if run.latest() or run.report.exists():
                 write_report(run, run.report)
 
 
-def _optional_sites(job: JobName, todo: Plan, run: RunFolder) -> dict[str, SiteRecord]:
-    """The sites as the run knows them, if a quorum may begin without some."""
-    if not (job in ("train", "train-more") and todo.settings.compute.quorum and todo.site_registry):
+def _start_sites(
+    job: JobName, job_plan: Plan, run: RunFolder, grid: Grid
+) -> tuple[Federation, Plan, tuple[str, ...]]:
+    """Discover the sites, and check their data against the run.
+
+    Returns:
+        The sites, the plan, and the names of the sites whose changed data has been accepted. A new run
+        learns its sites' names only here, so its plan comes back with the leaving sites filled in.
+    """
+    events.progress("Starting the sites", 0, 1)
+    if job_plan.train or job_plan.retrains or job_plan.trials:
+        import_module("iff_fcu_app.ml.models")  # takes seconds, which pass anyway while Ray starts
+    settings = job_plan.settings
+    federation = Federation(grid, settings, job_plan.site_registry, _optional_sites(job, job_plan, run))
+    if not job_plan.site_registry:
+        settings = with_leaving_site(job, settings, federation.names)
+    changed = changed_sites(run, job_plan, federation.sites)
+    events.progress("Starting the sites", 1, 1)
+    events.note(f"{len(federation.sites)} sites compute on {abridged(federation.devices, separator='; ')}.")
+    return federation, replace(job_plan, settings=settings), changed
+
+
+def _optional_sites(job: JobName, job_plan: Plan, run: RunFolder) -> dict[str, SiteRecord]:
+    """Return the remaining sites as the run knows them, if a quorum may begin without some of them."""
+    if not (job in ("train", "train-more") and job_plan.settings.compute.quorum and job_plan.site_registry):
         return {}
-    known, remaining = run.timeline().trained_on(), run.timeline().remaining()
-    return {site: known[site].model_copy(update={"digest": digest}) for site, digest in remaining.items()}
+    timeline = run.timeline()
+    known = timeline.trained_on()
+    return {
+        site: known[site].model_copy(update={"digest": digest})
+        for site, digest in timeline.remaining().items()
+    }
+
+
+def _check_consent(federation: Federation, job_plan: Plan) -> None:
+    """Refuse the job if one of its methods would broker images that the remaining sites cannot share."""
+    for settings in settings_of_methods(job_plan):
+        if mixup_source(settings) == "brokered":
+            remaining = [site for site in federation.sites if site not in settings.leaving]
+            pool_counts(federation, settings, remaining)  # raises unless all of them consent
+
+
+def _update_and_audit(
+    job: JobName, job_plan: Plan, federation: Federation, run: RunFolder, changed: tuple[str, ...]
+) -> None:
+    """Take the planned steps that follow Origin's training: further training, a request and its audit."""
+    settings = job_plan.settings
+    if job_plan.more:
+        train_more(federation, settings, run)
+    if job_plan.unlearn:
+        served = run_request(federation, settings, run, job_plan.query, changed)
+        if not served:
+            events.note(DONE_ALREADY)
+            return
+    if job_plan.audit and (request := run.latest()):
+        # A request must not wait for retraining, but uses the retrains that earlier audits have left.
+        finished_retrains = len(run.retrains(request.record.remaining).finished())
+        retrains = finished_retrains if job == "unlearn" else settings.audit.retrains
+        request.add_audit(audit_request(federation, settings, run, request, retrains))

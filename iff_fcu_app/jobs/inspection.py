@@ -16,42 +16,56 @@ from iff_fcu_app.report.inspection import ImagePlace, Inspection, SiteContents, 
 
 
 def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspection:
+    """Decode the data of `settings` into the cache and describe it, with the progress going to `show`.
+
+    If a job would refuse the decoded data, as for an unreadable image, the result gives the reason in its
+    `refusal`, and nothing is raised.
+    """
     assignment = Assignment(settings.data, settings.sites, None, as_progress(show))
     preparation = prepare(assignment, as_progress(show))
-    dataset, records = assignment.dataset, preparation.sites.records
+    dataset = assignment.dataset
+    records = preparation.sites.records
     groups = dataset.groups if settings.data.keep_groups else None
     try:
         preparation.usable()
         refusal = None
     except InputError as error:
-        refusal = str(error).partition(":\n")[0].removesuffix(".") + "."
+        # The error's list of files is left out, since the inspection has lists of its own.
+        headline = str(error).partition(":\n")[0]
+        refusal = headline.removesuffix(".") + "."
 
     def path(row: int) -> str:
         return printable(str(dataset.sources[row]))
 
-    def places(same: Rows) -> list[ImagePlace]:
-        return [ImagePlace(path=path(r), site=site, split=SPLITS[assignment.split_of[r]]) for site, r in same]
+    def places(copies: Rows) -> list[ImagePlace]:
+        return [
+            ImagePlace(path=path(row), site=site, split=SPLITS[assignment.split_of[row]])
+            for site, row in copies
+        ]
 
-    sites = [
-        SiteContents(
-            name=name,
-            classes=dict(
-                zip(assignment.classes, np.sum(list(record.counts.values()), 0).tolist(), strict=True)
-            ),
-            groups=None if groups is None else len(np.unique(groups[preparation.rows[name]])),
-            **{split: sum(counts) for split, counts in record.counts.items()},
+    sites = []
+    for name, record in records.items():
+        class_sizes = np.sum(list(record.counts.values()), 0).tolist()
+        split_sizes = {split: sum(counts) for split, counts in record.counts.items()}
+        sites.append(
+            SiteContents(
+                name=name,
+                classes=dict(zip(assignment.classes, class_sizes, strict=True)),
+                groups=None if groups is None else len(np.unique(groups[preparation.rows[name]])),
+                **split_sizes,
+            )
         )
-        for name, record in records.items()
-    ]
     images = sum(record.size for record in records.values())
     public = len(set(assignment.public.tolist()) - preparation.unreadable.keys())
+    image_bytes = 3 * settings.data.image_size**2 + RECORD.itemsize  # its pixels and its row in the index
+    label_bytes = 8  # public images have no label
     return Inspection(
         images=images,
         public=public,
         classes=list(assignment.classes),
         sites=sites,
-        copies_across_sites=[places(same) for same in preparation.copies.across_sites],
-        copies_across_splits=[places(same) for same in preparation.copies.across_splits],
+        copies_across_sites=[places(copies) for copies in preparation.copies.across_sites],
+        copies_across_splits=[places(copies) for copies in preparation.copies.across_splits],
         unreadable=[
             UnreadableImage(
                 path=path(row),
@@ -64,5 +78,5 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         notes=[printable(note) for note in assignment.notes() + preparation.notes()],
         refusal=refusal,
         cache=cache_folder(),
-        cache_bytes=(images + public) * (3 * settings.data.image_size**2 + RECORD.itemsize) + 8 * images,
+        cache_bytes=(images + public) * image_bytes + images * label_bytes,
     )

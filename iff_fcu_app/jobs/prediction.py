@@ -19,13 +19,27 @@ from iff_fcu_app.data.files import FORMATS, left_out, walk
 
 
 class Prediction(BaseModel, frozen=True):
+    """The current model's answer for one image.
+
+    Attributes:
+        path: The image's file.
+        prediction: The most probable class.
+        probabilities: Each class's probability, from 0 to 1.
+    """
+
     path: Path
     prediction: str
-    probabilities: dict[str, float]  # by class, from 0 to 1
+    probabilities: dict[str, float]
 
 
 def find_images(paths: Iterable[str | Path], show: Callable[[Event], None]) -> list[Path]:
-    """The files in the order given, and each folder's images at any depth, sorted."""
+    """Return the files among `paths` in their order, with each folder replaced by its images.
+
+    A folder's images are sorted, and may lie at any depth. Notes about its other files go to `show`.
+
+    Raises:
+        InputError: A path is neither a file nor a folder, or a folder holds no image.
+    """
     files = []
     for path in map(typed_path, paths):
         if path.is_dir():
@@ -47,9 +61,21 @@ def find_images(paths: Iterable[str | Path], show: Callable[[Event], None]) -> l
 def classify(
     run: RunFolder, settings: Settings, files: list[Path], show: Callable[[Event], None]
 ) -> list[Prediction]:
+    """Return the current model's prediction for each file.
+
+    Args:
+        run: The run folder.
+        settings: The settings that give the device, the batch size and the folder of a custom model.
+        files: The image files.
+        show: Is called with each step of progress.
+
+    Raises:
+        InputError: The run has no model yet, or some files are unreadable. The error lists those files.
+    """
     if not run.origin.finished and not run.requests():
         raise InputError(f"{run.path} has no model yet. Repeat its `iff-fcu train` command first.")
-    spec, weights = run.spec(), run.current_model()
+    spec = run.spec()
+    weights = run.current_model()
 
     from iff_fcu_app.ml.batches import Batcher
     from iff_fcu_app.ml.device import Device
@@ -62,11 +88,18 @@ def classify(
     model = device.place(build_model(spec, weights), spec.channels_last)
     batcher = Batcher(spec, device, settings.train.batch_size)
 
-    probabilities, faults, done = [], list[str](), 0
+    probabilities = []
+    faults: list[str] = []
+    done = 0
     for results in decode_all(files, spec.image_size, spec.dicom):
-        faults += [f"{files[row]}: {each}" for row, each in enumerate(results, done) if isinstance(each, str)]
-        if not faults:  # after a fault, go on only to name the others
-            images = np.array([each.pixels for each in results if not isinstance(each, str)])
+        pixels = []
+        for row, result in enumerate(results, done):
+            if isinstance(result, str):  # the reason why the file is unreadable
+                faults.append(f"{files[row]}: {result}")
+            else:
+                pixels.append(result.pixels)
+        if not faults:  # after a fault, decoding goes on only to name the other unreadable files
+            images = np.array(pixels)
             with redirect_stdout(sys.stderr):  # a user's model may print
                 probabilities += infer(model, batcher.in_order(images), device).softmax(1).tolist()
         done += len(results)

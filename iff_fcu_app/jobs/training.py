@@ -1,4 +1,4 @@
-"""Ordinary training: a run's Origin, which all sites train together, and further rounds later on."""
+"""Runs ordinary training: a run's Origin, which all sites train together, and further rounds later on."""
 
 import shutil
 from collections.abc import Mapping
@@ -38,8 +38,9 @@ def train_origin(
         quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
         markers: The label of each site's marker. By default, they are chosen from the settings.
     """
-    # Training that has begun resumes from its own checkpoint.
-    start = _begin(federation, settings, run, markers) if run.origin.progress() is None else {}
+    start: Weights = {}  # training that has begun resumes from its own checkpoint, and needs no weights
+    if run.origin.progress() is None:
+        start = _begin_run(federation, settings, run, markers)
     plan = TrainingPlan(
         federation.for_model(run.spec(), run.manifest().markers),
         sites=list(federation.sites),
@@ -54,10 +55,20 @@ def train_origin(
 
 
 def train_more(federation: Federation, settings: Settings, run: RunFolder) -> None:
-    if (requests := run.requests()) and requests[-1].open:  # a redo that was given up
+    """Train the latest model up to round `train-more.to-round`, or resume that, and promote the result.
+
+    Any unfinished further training towards another round is deleted.
+
+    Args:
+        federation: The remaining sites.
+        settings: The job's settings.
+        run: The run folder.
+    """
+    requests = run.requests()
+    if requests and requests[-1].open:  # a redo that was given up
         run.discard(requests[-1])
-    now = run.timeline()
-    last = now.checkpoints()[-1]
+    timeline = run.timeline()
+    last = timeline.checkpoints()[-1]
     checkpoint = last.further_training(settings.train_more.to_round)
     for other in last.further():
         if not other.finished and other.folder != checkpoint.folder:
@@ -65,25 +76,26 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
     plan = TrainingPlan(
         federation,
         sites=list(federation.sites),
-        phases=[Phase.of_training(settings, settings.train_more.to_round - now.rounds())],
+        phases=[Phase.of_training(settings, settings.train_more.to_round - timeline.rounds())],
         title="Training further",
-        earlier_rounds=now.rounds(),
+        earlier_rounds=timeline.rounds(),
         quorum=settings.compute.quorum,
     )
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
-    weights, result = strategy.run(now.latest_model().model(), checkpoint)
+    weights, result = strategy.run(timeline.latest_model().model(), checkpoint)
     run.promote_model(weights)
     checkpoint.finish(weights, result)
 
 
-def _begin(
+def _begin_run(
     federation: Federation, settings: Settings, run: RunFolder, markers: Mapping[str, int] | None
 ) -> Weights:
     """Start the run folder, and return the weights that Origin starts from."""
     from iff_fcu_app.ml.models import describe_model
     from iff_fcu_app.ml.starting_weights import starting_weights
 
-    spec, checkpoint = describe_model(settings, federation.classes), settings.model.checkpoint
+    spec = describe_model(settings, federation.classes)
+    checkpoint = settings.model.checkpoint
     initial, start = starting_weights(spec, settings)
     if settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
@@ -109,12 +121,15 @@ def _begin(
 
 
 def _announce_history(run: RunFolder, sites: int, model: Weights) -> None:
-    each = sites * sum(array.nbytes for array in model.values())
+    """Tell the user how large the history will be, and refuse the job if the disk lacks room for it."""
+    copy_bytes = sites * sum(array.nbytes for array in model.values())  # one model for each site
     run.path.mkdir(parents=True, exist_ok=True)
-    # In the last round, the sums of the one before lie beside it.
-    if (COPIES + 1) * each > (free := shutil.disk_usage(run.path).free):
+    # One more copy is needed in the last round, when the sums of the round before are still on disk.
+    needed = (COPIES + 1) * copy_bytes
+    free = shutil.disk_usage(run.path).free
+    if needed > free:
         raise InputError(
-            f"The history of the sites' updates needs {decimal((COPIES + 1) * each)}, "
+            f"The history of the sites' updates needs {decimal(needed)}, "
             f"and {decimal(free)} are free. Make room, or do without it: --set train.history=false."
         )
-    events.note(f"The history of the sites' updates will take about {decimal(COPIES * each)}.")
+    events.note(f"The history of the sites' updates will take about {decimal(COPIES * copy_bytes)}.")

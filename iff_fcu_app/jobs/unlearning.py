@@ -1,4 +1,4 @@
-"""Serves a request at the server: its record, its model, and the swap of the current one."""
+"""Runs a request at the server: it opens the record, applies the method, and promotes the new model."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import JobError, abridged
 from iff_fcu_app.core.sites import ForgetSetQuery, SiteRecord
-from iff_fcu_app.core.store.checkpoint_folder import Progress
-from iff_fcu_app.core.store.request import ForgetSetRecord, RequestRecord, join_names, now
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
+from iff_fcu_app.core.store.request import ForgetSetRecord, Request, RequestRecord, join_names, now
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.planning.auto_method import choose_method
 from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
@@ -25,67 +26,128 @@ def run_request(
     query: ForgetSetQuery | None,
     changed: tuple[str, ...],
 ) -> bool:
-    """False if all that it names has been removed before."""
-    part = _find_forget_set(federation, query.at(changed)) if query else None
-    if query and not part:
-        return False
-    leaving, options, past = settings.leaving, settings.unlearn, run.timeline(settings.leaving)
-    if absent := [site for site in leaving if site not in federation.sites]:
+    """Run or resume a request, and make its model the current one.
+
+    Args:
+        federation: The sites.
+        settings: The request's settings.
+        run: The run folder.
+        query: The forget set, if the request removes only a part of a site.
+        changed: The names of the sites whose changed data has been accepted.
+
+    Returns:
+        True once the request is served. False if all the images that `query` names have been removed
+        before, in which case nothing is recorded.
+
+    Raises:
+        JobError: The model has collapsed and `unlearn.insist` is off, or the method has failed.
+    """
+    part = None
+    if query:
+        part = _find_forget_set(federation, query.at(changed))
+        if not part:
+            return False
+    timeline = run.timeline(settings.leaving)  # up to this request
+    _warn_of_sites(federation, settings, changed)
+    before = timeline.latest_model()
+    applied, choice = choose_method(settings, run, federation.sites)
+    record = _new_record(federation, settings, applied, choice, run, timeline, part, changed)
+    request = run.open_request(record)
+    if part:
+        _prepare_part(federation, settings, request, before, part)
+    else:
+        complete_scores(federation, settings, before, timeline.remaining())
+    scores_before = timeline.scores_before(request)
+    apply_method(federation, applied, run, before, request.checkpoint, scores_before)
+    _promote_unless_collapsed(run, request, scores_before, record.remaining, settings.unlearn.insist)
+    return True
+
+
+def _warn_of_sites(federation: Federation, settings: Settings, changed: tuple[str, ...]) -> None:
+    """Tell the user of leaving sites that do not take part, and of sites whose data has `changed`."""
+    if absent := [site for site in settings.leaving if site not in federation.sites]:
         events.note(
             f"Going on without {join_names(absent)}, whose images are not all there, or who is silent."
         )
     if changed:
         events.note(f"Warning: going on with changed data at {abridged(changed)}. The request records that.")
-    before, attempts = past.latest_model(), [r.record for r in run.requests() if r.leaving == leaving]
-    remaining = {name: record.digest for name, record in federation.sites.items() if name not in leaving}
-    applied, reason = choose_method(settings, run, federation.sites)
+
+
+def _new_record(
+    federation: Federation,
+    settings: Settings,
+    applied: Settings,
+    choice: str | None,
+    run: RunFolder,
+    timeline: Timeline,
+    part: ForgetSetRecord | None,
+    changed: tuple[str, ...],
+) -> RequestRecord:
+    """Return the record of a new attempt. `applied` and `choice` are what `choose_method` has returned."""
+    leaving = settings.leaving
+    attempts = [request.record for request in run.requests() if request.leaving == leaving]
+    earlier_reference = attempts[-1].reference if attempts else ""
+    remaining = {name: site.digest for name, site in federation.sites.items() if name not in leaving}
     method = registry.find("method", applied.unlearn.method)
-    request = run.open_request(
-        RequestRecord(
-            site=join_names(leaving),
-            method=short_name(applied.unlearn.method),
-            choice=reason,
-            code=registry.code_digest("method", options.method),
-            planned_rounds=sum(phase.rounds for phase in method.planned_phases(applied, past.further())),
-            replaces_weights=method.replaces_weights,
-            reference=options.reference or (attempts[-1].reference if attempts else ""),
-            received=attempts[0].received if attempts else now(),
-            model_before=before.digest(),
-            remaining=remaining,
-            copies=_holders_of_copies(leaving, past.trained_on() | federation.sites, remaining),
-            changed=changed,
-            part=part,
-            settings=settings,
-        )
+    return RequestRecord(
+        site=join_names(leaving),
+        method=short_name(applied.unlearn.method),
+        choice=choice,
+        code=registry.code_digest("method", settings.unlearn.method),
+        planned_rounds=sum(phase.rounds for phase in method.planned_phases(applied, timeline.further())),
+        replaces_weights=method.replaces_weights,
+        reference=settings.unlearn.reference or earlier_reference,
+        received=attempts[0].received if attempts else now(),
+        model_before=timeline.latest_model().digest(),
+        remaining=remaining,
+        copies=_holders_of_copies(leaving, timeline.trained_on() | federation.sites, remaining),
+        changed=changed,
+        part=part,
+        settings=settings,
     )
-    if part and not request.rescored.finished:
+
+
+def _prepare_part(
+    federation: Federation,
+    settings: Settings,
+    request: Request,
+    before: CheckpointFolder,
+    part: ForgetSetRecord,
+) -> None:
+    """Score the model from `before` with the part as a site of its own.
+
+    If the part has no training images, that model is also saved as the request's, so that no method runs.
+    """
+    if not request.rescored.finished:
         request.rescored.save_result(score_model(federation, settings, before.model(), Progress()))
-    if part and not part.removed.train_size:
+    if not part.removed.train_size:
         events.note("The model was not trained on any of these images, so its weights stay as they are.")
         request.checkpoint.finish(before.model(), request.rescored.result())
-    if not part:
-        complete_scores(federation, settings, before, past.remaining())
-    scores = past.scores_before(request)
-    apply_method(federation, applied, run, before, request.checkpoint, scores)
 
-    fall = collapse(scores.evaluation, request.checkpoint.result().evaluation, remaining)
-    outcome = {"model_after": request.checkpoint.digest(), "collapse": fall}
-    if fall and not options.insist:
+
+def _promote_unless_collapsed(
+    run: RunFolder, request: Request, scores_before: Result, remaining: Mapping[str, str], insist: bool
+) -> None:
+    """Record the request's outcome and promote its model, or withhold a collapsed model and raise."""
+    collapse_reason = collapse(scores_before.evaluation, request.checkpoint.result().evaluation, remaining)
+    outcome = {"model_after": request.checkpoint.digest(), "collapse": collapse_reason}
+    if collapse_reason and not insist:
         request.update_record(**outcome)
         raise JobError(
-            f"The unlearned model has collapsed, so the current model stays as it was. {fall} Repeat the "
-            "request with another method, more recover.rounds or a gentler setting, such as a lower "
-            "unlearn.drift, or a lower unlearn.learning-rate if that is fixed. "
+            f"The unlearned model has collapsed, so the current model stays as it was. {collapse_reason} "
+            "Repeat the request with another method, more recover.rounds or a gentler setting, such as a "
+            "lower unlearn.drift, or a lower unlearn.learning-rate if that is fixed. "
             "To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.
     run.promote_model(request.checkpoint.model())
     request.update_record(**outcome, served=now())
-    return True
 
 
 def _find_forget_set(federation: Federation, query: ForgetSetQuery) -> ForgetSetRecord | None:
-    if not (part := federation.split_off_forget_set(query)):
+    """Have the site split off the images that `query` names. Return None if all were removed before."""
+    part = federation.split_off_forget_set(query)
+    if not part:
         return None
     removed = federation.sites[part.name]
     events.note(f"{part.name} has {removed.size:,} of the site's images, {removed.train_size:,} in training.")
@@ -101,7 +163,10 @@ def _find_forget_set(federation: Federation, query: ForgetSetQuery) -> ForgetSet
 def _holders_of_copies(
     leaving: tuple[str, ...], sites: Mapping[str, SiteRecord], remaining: Mapping[str, str]
 ) -> tuple[str, ...]:
-    copies = sum((Counter(sites[site].copies) for site in leaving), Counter[str]())
+    """Return the remaining sites that hold copies of the leaving sites' images, and warn of them."""
+    copies: Counter[str] = Counter()
+    for site in leaving:
+        copies += Counter(sites[site].copies)
     if holders := {site: count for site, count in copies.items() if site in remaining}:
         listing = abridged([f"{count:,} at {site}" for site, count in holders.items()])
         events.note(

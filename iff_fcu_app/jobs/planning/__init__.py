@@ -1,1 +1,1 @@
-"""Checks a job against its settings, its data and its run folder, and finds what is left to do."""
+"""Checks a job against its settings, its data and its run folder, and finds the steps that it needs."""

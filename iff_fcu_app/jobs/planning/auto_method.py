@@ -1,4 +1,4 @@
-"""What `--method auto` stands for: the best measured way that the run and the leaving sites allow."""
+"""Resolves `--method auto` to the best measured method that the run and the leaving sites allow."""
 
 from collections.abc import Collection
 
@@ -10,20 +10,29 @@ from iff_fcu_app.jobs.planning.requirements import unmet_need
 
 
 def choose_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
-    """The settings of the method that is to run and, if it was chosen here, the reason."""
+    """Return the settings of the method that is to run, and the reason if `auto` chose that method.
+
+    Args:
+        settings: The request's settings. They come back unchanged unless their method is `auto`.
+        run: The run folder.
+        online: The names of the sites that can take part.
+    """
     if not registry.find("method", settings.unlearn.method).chooses_method:
         return settings, None
-    applied, reason = _best(settings, run, online)
+    applied, reason = _best_method(settings, run, online)
     events.note(f"The method is {applied.unlearn.method}. {reason}")
     return applied, reason
 
 
-def _best(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str]:
+def _best_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str]:
+    """Return the first of ledger, iff-fcu and retrain that can run, with the reason."""
     ledger = settings.changed("unlearn", method="ledger")
-    of_part = not run.manifest().sites.keys() >= set(settings.leaving)
-    if not (lack := unmet_need(ledger, run, of_part)):
+    sites = run.manifest().sites
+    of_part = any(name not in sites for name in settings.leaving)
+    lack = unmet_need(ledger, run, of_part)
+    if not lack:
         return ledger, "The run has the history for it, and it needs nothing from the leaving site."
-    lack = lack.rpartition(" Choose another")[0] or lack
+    lack = lack.rpartition(" Choose another")[0] or lack  # the reason without its remedy
     if absent := [site for site in settings.leaving if site not in online]:
         reason = f"{lack} iff-fcu needs {join_names(absent)} online."
         return settings.changed("unlearn", method="retrain"), reason

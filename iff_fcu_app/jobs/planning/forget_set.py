@@ -1,8 +1,7 @@
-"""Who leaves in a request: some sites, or a part of one that stays."""
+"""Works out what a request removes: whole sites, or a part of a site that stays (a forget set)."""
 
 import hashlib
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
 from iff_fcu_app.core.config import SELECTORS, Settings
@@ -15,11 +14,16 @@ HEADERS = ("path", "image", "images", "image_id", "file", "filename")
 
 
 def names_a_part(settings: Settings) -> bool:
+    """Return whether `settings` name patients, images or classes to remove, and not whole sites."""
     return any(getattr(settings.unlearn, key) for key in SELECTORS)
 
 
 def in_run_order(asked: Sequence[str], names: Sequence[str]) -> list[str]:
-    """So that the order in which they were named cannot matter."""
+    """Return the `asked` sites in the order of the run's `names`, so that the user's order cannot matter.
+
+    Raises:
+        InputError: A site is unknown, or none was asked for.
+    """
     for site in asked or [""]:
         if site not in names:
             raise InputError(describe_unknown("site", site, names))
@@ -27,72 +31,116 @@ def in_run_order(asked: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, ForgetSetQuery | None]:
-    """The settings as the request's record holds them, and the part that it names, if any."""
-    manifest, served = run.manifest(), run.served()
-    for record in (request.record for request in run.requests() if request.record.part):
-        if record.site in settings.leaving:
+    """Work out what the request in `settings` removes from `run`.
+
+    Returns:
+        The settings as the request's record holds them, and the forget set that they name, if any. In those
+        settings, the leaving sites are the ones that have not left yet, or else the name of the part.
+
+    Raises:
+        InputError: The request names an unknown site or class, or names a part in a way that is not valid.
+    """
+    manifest = run.manifest()
+    served = run.served()
+    for request in run.requests():
+        if request.record.part and request.site in settings.leaving:
             raise InputError(
-                f"{record.site} is the name of a request, and not of a site. To resume or redo it, repeat "
+                f"{request.site} is the name of a request, and not of a site. To resume or redo it, repeat "
                 "its command, with the same --patient, --images or --class."
             )
     sites = in_run_order(settings.leaving, list(manifest.sites))
     if names_a_part(settings) and len(sites) > 1:
         raise InputError("Patients, images and classes are removed from one site at a time. Give one --site.")
-    removed = {name: request.leaving for request in served for name in request.leaving}
-    if names_a_part(settings) and sites[0] not in removed:
-        query = _selection(settings, run)
+    # For each removed site, this holds all the sites that left in the same request.
+    left_with = {name: request.leaving for request in served for name in request.leaving}
+    if names_a_part(settings) and sites[0] not in left_with:
+        query = _build_query(settings, run)
         return settings.with_leaving([query.name]), query
-    # A request that names nothing new stands for the one that removed it.
-    new = [site for site in sites if site not in removed]
-    return settings.with_leaving(new or next(r for n, r in reversed(removed.items()) if n in sites)), None
+    if not_yet_removed := [site for site in sites if site not in left_with]:
+        return settings.with_leaving(not_yet_removed), None
+    # A request that names nothing new stands for the latest request that removed one of its sites.
+    last_removed = next(name for name in reversed(left_with) if name in sites)
+    return settings.with_leaving(left_with[last_removed]), None
 
 
 def covering_request(settings: Settings, run: RunFolder) -> tuple[str, ...]:
-    """Who left in the request that has met this one. For images that had gone before, their site's last."""
+    """Return the leaving sites, or the part, of the served request in `run` that has met `settings`.
+
+    If all the named images had been removed before, they got no request of their own. The result is then
+    the latest part that left their site.
+    """
     settings, query = who_leaves(settings, run)
-    parts = [r.site for r in run.served() if (p := r.record.part) and query and p.part.site == query.site]
-    return settings.leaving if not parts or settings.leaving[0] in parts else (parts[-1],)
+    if not query:
+        return settings.leaving
+    removed_parts = [
+        request.site
+        for request in run.served()
+        if request.record.part and request.record.part.part.site == query.site
+    ]
+    if not removed_parts or settings.leaving[0] in removed_parts:
+        return settings.leaving
+    return (removed_parts[-1],)
 
 
 def fingerprint(query: ForgetSetQuery) -> str:
+    """Return a hash of what `query` names, by which a repeated request is recognised."""
     return hashlib.sha256(query.model_dump_json(exclude={"name", "changed"}).encode()).hexdigest()
 
 
 def describe(query: ForgetSetQuery) -> str:
-    """Without naming a patient or a file."""
-    counts = {"patient": len(query.patients), "listed image": len(query.images)}
-    words = [f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
-    return ", ".join([*words, *(f"the class {name}" for name in query.classes)])
+    """Return `query` in words that name no patient and no file, such as "2 patients, the class nevus"."""
+    phrases = []
+    for noun, count in (("patient", len(query.patients)), ("listed image", len(query.images))):
+        if count == 1:
+            phrases.append(f"1 {noun}")
+        elif count > 1:
+            phrases.append(f"{count:,} {noun}s")
+    phrases += [f"the class {name}" for name in query.classes]
+    return ", ".join(phrases)
 
 
-def _selection(settings: Settings, run: RunFolder) -> ForgetSetQuery:
-    options, manifest, (site,) = settings.unlearn, run.manifest(), set(settings.leaving)
-    patients, classes = (
-        {name.strip() for name in names or ()} for names in (options.patients, options.classes)
-    )
+def _build_query(settings: Settings, run: RunFolder) -> ForgetSetQuery:
+    """Return the forget set that `settings` name at their one leaving site."""
+    options = settings.unlearn
+    manifest = run.manifest()
+    (site,) = set(settings.leaving)
+    patients = {name.strip() for name in options.patients or ()}
+    classes = {name.strip() for name in options.classes or ()}
     if "" in patients:
         raise InputError("A patient's ID is empty. Give the ID as it stands in the data.")
-    for name in sorted(classes.difference(manifest.classes)):
-        raise InputError(describe_unknown("class", name, manifest.classes))
+    if unknown_classes := classes.difference(manifest.classes):
+        raise InputError(describe_unknown("class", min(unknown_classes), manifest.classes))
     query = ForgetSetQuery(
         name="",
         site=site,
         patients=tuple(sorted(patients)),
-        images=_listed(Path(options.images)) if options.images else (),
+        images=_read_image_list(Path(options.images)) if options.images else (),
         classes=tuple(sorted(classes)),
     )
-    name, taken = "", set(manifest.sites)
-    for record in (request.record for request in run.requests()):
+    return query.model_copy(update={"name": _name_of_part(query, run)})
+
+
+def _name_of_part(query: ForgetSetQuery, run: RunFolder) -> str:
+    """Return the name that an earlier request gave the same forget set, or else a new "SITE (part N)"."""
+    earlier_name = ""
+    taken = set(run.manifest().sites)
+    for request in run.requests():
+        record = request.record
         taken.add(record.site)
         if record.part and record.part.selection == fingerprint(query):
-            name = record.site
-        elif record.served and site in record.changed:  # the same words may name more images by now
-            name = ""
-    names = (f"{site} (part {number})" for number in count(1))
-    return query.model_copy(update={"name": name or next(each for each in names if each not in taken)})
+            earlier_name = record.site
+        elif record.served and query.site in record.changed:  # the same query may name more images by now
+            earlier_name = ""
+    if earlier_name:
+        return earlier_name
+    number = 1
+    while f"{query.site} (part {number})" in taken:
+        number += 1
+    return f"{query.site} (part {number})"
 
 
-def _listed(file: Path) -> tuple[str, ...]:
+def _read_image_list(file: Path) -> tuple[str, ...]:
+    """Return the paths that `file` lists, sorted and without repeats."""
     remedy = "Name a text file, saved as UTF-8, with one image's path on each line."
     try:
         if file.stat().st_size > MAX_LIST_BYTES:
@@ -102,9 +150,12 @@ def _listed(file: Path) -> tuple[str, ...]:
         raise InputError(f"Cannot read {file}: {error.strerror}. {remedy}") from None
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. {remedy}") from None
-    # As a spreadsheet saves one column.
-    names = [name for line in lines if (name := line.strip(' \t,;"'))]
-    names = names[1:] if names and names[0].lower() in HEADERS else names
-    if not 0 < len(set(names)) <= MAX_PART_IMAGES:
-        raise InputError(f"{file} lists {len(set(names)):,} images. List from 1 to {MAX_PART_IMAGES:,}.")
-    return tuple(sorted(set(names)))
+    # A spreadsheet that saves one column may add quotes, separators and a header.
+    cells = [line.strip(' \t,;"') for line in lines]
+    names = [cell for cell in cells if cell]
+    if names and names[0].lower() in HEADERS:
+        names = names[1:]
+    distinct = set(names)
+    if not 0 < len(distinct) <= MAX_PART_IMAGES:
+        raise InputError(f"{file} lists {len(distinct):,} images. List from 1 to {MAX_PART_IMAGES:,}.")
+    return tuple(sorted(distinct))

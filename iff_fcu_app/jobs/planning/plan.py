@@ -1,4 +1,8 @@
-"""Checks a job against its run folder. The commands do so before Flower starts, and the server again."""
+"""Checks a job against its run folder, and finds the steps that the job still needs.
+
+A command plans its job before Flower starts, so that bad input is refused quickly. The server plans the job
+again once it has locked the run folder.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +18,7 @@ from iff_fcu_app.core.sites import ForgetSetQuery, SiteRegistry
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.jobs.planning.forget_set import in_run_order, names_a_part, who_leaves
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
@@ -30,29 +35,46 @@ MAX_POOL_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Plan:
-    """What is left to do."""
+    """The steps that a job still has to take. A plan is false if the job has been done already.
 
-    settings: Settings  # with whoever leaves spelt as a record has it
+    Attributes:
+        settings: The job's settings, with the leaving sites named as in a request's record.
+        train: Whether Origin's training has to start or resume.
+        unlearn: Whether a request has to run.
+        audit: Whether the latest request has to be audited.
+        retrains: Whether the job may have to train some of the audit's retrains.
+        trials: All trials of a comparison, or none if no trial is pending.
+        more: Whether the current model has to be trained further.
+        query: The forget set that the request names, if it removes only a part of a site.
+        site_registry: The sites and classes that the run has fixed, or None if the run has not begun.
+    """
+
+    settings: Settings
     train: bool = False
     unlearn: bool = False
     audit: bool = False
-    retrains: bool = False  # the job may have to train some
+    retrains: bool = False
     trials: Sequence[Trial] = ()
     more: bool = False
     query: ForgetSetQuery | None = None
-    site_registry: SiteRegistry | None = None  # of a run that has begun
+    site_registry: SiteRegistry | None = None
 
     def __bool__(self) -> bool:
         return self.train or self.unlearn or self.audit or self.more or bool(self.trials)
 
 
 def run_folder(path: str | Path) -> RunFolder:
+    """Return the run folder at a `path` that the user has typed. The folder need not exist."""
     return RunFolder(typed_path(path).absolute())
 
 
 def new_run_folder(conf: str | Path) -> RunFolder:
-    """Create runs/NAME or, if that is taken, runs/NAME-2 and so on."""
-    name, number = Path(conf).stem, 1
+    """Create a run folder that is named after the preset or settings file `conf`, and return it.
+
+    The folder is runs/NAME or, if that is taken, runs/NAME-2 and so on.
+    """
+    name = Path(conf).stem
+    number = 1
     try:
         DEFAULT_PARENT.mkdir(exist_ok=True)
         while True:
@@ -69,8 +91,18 @@ def new_run_folder(conf: str | Path) -> RunFolder:
 
 
 def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:
-    """With the options of the training and of the method checked, and spelt out."""
-    settings = registry.with_options(_placed(settings), "strategy", settings.train.strategy)
+    """Return the settings with the options of the training and of the method checked and filled in.
+
+    Args:
+        job: The job's name.
+        settings: The settings as the user gave them.
+        run: The run folder, or None if it is still to be chosen.
+
+    Raises:
+        InputError: The settings contradict each other, or do not suit the job.
+    """
+    settings = _resolve_placement(settings)
+    settings = registry.with_options(settings, "strategy", settings.train.strategy)
     if names_a_part(settings) and job != "unlearn":
         raise InputError(
             "Only `iff-fcu unlearn` can remove patients, images or classes. "
@@ -84,7 +116,8 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
     return _with_older_defaults(settings, stored) if stored else settings
 
 
-def _placed(settings: Settings) -> Settings:
+def _resolve_placement(settings: Settings) -> Settings:
+    """Check the settings that say where the sites run, and adapt the settings to real sites."""
     compute = settings.compute
     if compute.backend == "local" and (compute.connection or compute.ray_address):
         other = "compute.connection" if compute.connection else "compute.ray-address"
@@ -108,118 +141,185 @@ def _placed(settings: Settings) -> Settings:
             "Real sites read their own images, and not the demo's digits. Name another preset or a settings "
             "file, or give their format, as in --set data.format=folder."
         )
-    return settings.changed("sites", split="column")  # nothing is dealt out
+    return settings.changed("sites", split="column")  # real sites have their own images, so none are assigned
 
 
 def _with_older_defaults(settings: Settings, stored: Settings) -> Settings:
-    """A run that is older than a default keeps its own, so that its command can be repeated."""
+    """Restore the defaults that an older run began with, so that its command can be repeated."""
     if "public_share" not in stored.sites.model_fields_set:
         settings = settings.changed("sites", public_share=0.0)
     if "drift" not in stored.unlearn.model_fields_set:
         for section, key in (("unlearn", "learning_rate"), ("recover", "rounds")):
             if key not in getattr(settings, section).model_fields_set:
-                settings = settings.changed(section, **{key: getattr(getattr(stored, section), key)})
+                stored_value = getattr(getattr(stored, section), key)
+                settings = settings.changed(section, **{key: stored_value})
     return settings
 
 
 def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
-    """`settings` are resolved. `run` is None for a folder that is still to be chosen."""
+    """Check a job against its run folder, and return the steps that it still needs. Nothing is written.
+
+    Args:
+        job: The job's name.
+        settings: Its settings, as `resolve_settings` returns them.
+        run: Its run folder, or None if that is still to be chosen.
+
+    Raises:
+        InputError: The job cannot run in this folder with these settings.
+    """
     if job in ("run", "unlearn"):
-        _check_pool(settings)
+        _check_mixup_size(settings)
     if run is not None:
         _check_folder(job, run, settings)
     if job not in ("run", "train", "audit") and not (run and run.origin.finished):
         raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
+    job_plan = _plan_steps(job, settings, run)
+    if job_plan.unlearn:
+        trained_run = None if job_plan.train else run
+        if reason := unmet_need(job_plan.settings, trained_run, of_part=bool(job_plan.query)):
+            raise InputError(reason)
+    uses_retrains = job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0
+    return replace(job_plan, retrains=uses_retrains)
+
+
+def _plan_steps(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
+    """Plan the job in the way that its kind needs."""
     if not (run and run.begun):
-        if names := settings.sites.generated_names:  # or else only the data can tell
-            settings = with_leaving_site(job, settings, names)
-        todo = Plan(settings, train=True, unlearn=job == "run", audit=job == "run")
-    elif job == "train":
-        todo = Plan(settings, train=not run.origin.finished, site_registry=run.timeline().site_registry())
-    elif job == "train-more":
-        todo = _plan_more(settings, run)
-    else:
-        todo = (_plan_comparison if job in COMPARING else _plan_request)(job, settings, run)
-    if todo.unlearn and (reason := unmet_need(todo.settings, None if todo.train else run, bool(todo.query))):
-        raise InputError(reason)
-    return replace(todo, retrains=job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0)
+        return _plan_new_run(job, settings)
+    if job == "train":
+        return Plan(settings, train=not run.origin.finished, site_registry=run.timeline().site_registry())
+    if job == "train-more":
+        return _plan_further_training(settings, run)
+    if job in COMPARING:
+        return _plan_comparison(job, settings, run)
+    return _plan_request(job, settings, run)
+
+
+def _plan_new_run(job: JobName, settings: Settings) -> Plan:
+    """Plan `run` or `train` for a run that has not begun."""
+    if names := settings.sites.generated_names:  # otherwise only the data can tell the sites' names
+        settings = with_leaving_site(job, settings, names)
+    return Plan(settings, train=True, unlearn=job == "run", audit=job == "run")
 
 
 def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
+    """Plan `compare` or `sweep`. A site that has been removed takes part again if a trial needs it."""
     trials = plan_trials(settings, run, sweep=job == "sweep")
+    needed_sites: set[str] = set()
     for trial in trials:
-        _check_pool(trial.settings)
-    needed, site_registry = (
-        {site for t in trials for site in (t.site, *t.remaining)},
-        run.timeline().site_registry(),
-    )
-    site_registry = site_registry.model_copy(
-        update={"gone": tuple(name for name in site_registry.gone if name not in needed)}
-    )
+        _check_mixup_size(trial.settings)
+        needed_sites.update([trial.site, *trial.remaining])
+    site_registry = run.timeline().site_registry()
+    still_gone = tuple(name for name in site_registry.gone if name not in needed_sites)
     return Plan(
         settings,
         trials=trials if any(trial.pending() for trial in trials) else (),
-        site_registry=site_registry,
+        site_registry=site_registry.model_copy(update={"gone": still_gone}),
     )
 
 
-def _plan_more(settings: Settings, run: RunFolder) -> Plan:
-    now, wanted = run.timeline(), settings.train_more.to_round
-    if wanted < (done := now.rounds()) or not wanted:
+def _plan_further_training(settings: Settings, run: RunFolder) -> Plan:
+    """Plan `train-more`."""
+    timeline = run.timeline()
+    wanted = settings.train_more.to_round
+    done = timeline.rounds()
+    if wanted < done or not wanted:
+        suggested = wanted or 5
         raise InputError(
             f"The model has been trained for {done} rounds, and --to-round counts them all. "
-            f"For {wanted or 5} more, give --to-round {done + (wanted or 5)}."
+            f"For {suggested} more, give --to-round {done + suggested}."
         )
     if wanted > done:
-        _check_nothing_waits(run, ())
-        now.latest_model().array_names()  # raises if the model to start from is lost
-    return Plan(settings, more=wanted > done, site_registry=now.site_registry())
+        _check_no_unfinished_request(run, ())
+        timeline.latest_model().array_names()  # raises if the model to start from is lost
+    return Plan(settings, more=wanted > done, site_registry=timeline.site_registry())
 
 
 def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
-    query, now = None, run.timeline()
+    """Plan `run`, `unlearn` or `audit` for a run that has begun."""
+    timeline = run.timeline()
+    query = None
     if job == "run":
-        settings = with_leaving_site(job, settings, list(now.manifest.sites))
-        if (requested := {r.leaving: r.site for r in run.requests()}).keys() - {settings.leaving}:
-            raise InputError(
-                f"The run folder has requests for {abridged(list(requested.values()))}, but `run` stands for "
-                f"one, with unlearn.site = {join_names(settings.leaving)}. "
-                "Use `iff-fcu unlearn` for one more, or another --out for a new run."
-            )
+        settings = with_leaving_site(job, settings, list(timeline.manifest.sites))
+        _check_no_other_request(settings, run)
     elif job == "unlearn":
         settings, query = who_leaves(settings, run)
-    leaving, past = settings.leaving, run.timeline(settings.leaving)
+    before_request = run.timeline(settings.leaving)
     if job != "audit" and _is_pending(settings, run):
-        untrained = not run.origin.finished
-        needed = untrained or query or "leaving-site" in needs_of(settings)
-        site_registry = past.site_registry().model_copy(update={"audited": () if needed else leaving})
-        return Plan(settings, untrained, unlearn=True, audit=True, query=query, site_registry=site_registry)
+        return _plan_unlearning(settings, run, before_request, query)
+    return _plan_audit(job, settings, run, timeline, before_request)
 
-    request, site_registry = latest_request(run), now.site_registry()
+
+def _check_no_other_request(settings: Settings, run: RunFolder) -> None:
+    """Refuse the job `run` in a folder that has a request for other sites than the job names."""
+    requested = {request.leaving: request.site for request in run.requests()}
+    if requested.keys() - {settings.leaving}:
+        raise InputError(
+            f"The run folder has requests for {abridged(list(requested.values()))}, but `run` stands for "
+            f"one, with unlearn.site = {join_names(settings.leaving)}. "
+            "Use `iff-fcu unlearn` for one more, or another --out for a new run."
+        )
+
+
+def _plan_unlearning(
+    settings: Settings, run: RunFolder, before_request: Timeline, query: ForgetSetQuery | None
+) -> Plan:
+    """Plan a request that still has to run, with its audit and any training that must come first."""
+    untrained = not run.origin.finished
+    needs_leaving_sites = untrained or query is not None or "leaving-site" in needs_of(settings)
+    # The job goes on without a site that only the audit would ask.
+    only_audited = () if needs_leaving_sites else settings.leaving
+    site_registry = before_request.site_registry().model_copy(update={"audited": only_audited})
+    return Plan(settings, train=untrained, unlearn=True, audit=True, query=query, site_registry=site_registry)
+
+
+def _plan_audit(
+    job: JobName, settings: Settings, run: RunFolder, timeline: Timeline, before_request: Timeline
+) -> Plan:
+    """Plan a job whose request has been served, so that only its audit can be outstanding."""
+    request = latest_request(run)
+    site_registry = timeline.site_registry()
     if mismatch := run.mismatch():
         raise InputError(mismatch)
-    if request.leaving != leaving or not _needs_audit(job, settings, request, now.further()):
+    if request.leaving != settings.leaving or not _needs_audit(job, settings, request, timeline.further()):
         return Plan(settings, site_registry=site_registry)
-    if (
-        not request.record.purged and past.latest_model().has_model
-    ):  # or else its images must stay out of the cache
-        site_registry = site_registry.model_copy(update={"gone": past.removed(), "audited": leaving})
+    # After a purge the leaving sites are not asked, because their images must stay out of the cache.
+    if not request.record.purged and before_request.latest_model().has_model:
+        site_registry = site_registry.model_copy(
+            update={"gone": before_request.removed(), "audited": settings.leaving}
+        )
     return Plan(settings, audit=True, site_registry=site_registry)
 
 
 def _needs_audit(job: JobName, settings: Settings, request: Request, further: Sequence[int]) -> bool:
-    audit, wanted = request.record.audit, settings.audit
-    if audit is None or job == "unlearn":
-        return audit is None
+    """Return whether the job asks for an audit that the request's record does not hold yet."""
+    audit = request.record.audit
+    wanted = settings.audit
+    if audit is None:
+        return True
+    if job == "unlearn":
+        return False
     if job == "run":
         return wanted.retrains > audit.retrains or wanted.rounds > audit.rounds
     done = (audit.retrains, audit.rounds, audit.utility_margin, audit.min_count)
     asked = (wanted.retrains, wanted.rounds, wanted.utility_margin, wanted.min_count)
-    return done != asked or audit.further != further or not (audit.site_answered or request.record.purged)
+    site_may_answer_now = not audit.site_answered and not request.record.purged
+    return done != asked or audit.further != further or site_may_answer_now
 
 
 def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) -> Settings:
-    """Checks the sites that a new run names. In `run`, an experiment, the first one leaves by default."""
+    """Check the sites that a new run's settings name, and return the settings with the leaving ones in order.
+
+    The job `run` is an experiment, so its first site leaves by default. In `train`, no site leaves.
+
+    Args:
+        job: The job's name.
+        settings: Its settings.
+        names: All sites of the run, in order.
+
+    Raises:
+        InputError: A site is unknown, no site would remain, or a marker cannot be planted.
+    """
     for name in settings.marker_sites(names):
         if name not in names:
             raise InputError(f"marker.sites: {describe_unknown('site', name, [*names, '*'])}")
@@ -229,27 +329,36 @@ def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) ->
             )
     if job == "train":
         return settings
-    if len(leaving := in_run_order(settings.leaving or names[:1], names)) == len(names):
+    leaving = in_run_order(settings.leaving or names[:1], names)
+    if len(leaving) == len(names):
         raise InputError("unlearn.site names every site, so nothing would remain. Name fewer.")
     return settings.with_leaving(leaving)
 
 
-def settings_of_methods(todo: Plan) -> list[Settings]:
-    """The settings of each method that the job will run."""
-    return [todo.settings] * todo.unlearn + [trial.settings for trial in todo.trials if trial.pending()]
+def settings_of_methods(job_plan: Plan) -> list[Settings]:
+    """Return the settings of each method that `job_plan` will run, for its request or its pending trials."""
+    of_request = [job_plan.settings] if job_plan.unlearn else []
+    return of_request + [trial.settings for trial in job_plan.trials if trial.pending()]
 
 
 def training_edit_warning(run: RunFolder, settings: Settings) -> str | None:
-    """An experiment is refused on this. A request must be served all the same, and only warns."""
+    """Return a warning if the file of the training Strategy in `settings` has changed since `run` began.
+
+    Such a change makes other jobs refuse. A request must run all the same, so `unlearn` and `audit` only
+    show the warning.
+    """
     name = settings.train.strategy
     if not run.begun or registry.code_digest("strategy", name) == run.manifest().strategy_code:
         return None
     return f"The file of {short_name(name)} has changed since {run.path} began, so models would not match."
 
 
-def _check_pool(settings: Settings) -> None:
-    options, size = settings.unlearn, settings.data.image_size
-    if mixup_source(settings) and options.pool_size > (most := MAX_POOL_BYTES // (3 * size**2)):
+def _check_mixup_size(settings: Settings) -> None:
+    """Refuse a number of mixup samples that would take more than `MAX_POOL_BYTES`."""
+    options = settings.unlearn
+    size = settings.data.image_size
+    most = MAX_POOL_BYTES // (3 * size**2)
+    if mixup_source(settings) and options.pool_size > most:
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
             f"At {size} px, use at most {most}."
@@ -257,65 +366,87 @@ def _check_pool(settings: Settings) -> None:
 
 
 def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
-    if run.begun:
-        if changed := describe_changes(run.manifest().settings.of_training(), settings.of_training()):
-            raise InputError(
-                f"{run.path} belongs to other settings: it has {changed}. "
-                "Use its settings to resume it, or another --out for a new run."
-            )
-        if settings.deployed and {*settings.sites.names} not in (set(), {*run.manifest().sites}):
-            raise InputError(
-                f"{run.path} began with the sites {abridged(list(run.manifest().sites))}. "
-                "Drop sites.names to go on with it, or use another --out for a new run."
-            )
-        checkpoint = Path(settings.model.checkpoint)
-        if (
-            job in ("run", "train")
-            and checkpoint.is_file()
-            and file_digest(checkpoint) != run.manifest().checkpoint_digest
-        ):
-            raise InputError(f"{run.path} began with another version of {checkpoint}. Use another --out.")
-        if job not in ("unlearn", "audit") and (edit := training_edit_warning(run, settings)):
-            raise InputError(f"{edit} Restore the file, or start another run.")
-        if run.requests():
-            run.origin.result()  # raises if it is lost: training again would bring removed sites back
-    elif run.path.exists() and not run.is_empty():
-        raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
+    """Refuse a folder that holds other files, or a run that began with another training."""
+    if not run.begun:
+        if run.path.exists() and not run.is_empty():
+            raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
+        return
+    manifest = run.manifest()
+    if changed := describe_changes(manifest.settings.of_training(), settings.of_training()):
+        raise InputError(
+            f"{run.path} belongs to other settings: it has {changed}. "
+            "Use its settings to resume it, or another --out for a new run."
+        )
+    named_sites = set(settings.sites.names)
+    if settings.deployed and named_sites and named_sites != set(manifest.sites):
+        raise InputError(
+            f"{run.path} began with the sites {abridged(list(manifest.sites))}. "
+            "Drop sites.names to go on with it, or use another --out for a new run."
+        )
+    checkpoint = Path(settings.model.checkpoint)
+    if (
+        job in ("run", "train")
+        and checkpoint.is_file()
+        and file_digest(checkpoint) != manifest.checkpoint_digest
+    ):
+        raise InputError(f"{run.path} began with another version of {checkpoint}. Use another --out.")
+    if job not in ("unlearn", "audit") and (edit := training_edit_warning(run, settings)):
+        raise InputError(f"{edit} Restore the file, or start another run.")
+    if run.requests():
+        run.origin.result()  # raises if it is lost: training again would bring removed sites back
 
 
 def _is_pending(settings: Settings, run: RunFolder) -> bool:
-    leaving, site, past = settings.leaving, join_names(settings.leaving), run.timeline(settings.leaving)
-    if done := next((request for request in run.served() if request.leaving == leaving), None):
-        changed = describe_changes(
-            registry.deciding_settings(done.record.settings), registry.deciding_settings(settings)
+    """Return whether the request in `settings` still has to run, and refuse it if it cannot."""
+    leaving = settings.leaving
+    before_request = run.timeline(leaving)
+    served = next((request for request in run.served() if request.leaving == leaving), None)
+    if served and not _is_redo(settings, run, served):
+        return False
+    _check_no_unfinished_request(run, leaving)
+    if not before_request.remaining().keys() - set(leaving):
+        are_last = "is the last site" if len(leaving) == 1 else "are the last sites"
+        raise InputError(
+            f"{join_names(leaving)} {are_last}, so nothing would remain. Delete the run folder instead."
         )
-        if not changed and done.record.code != registry.code_digest("method", settings.unlearn.method):
-            changed = "another version of the method's file"
-        if not changed and settings.unlearn.reference not in ("", done.record.reference):
-            raise InputError(
-                f"{site}'s removal is on record with the reference '{done.record.reference}'. "
-                "A record cannot change: drop --reference."
-            )
-        if not changed:
-            return False
-        if since := run.why_final(done):
-            raise InputError(
-                f"{site} has already been removed, with {changed}. {since}, so that cannot be redone. "
-                "To try other settings, start another run."
-            )
-    _check_nothing_waits(run, leaving)
-    if not past.remaining().keys() - set(leaving):
-        last = f"{site} {'is the last site' if len(leaving) == 1 else 'are the last sites'}"
-        raise InputError(f"{last}, so nothing would remain. Delete the run folder instead.")
     if run.requests():
-        past.latest_model().array_names()  # raises if the model to start from is lost
+        before_request.latest_model().array_names()  # raises if the model to start from is lost
     return True
 
 
-def _check_nothing_waits(run: RunFolder, leaving: Sequence[str]) -> None:
+def _is_redo(settings: Settings, run: RunFolder, served: Request) -> bool:
+    """Return whether `settings` ask for another model than `served` gave, and refuse if it is too late."""
+    site = join_names(settings.leaving)
+    changed = describe_changes(
+        registry.deciding_settings(served.record.settings), registry.deciding_settings(settings)
+    )
+    if not changed and served.record.code != registry.code_digest("method", settings.unlearn.method):
+        changed = "another version of the method's file"
+    if not changed and settings.unlearn.reference not in ("", served.record.reference):
+        raise InputError(
+            f"{site}'s removal is on record with the reference '{served.record.reference}'. "
+            "A record cannot change: drop --reference."
+        )
+    if not changed:
+        return False
+    if since := run.why_final(served):
+        raise InputError(
+            f"{site} has already been removed, with {changed}. {since}, so that cannot be redone. "
+            "To try other settings, start another run."
+        )
+    return True
+
+
+def _check_no_unfinished_request(run: RunFolder, leaving: Sequence[str]) -> None:
+    """Refuse to go on while a request for other sites than `leaving` has never been served."""
     requests = run.requests()
-    if requests and (last := requests[-1]).leaving not in (leaving, *(r.leaving for r in run.served())):
+    if not requests:
+        return
+    last = requests[-1]
+    served = [request.leaving for request in run.served()]
+    if last.leaving != leaving and last.leaving not in served:
+        folders = [request.checkpoint.folder for request in requests if request.leaving == last.leaving]
         raise InputError(
             f"The request for {last.site} has not finished. Serve that one first or, if it was a mistake, "
-            f"delete {abridged([r.checkpoint.folder for r in requests if r.leaving == last.leaving])}."
+            f"delete {abridged(folders)}."
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings, Settings
+from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.sites import SiteRecord, in_natural_order
@@ -25,80 +25,124 @@ UNKNOWN_PAST = (
 
 
 def check(
-    job: JobName, todo: Plan, run: RunFolder | None, show: Callable[[Event], None]
+    job: JobName, job_plan: Plan, run: RunFolder | None, show: Callable[[Event], None]
 ) -> PreparedSites | None:
-    """None if the images that a request names have all been removed before."""
-    settings, progress = todo.settings, as_progress(show)
+    """Check a simulated job's data and model, and decode the sites' images into the cache.
+
+    Args:
+        job: The job's name.
+        job_plan: Its plan.
+        run: Its run folder, or None if that is still to be chosen.
+        show: Is called with each note and each step of progress.
+
+    Returns:
+        The prepared sites, or None if all the images that a request names have been removed before.
+
+    Raises:
+        InputError: The data or the model cannot be used.
+    """
+    settings = job_plan.settings
+    site_registry = job_plan.site_registry
+    progress = as_progress(show)
 
     def before_decoding(assignment: Assignment) -> None:
-        if not todo.site_registry:
-            with_leaving_site(job, settings, assignment.names)
-        if settings.model.checkpoint and (
-            assignment.dataset.splits is None or assignment.dataset.sites is None
-        ):
+        if not site_registry:
+            with_leaving_site(job, settings, assignment.names)  # raises if the settings name a wrong site
+        dataset = assignment.dataset
+        if settings.model.checkpoint and (dataset.splits is None or dataset.sites is None):
             show(Event(kind="note", text=UNKNOWN_PAST))
-        if todo:
-            _check_model(settings, assignment.classes, run, fresh=todo.retrains or bool(todo.trials))
+        if job_plan:
+            _check_model(job_plan, assignment.classes, run)
 
-    sites, notes = prepare_sites(settings.data, settings.sites, todo.site_registry, progress, before_decoding)
+    sites, notes = prepare_sites(settings.data, settings.sites, site_registry, progress, before_decoding)
     for note in notes:
         show(Event(kind="note", text=note))
-    if changed := changed_sites(run, todo, sites.records) if run else ():
-        assert run
-        _refuse_returns(run.timeline(settings.leaving), sites, changed)
-    if todo.query and todo.site_registry:
-        if not (
-            part := find_forget_set(
-                settings.data, settings.sites, todo.site_registry, todo.query.at(changed), progress
-            )
-        ):
+    changed: tuple[str, ...] = ()
+    if run:
+        changed = changed_sites(run, job_plan, sites.records)
+        if changed:
+            _refuse_returned_images(run.timeline(settings.leaving), sites, changed)
+    if job_plan.query and site_registry:
+        query = job_plan.query.at(changed)
+        part = find_forget_set(settings.data, settings.sites, site_registry, query, progress)
+        if not part:
             return None
-        prepare_sites(settings.data, settings.sites, todo.site_registry.with_part(part), progress)
-    _check_public(todo, run, sites.records.values())
+        prepare_sites(settings.data, settings.sites, site_registry.with_part(part), progress)
+    _check_public_images(job_plan, run, sites.records.values())
     return sites
 
 
 def check_deployment(
-    job: JobName, todo: Plan, run: RunFolder | None, nodes: Sequence[str]
+    job: JobName, job_plan: Plan, run: RunFolder | None, nodes: Sequence[str]
 ) -> tuple[str, ...]:
-    """Returns the run's sites. `nodes` are the registered ones. Only the sites can check their data."""
-    settings, site_registry = todo.settings, todo.site_registry
-    names = (
-        site_registry.sites if site_registry else tuple(in_natural_order({*(settings.sites.names or nodes)}))
-    )
-    if len(names) < 2 or "" in names:
-        raise InputError(
-            "A run needs two sites or more, each registered under a name, and the connection has "
-            f"{abridged([name or 'one without a name' for name in names]) or 'none'}. `iff-fcu server` "
-            "registers those in its server.toml, and sites.names chooses among them."
-        )
-    # A quorum decides for itself, once it knows who is online.
-    excused = (
-        {*site_registry.gone, *site_registry.audited, *(names if settings.compute.quorum else ())}
-        if site_registry
-        else ()
-    )
-    for name in (name for name in names if name not in nodes and name not in excused):
-        raise InputError(f"No node of that name is registered. {describe_unknown('site', name, nodes)}")
-    if not site_registry:
-        with_leaving_site(job, settings, names)
-    if settings.data.classes or site_registry or not settings.model.checkpoint:
-        classes = site_registry.classes if site_registry else settings.data.classes or ("not yet", "known")
-        _check_model(settings, classes, run, fresh=todo.retrains or bool(todo.trials))
-    _check_public(todo, run, ())
+    """Check a job for real sites, and return the names of the run's sites.
+
+    Only the sites can check their data, so this checks their names, the model and any public images.
+
+    Args:
+        job: The job's name.
+        job_plan: Its plan.
+        run: Its run folder, or None if that is still to be chosen.
+        nodes: The names of the nodes that are registered at the SuperLink.
+
+    Raises:
+        InputError: A needed site is not registered, or the model or the public images cannot be used.
+    """
+    settings = job_plan.settings
+    site_registry = job_plan.site_registry
+    if site_registry:
+        names = site_registry.sites
+    else:
+        names = tuple(in_natural_order(set(settings.sites.names or nodes)))
+    _check_registered(job_plan, names, nodes)
+    if site_registry:
+        _check_model(job_plan, site_registry.classes, run)
+    else:
+        with_leaving_site(job, settings, names)  # raises if the settings name a wrong site
+        # Only the sites know the classes. Stand-ins do for a new model, but not for an imported checkpoint.
+        if settings.data.classes or not settings.model.checkpoint:
+            _check_model(job_plan, settings.data.classes or ("not yet", "known"), run)
+    _check_public_images(job_plan, run, ())
     return names
 
 
-def _check_public(todo: Plan, run: RunFolder | None, found: Iterable[SiteRecord]) -> None:
-    records = [*found, *(run.manifest().sites.values() if run and run.begun else ())]
-    users = (each for each in settings_of_methods(todo) if "public-data" in needs_of(each))
-    for each in {each.unlearn.public_path: each for each in users}.values():
-        public_images(each, {record.digest for record in records})
+def _check_registered(job_plan: Plan, names: Sequence[str], nodes: Sequence[str]) -> None:
+    """Refuse a run with fewer than two named sites, or one that needs a site that is not among `nodes`."""
+    if len(names) < 2 or "" in names:
+        listing = abridged([name or "one without a name" for name in names]) or "none"
+        raise InputError(
+            "A run needs two sites or more, each registered under a name, and the connection has "
+            f"{listing}. `iff-fcu server` registers those in its server.toml, and sites.names chooses "
+            "among them."
+        )
+    optional: set[str] = set()
+    if site_registry := job_plan.site_registry:
+        optional.update(site_registry.gone, site_registry.audited)
+        if job_plan.settings.compute.quorum:  # a quorum decides for itself, once it knows who is online
+            optional.update(names)
+    for name in names:
+        if name not in nodes and name not in optional:
+            raise InputError(f"No node of that name is registered. {describe_unknown('site', name, nodes)}")
 
 
-def _refuse_returns(past: Timeline, sites: PreparedSites, changed: Sequence[str]) -> None:
-    known = past.trained_on()
-    removed = {known[name].digest for name in past.removed()}
+def _check_public_images(job_plan: Plan, run: RunFolder | None, found: Iterable[SiteRecord]) -> None:
+    """Load each set of public images that the job's methods need, which raises if one cannot be used."""
+    site_digests = {record.digest for record in found}
+    if run and run.begun:
+        site_digests.update(record.digest for record in run.manifest().sites.values())
+    settings_by_path = {
+        settings.unlearn.public_path: settings
+        for settings in settings_of_methods(job_plan)
+        if "public-data" in needs_of(settings)
+    }
+    for settings in settings_by_path.values():
+        public_images(settings, site_digests)
+
+
+def _refuse_returned_images(timeline: Timeline, sites: PreparedSites, changed: Sequence[str]) -> None:
+    """Refuse the data if one of the `changed` sites has gained images that an earlier request removed."""
+    known = timeline.trained_on()
+    removed = {known[name].digest for name in timeline.removed()}
     for site in changed:
         if count := cache_index.count_gained(known[site].digest, sites.records[site].digest, removed):
             raise InputError(
@@ -106,13 +150,18 @@ def _refuse_returns(past: Timeline, sites: PreparedSites, changed: Sequence[str]
             )
 
 
-def _check_model(settings: Settings, classes: Sequence[str], run: RunFolder | None, fresh: bool) -> None:
-    """Pretrained weights are downloaded here, since Flower's processes run offline.
+def _check_model(job_plan: Plan, classes: Sequence[str], run: RunFolder | None) -> None:
+    """Build the job's model once, which raises if its settings or its weights are wrong.
 
-    `fresh` says that the job may make new weights, even if the run has begun.
+    Pretrained weights are downloaded here, since Flower's processes run offline.
     """
-    needed = not (run and run.origin.finished) or fresh or ":" in settings.model.name
-    if not needed or settings.model == ModelSettings(name=SMALL_RESNET):  # which spares PyTorch's import
+    settings = job_plan.settings
+    may_make_weights = job_plan.retrains or bool(job_plan.trials)  # even if the run has begun
+    trained = run is not None and run.origin.finished
+    is_custom_model = ":" in settings.model.name
+    if trained and not may_make_weights and not is_custom_model:
+        return
+    if settings.model == ModelSettings(name=SMALL_RESNET):  # it needs no check, which spares PyTorch's import
         return
     from iff_fcu_app.ml.models import build_model, describe_model, initial_weights
     from iff_fcu_app.ml.starting_weights import starting_weights
@@ -120,7 +169,7 @@ def _check_model(settings: Settings, classes: Sequence[str], run: RunFolder | No
     spec = describe_model(settings, classes)
     if run and run.origin.progress():
         build_model(spec, run.initial_weights())  # the user's module may have changed since
-        if fresh:
+        if may_make_weights:
             initial_weights(spec, pretrained=settings.model.pretrained, seed=0)
     else:
         starting_weights(spec, settings)

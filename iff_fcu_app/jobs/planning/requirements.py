@@ -1,8 +1,9 @@
-"""Whether a run can give a method what it declares that it needs."""
+"""Checks whether a run can give a method what the method declares in its `needs`."""
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.timeline import Timeline
 
 
 def needs_of(settings: Settings) -> set[str]:
@@ -27,51 +28,115 @@ def missing_training(settings: Settings) -> str | None:
 
 
 def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False) -> str | None:
-    """The reason, with its remedy. `run` is None if its training is still to come."""
-    name, needs = short_name(settings.unlearn.method), needs_of(settings)
-    past = run and run.timeline(settings.leaving)
+    """Return why the method cannot run, with a remedy, or None if all its needs are met.
+
+    Args:
+        settings: The request's settings, which name the method and the leaving sites.
+        run: The run folder, or None if its training is still to come.
+        of_part: Whether the request removes only a part of a site.
+    """
+    needs = needs_of(settings)
+    before_request = run.timeline(settings.leaving) if run else None
+    # Each step returns None, or the rest of a sentence that starts with the method's name.
+    lack = (
+        _unmet_training(settings)
+        or _unmet_first_request(needs, settings, before_request)
+        or _unmet_history(needs, settings, run, before_request)
+        or _unmet_trained_weights(needs, before_request)
+        or _unmet_history_of_parts(needs, settings, before_request, of_part)
+        or _unmet_public_data(needs, settings)
+        or _unmet_recovery(needs, settings)
+    )
+    return f"{short_name(settings.unlearn.method)} {lack}" if lack else None
+
+
+def _unmet_training(settings: Settings) -> str | None:
+    """Object if the method needs a model from another training Strategy."""
     if training := missing_training(settings):
         return (
-            f"{name} needs a model that was trained by its own scheme. Train one with "
+            "needs a model that was trained by its own scheme. Train one with "
             f"--set train.strategy={training}, or use `iff-fcu compare`, which does."
         )
-    if "first-request" in needs and len(settings.leaving) > 1:
-        return f"{name} can remove one site only. Choose another method."
-    if "first-request" in needs and past and past.latest_model() is not past.origin:
-        since = "a site has left" if past.served else "it has been trained further"
-        return f"{name} needs the model as it was trained, but {since} since. Choose another method."
-    if "history" in needs and (lack := _lack_of_history(settings, run)):
-        return f"{name} needs the history of the training, but {lack}"
-    if "history" in needs and past and past.further():
-        return f"{name} needs the training's history, which lacks the further rounds. Choose another method."
-    rebuilt = [request for request in past.served if request.replaces_weights] if past else []
-    if "trained-weights" in needs and rebuilt:
-        return (
-            f"{name} needs the weights that the history describes, but {rebuilt[0].method} has replaced "
-            "them. Choose another method."
-        )
-    gone = {*settings.leaving, *(past.removed() if past else ())}
-    if "history" in needs and (
-        of_part or (past and any(p.site not in gone for p in past.site_registry().parts))
-    ):
-        return (
-            f"{name} needs the history of the training, which cannot tell a part of a site from the rest. "
-            "Choose another method."
-        )
-    generated = settings.sites.split != "column"
-    if "public-data" in needs and not (
-        settings.unlearn.public_path or (generated and settings.sites.public_share)
-    ):
-        other = " or, for a new run, set some aside with --set sites.public-share=0.1" * generated
-        return (
-            f"{name} needs public images. Name a folder of them with --set unlearn.public-path=FOLDER{other}."
-        )
-    if "recovery" in needs and not settings.recover.rounds:
-        return f"{name} forgets nothing until it has recovered. Set recover.rounds to 1 or more."
     return None
 
 
-def _lack_of_history(settings: Settings, run: RunFolder | None) -> str | None:
+def _unmet_first_request(needs: set[str], settings: Settings, before_request: Timeline | None) -> str | None:
+    """Object if the method can only remove one site from Origin, and the request asks for more."""
+    if "first-request" not in needs:
+        return None
+    if len(settings.leaving) > 1:
+        return "can remove one site only. Choose another method."
+    if before_request and before_request.latest_model() is not before_request.origin:
+        since = "a site has left" if before_request.served else "it has been trained further"
+        return f"needs the model as it was trained, but {since} since. Choose another method."
+    return None
+
+
+def _unmet_history(
+    needs: set[str], settings: Settings, run: RunFolder | None, before_request: Timeline | None
+) -> str | None:
+    """Object if the method needs the history, and that is missing or does not cover all the training."""
+    if "history" not in needs:
+        return None
+    if reason := _why_no_history(settings, run):
+        return f"needs the history of the training, but {reason}"
+    if before_request and before_request.further():
+        return "needs the training's history, which lacks the further rounds. Choose another method."
+    return None
+
+
+def _unmet_trained_weights(needs: set[str], before_request: Timeline | None) -> str | None:
+    """Object if the method needs the trained weights, and an earlier request has replaced them."""
+    served = before_request.served if before_request else ()
+    replacing = [request for request in served if request.replaces_weights]
+    if "trained-weights" in needs and replacing:
+        return (
+            f"needs the weights that the history describes, but {replacing[0].method} has replaced "
+            "them. Choose another method."
+        )
+    return None
+
+
+def _unmet_history_of_parts(
+    needs: set[str], settings: Settings, before_request: Timeline | None, of_part: bool
+) -> str | None:
+    """Object if the method needs the history, and a part leaves now or has left a site that remains."""
+    if "history" not in needs:
+        return None
+    if of_part or (before_request and _remaining_site_lost_a_part(settings, before_request)):
+        return (
+            "needs the history of the training, which cannot tell a part of a site from the rest. "
+            "Choose another method."
+        )
+    return None
+
+
+def _remaining_site_lost_a_part(settings: Settings, before_request: Timeline) -> bool:
+    gone = {*settings.leaving, *before_request.removed()}
+    return any(part.site not in gone for part in before_request.site_registry().parts)
+
+
+def _unmet_public_data(needs: set[str], settings: Settings) -> str | None:
+    """Object if the method needs public images, and the settings provide none."""
+    sites_are_generated = settings.sites.split != "column"
+    has_public_images = settings.unlearn.public_path or (sites_are_generated and settings.sites.public_share)
+    if "public-data" not in needs or has_public_images:
+        return None
+    remedy = "Name a folder of them with --set unlearn.public-path=FOLDER"
+    if sites_are_generated:
+        remedy += " or, for a new run, set some aside with --set sites.public-share=0.1"
+    return f"needs public images. {remedy}."
+
+
+def _unmet_recovery(needs: set[str], settings: Settings) -> str | None:
+    """Object if the method works only through recovery, and the settings turn recovery off."""
+    if "recovery" in needs and not settings.recover.rounds:
+        return "forgets nothing until it has recovered. Set recover.rounds to 1 or more."
+    return None
+
+
+def _why_no_history(settings: Settings, run: RunFolder | None) -> str | None:
+    """Return why the run has no history, with a remedy, or None if it has one or will have one."""
     if settings.model.checkpoint:
         return "the model was trained elsewhere. Choose another method."
     if settings.train.history and (run is None or run.history.complete):

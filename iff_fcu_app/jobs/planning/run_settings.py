@@ -1,4 +1,4 @@
-"""The settings of a command that works on an existing run folder."""
+"""Builds the settings of a command that works on an existing run folder."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,38 +13,64 @@ from iff_fcu_app.jobs.planning.forget_set import who_leaves
 
 
 def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
-    """A run's own settings, with overrides that leave the past alone."""
+    """Return the settings that `run` was trained with, changed by `overrides`.
+
+    Raises:
+        InputError: The folder is no run folder, or an override is not valid or would change the training.
+    """
     return _carried_over(run, run.manifest().settings, overrides)
 
 
 def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
-    """The same, but a request keeps its own until it names another method: `fcu` must not turn `iff-fcu`."""
+    """Return the settings of the request that `overrides` describe in `run`.
+
+    A new request starts from the run's settings. A repeated request starts from those of its last attempt,
+    so that a request with `fcu` does not fall back to the run's `iff-fcu`. If it names another method, the
+    method's settings start from the run's again.
+    """
     settings = stored_settings(run, overrides)
-    leaving = who_leaves(settings, run)[0].leaving
+    as_recorded, _ = who_leaves(settings, run)
+    attempt = _last_attempt(run, as_recorded.leaving)
+    if not attempt:
+        return settings
+    earlier = attempt.record.settings
+    repeated = _carried_over(run, earlier.with_leaving(settings.leaving), overrides)
+    if short_name(repeated.unlearn.method) == short_name(earlier.unlearn.method):
+        return repeated
+    return repeated.model_copy(
+        update={"unlearn": settings.unlearn, "recover": settings.recover, "options": settings.options}
+    )
+
+
+def _last_attempt(run: RunFolder, leaving: tuple[str, ...]) -> Request | None:
+    """Return the last attempt to remove `leaving`. A withheld attempt counts only if all were withheld."""
     attempts = [request for request in run.requests() if request.leaving == leaving]
-    if attempts := [request for request in attempts if request.open or request.record.served] or attempts:
-        again = _carried_over(run, attempts[-1].record.settings.with_leaving(settings.leaving), overrides)
-        kept = (
-            {"unlearn", "recover", "options"}
-            if short_name(again.unlearn.method) != short_name(attempts[-1].record.settings.unlearn.method)
-            else set()
-        )
-        return again.model_copy(update={section: getattr(settings, section) for section in kept})
-    return settings
+    not_withheld = [request for request in attempts if request.open or request.record.served]
+    candidates = not_withheld or attempts
+    return candidates[-1] if candidates else None
 
 
 def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
-    """The latest request's. By default, an audit uses every retrain, and the last one's further rounds."""
+    """Return the settings of the latest request in `run`, changed by `overrides`, for its audit.
+
+    By default, the audit uses every finished retrain, and as many further rounds as the last audit did.
+
+    Raises:
+        InputError: No request has been served, or an override would change the request's model.
+    """
     record = latest_request(run).record
     retrains = max(record.settings.audit.retrains, len(run.retrains(record.remaining).finished()))
-    retrains = max(retrains, record.audit.retrains if record.audit else 0)  # as before further training
-    rounds = record.audit.rounds if record.audit else record.settings.audit.rounds
-    settings = _carried_over(
-        run, record.settings, [f"audit.retrains={retrains}", f"audit.rounds={rounds}", *overrides]
-    )
-    if changed := describe_changes(
+    rounds = record.settings.audit.rounds
+    if record.audit:
+        # After further training no retrain is finished any more, but the audit should use as many as before.
+        retrains = max(retrains, record.audit.retrains)
+        rounds = record.audit.rounds
+    defaults = [f"audit.retrains={retrains}", f"audit.rounds={rounds}"]
+    settings = _carried_over(run, record.settings, [*defaults, *overrides])
+    changed = describe_changes(
         registry.deciding_settings(record.settings), registry.deciding_settings(settings)
-    ):
+    )
+    if changed:
         raise InputError(
             f"The request was served with {changed}. An audit cannot change that: drop the override."
         )
@@ -52,33 +78,41 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
 
 
 def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
-    """By default, it uses every retrain that all its sites have, and at least one for each seed."""
+    """Return the settings of `run`, changed by `overrides`, for a comparison.
+
+    By default, the comparison uses as many retrains as are finished for every one of its leaving sites, and
+    at least one for each seed.
+    """
     settings = stored_settings(run, overrides)
-    chosen, remaining = settings.compare, run.timeline().remaining()
-    sites = chosen.sites or settings.leaving
-    others = ({name: digest for name, digest in remaining.items() if name != site} for site in sites)
-    shared = min((len(run.retrains(each).finished()) for each in others), default=0)
-    retrains = min(
-        MAX_RETRAINS, max(run.manifest().settings.audit.retrains, shared, len(set(chosen.seeds)), 1)
-    )
-    return stored_settings(run, [f"audit.retrains={retrains}", *overrides]).changed(
-        "compare", sites=tuple(sites)
-    )
+    remaining = run.timeline().remaining()
+    sites = settings.compare.sites or settings.leaving
+    finished_counts = []
+    for site in sites:
+        others = {name: digest for name, digest in remaining.items() if name != site}
+        finished_counts.append(len(run.retrains(others).finished()))
+    finished_for_all = min(finished_counts, default=0)
+    seed_count = len(set(settings.compare.seeds))
+    retrains = max(run.manifest().settings.audit.retrains, finished_for_all, seed_count, 1)
+    settings = stored_settings(run, [f"audit.retrains={min(retrains, MAX_RETRAINS)}", *overrides])
+    return settings.changed("compare", sites=tuple(sites))
 
 
 def latest_request(run: RunFolder) -> Request:
+    """Return the latest served request in `run`, or raise InputError if it has none."""
     run.manifest()  # raises if this is no run folder
-    if not (latest := run.latest()):
+    latest = run.latest()
+    if not latest:
         raise InputError(f"No site has been removed from {run.path}. Run `iff-fcu unlearn` first.")
     return latest
 
 
 def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -> Settings:
+    """Return an `earlier` job's settings for a new job, and refuse `overrides` that change the training."""
     table = earlier.table()
     # These describe the machine, and the folder may have moved to another.
     for key in ("device", "workers", "ray-address", "site-cpus", "site-gpus"):
         del table["compute"][key]
-    # These are said of one job, and never pass to the next.
+    # These hold for one job only, and never pass to the next.
     del table["unlearn"]["reference"], table["unlearn"]["insist"], table["compute"]["quorum"]
     settings = apply_overrides(table, overrides)
     if changed := describe_changes(earlier.of_training(), settings.of_training()):
@@ -87,5 +121,6 @@ def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -
 
 
 def describe_changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    """Return the settings that differ as "KEY = `before` (not `after`)", or "" if there are none."""
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     return abridged([f"{key} = {before.get(key)!r} (not {after.get(key)!r})" for key in keys], 6)
