@@ -1,4 +1,4 @@
-"""The variables that Flower's and Ray's programs run with, and where they listen."""
+"""Provides the environment variables and the loopback ports for Flower's and Ray's programs."""
 
 import os
 import socket
@@ -21,23 +21,36 @@ LOOPBACK = "127.0.0.1"
 
 
 def offline() -> dict[str, str]:
-    """This process's variables, for a program of Flower's. A proxy never gets what is meant for loopback."""
-    scripts = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)]
-    own = {"PATH": os.pathsep.join([*scripts, *os.get_exec_path()]), "PYTHONUNBUFFERED": "1"}
-    return {**ALLOCATOR, **os.environ, **OFFLINE, **no_proxy_for(LOOPBACK), **own}
+    """Return the environment for one of Flower's programs, in which it connects to no outside service.
+
+    It is this process's environment, with the folder of Flower's programs first on the PATH. Traffic for
+    loopback never goes to a proxy.
+    """
+    script_folders = [sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)]
+    return {
+        **ALLOCATOR,
+        **os.environ,
+        **OFFLINE,
+        **no_proxy_for(LOOPBACK),
+        "PATH": os.pathsep.join([*script_folders, *os.get_exec_path()]),
+        "PYTHONUNBUFFERED": "1",
+    }
 
 
 def no_proxy_for(host: str) -> dict[str, str]:
+    """Return the variable `no_proxy`, with `host` added to the hosts that it already names."""
     others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     return {"no_proxy": f"{others},{host}" if others else host}
 
 
 def free_port() -> int:
+    """Return a port on loopback that is free at this moment."""
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
 
 
 def listens(port: int) -> bool:
+    """Return whether a program accepts connections at `port` on loopback."""
     with socket.socket() as probe:
         return probe.connect_ex((LOOPBACK, port)) == 0

@@ -26,7 +26,7 @@ START_SECONDS = 300
 POLL_SECONDS = 0.05
 STARTING = "Starting Flower"
 
-# Starts the server with a run config. What it yields raises JobError once that server has ended.
+# Starts the server with a run config, and yields a function that raises JobError once the server has ended.
 Start = Callable[[Workspace, dict[str, str]], AbstractContextManager[Callable[[], None]]]
 
 
@@ -54,20 +54,37 @@ def run_on_ray(
 
 
 def run_on_flower(start: Start, job: JobName, settings: Settings, run: RunFolder, show: Show) -> None:
-    """Start a server with `start`, and return once it has done the job. See `run_on_ray` for the rest."""
+    """Start a server under Flower, and return once it has done the job.
+
+    Args:
+        start: Starts the server, either in a simulation or at a SuperLink.
+        job: The job's name.
+        settings: Its resolved settings.
+        run: Its run folder.
+        show: Is called with each of the server's events.
+
+    Raises:
+        InputError: The server has refused the job.
+        JobError: The job has failed, or the server has died or has not started in time.
+    """
     show(Event(kind="progress", text=STARTING, total=1))
     workspace = Workspace()
     with (
         workspace.filled(job, settings, run.path) as run_config,
-        workspace.events.open("rb") as reports,
+        workspace.events.open("rb") as events_file,
         start(workspace, run_config) as check_alive,
     ):
-        for event in _follow(reports, check_alive):
-            show(Event(kind="progress", text=STARTING, done=1, total=1) if event.kind == "started" else event)
+        for event in _follow_events(events_file, check_alive):
+            if event.kind == "started":
+                show(Event(kind="progress", text=STARTING, done=1, total=1))
+            else:
+                show(event)
             if event.kind == "done":
                 return
-            if event.kind in ("refused", "failed"):
-                raise (InputError if event.kind == "refused" else JobError)(event.text)
+            if event.kind == "refused":
+                raise InputError(event.text)
+            if event.kind == "failed":
+                raise JobError(event.text)
 
 
 @contextmanager
@@ -78,6 +95,7 @@ def _simulation(
     workspace: Workspace,
     run_config: dict[str, str],
 ) -> Iterator[Callable[[], None]]:
+    """Start the simulation's process as a `Start` does, and kill all of its session when the block ends."""
     process = subprocess.Popen(
         [sys.executable, "-m", "iff_fcu_app.simulation", json.dumps(run_config)],
         stdin=subprocess.DEVNULL,
@@ -85,7 +103,7 @@ def _simulation(
         stderr=log,
         cwd=workspace.app,
         env=workspace.environment(sites, resources),
-        start_new_session=True,  # out of reach of Ctrl-C, and by its session we know all that it starts
+        start_new_session=True,  # Ctrl-C cannot reach it, and the session identifies all that it starts
     )
 
     def check_alive() -> None:
@@ -99,20 +117,27 @@ def _simulation(
         process.wait()
 
 
-def _follow(file: IO[bytes], check_alive: Callable[[], None]) -> Iterator[Event]:
-    """The server's events, as long as it lives. Once it has started, it limits its own waits."""
-    pending, end, deadline = b"", None, time.monotonic() + START_SECONDS
+def _follow_events(file: IO[bytes], check_alive: Callable[[], None]) -> Iterator[Event]:
+    """Yield the server's events as they are written, and raise JobError once the server has ended.
+
+    Only the server's start has a time limit here. Once it has started, the server limits its own waits.
+    """
+    unfinished_line = b""
+    failure = None
+    deadline = time.monotonic() + START_SECONDS
     while True:
-        *lines, pending = (pending + file.read()).split(b"\n")
-        for event in map(Event.model_validate_json, lines):
-            deadline = float("inf") if event.kind == "started" else deadline
+        *lines, unfinished_line = (unfinished_line + file.read()).split(b"\n")
+        for line in lines:
+            event = Event.model_validate_json(line)
+            if event.kind == "started":
+                deadline = float("inf")
             yield event
-        if end:  # raised only now, since the last event may have come just before it
-            raise end
+        if failure:  # raised only after one more read, since the last event may have come just before it
+            raise failure
         time.sleep(POLL_SECONDS)
         try:
             check_alive()
         except JobError as error:
-            end = error
+            failure = error
         if time.monotonic() > deadline:
-            end = JobError(f"Flower did not start the job within {START_SECONDS} seconds.")
+            failure = JobError(f"Flower did not start the job within {START_SECONDS} seconds.")

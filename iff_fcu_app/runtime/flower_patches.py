@@ -1,4 +1,7 @@
-"""Where the simulation reaches into Flower and Ray. pyproject.toml pins the one, which pins the other."""
+"""Patches internals of Flower and Ray for the simulation.
+
+pyproject.toml pins Flower's version, and Flower pins Ray's. Check these patches whenever that pin changes.
+"""
 
 import threading
 from queue import Queue
@@ -6,7 +9,10 @@ from typing import Any
 
 
 def lighten_ray() -> None:
-    """A private Ray needs no autoscaler and no dashboard, each of which is a Python process to start."""
+    """Keep Ray from starting its autoscaler and its dashboard.
+
+    A private Ray needs neither, and each is one more Python process to start.
+    """
     from ray._private.node import Node
 
     for name in ("start_monitor", "start_api_server"):
@@ -14,14 +20,18 @@ def lighten_ray() -> None:
 
 
 def size_pool(workers: int) -> None:
-    """Flower would fill a whole cluster with workers, however few the sites."""
+    """Have Flower start this many `workers`. It would otherwise fill a cluster, however few the sites."""
     from flwr.simulation.ray_transport import ray_actor
 
     ray_actor.pool_size_from_resources = lambda client_resources: workers
 
 
 def replace_failed_workers() -> None:
-    """Flower would hand the next calls to a worker that has died, and wait for ever for one that hangs."""
+    """Have Flower replace a worker that dies or times out, and answer that worker's call with an error.
+
+    Flower would otherwise hand the next calls to a worker that has died, and wait for ever for one that
+    hangs.
+    """
     import ray
     from flwr.common.constant import ErrorCode
     from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
@@ -30,10 +40,12 @@ def replace_failed_workers() -> None:
     from iff_fcu_app.core.messages import SILENT, header_of, pack_failure
 
     def process(backend: Any, call: Any, context: Any) -> Any:
-        worker, limit = backend.pool.pool.pop(), header_of(call).settings.compute.timeout
+        worker = backend.pool.pool.pop()
+        timeout = header_of(call).settings.compute.timeout
         try:
-            return ray.get(worker.run.remote(backend.app_fn, call, "", context), timeout=limit)[1:]
-        except RayTaskError:
+            outcome = ray.get(worker.run.remote(backend.app_fn, call, "", context), timeout=timeout)
+            return outcome[1:]  # the reply and the context, without the node's id
+        except RayTaskError:  # the call has raised, and the worker is sound
             raise
         except RayError as error:
             ray.kill(worker)
@@ -47,14 +59,18 @@ def replace_failed_workers() -> None:
 
 
 def dispatch_at_once() -> None:
-    """Flower looks for new calls ten times a second, and queues them by node. These keep their order."""
+    """Have Flower queue each call as soon as it is sent, in the order in which the calls were made.
+
+    Flower would otherwise look for new calls ten times a second, and queue them by node.
+    """
     from flwr.server.superlink.fleet.vce import vce_api
     from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
-    pushed, push = threading.Event(), InMemoryGrid.push_messages
+    pushed = threading.Event()
+    original_push = InMemoryGrid.push_messages
 
     def push_and_wake(*arguments: Any) -> Any:
-        ids = push(*arguments)
+        ids = original_push(*arguments)
         pushed.set()
         return ids
 

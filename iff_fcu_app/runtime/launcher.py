@@ -22,16 +22,21 @@ from iff_fcu_app.runtime.resources import Resources, usable_gpus
 
 @dataclass(frozen=True)
 class _Backend:
-    """Where a job that has passed its checks will run."""
+    """The place where a job will run, once it has passed its checks.
+
+    Attributes:
+        description: Tells the user where the job runs.
+        execute: Runs the job, given the run folder, the log and the function that shows events.
+    """
 
     description: str
-    execute: Callable[[RunFolder, IO[bytes], Show], None]  # takes the run folder, the log and the display
+    execute: Callable[[RunFolder, IO[bytes], Show], None]
 
 
 def launch(
     job: JobName, settings: Settings, run: RunFolder | None, progress: bool, conf: str | Path = ""
 ) -> RunFolder:
-    """Check everything, do what is left of a job, and return its run folder.
+    """Check a job, take the steps that it still needs, and return its run folder.
 
     Args:
         job: The job's name.
@@ -41,12 +46,13 @@ def launch(
         conf: The preset or the settings file, after which a new folder is named.
     """
     settings = resolve_settings(job, settings, run)
-    todo = plan(job, settings, run)
+    job_plan = plan(job, settings, run)
     # Moving bars would overwrite a debugger's prompt.
     with display(progress, bars=settings.compute.backend != "local") as screen:
-        if run and not todo:
+        if run and not job_plan:
+            # Even a finished job checks that data at a new path is the data that the run was trained on.
             if not settings.deployed and settings.data.path != run.manifest().settings.data.path:
-                preflight.check(job, todo, run, screen.show)
+                preflight.check(job, job_plan, run, screen.show)
             screen.show(Event(kind="note", text=DONE_ALREADY))
             return run
         if run and run.busy():
@@ -60,9 +66,9 @@ def launch(
                 notes.append(event)
 
         if settings.deployed:
-            backend: _Backend | None = _real_sites(job, settings, todo, run)
+            backend: _Backend | None = _deployed_backend(job, settings, job_plan, run)
         else:
-            backend = _simulated_sites(job, settings, todo, run, show_and_keep)
+            backend = _simulated_backend(job, settings, job_plan, run, show_and_keep)
         run = run or new_run_folder(conf)
         if backend:
             _execute(backend, job, run, notes, screen.show)
@@ -71,11 +77,12 @@ def launch(
     return run
 
 
-def _real_sites(job: JobName, settings: Settings, todo: Plan, run: RunFolder | None) -> _Backend:
+def _deployed_backend(job: JobName, settings: Settings, job_plan: Plan, run: RunFolder | None) -> _Backend:
+    """Check a job against the sites of its connection, and return the backend that sends it there."""
     from iff_fcu_app.runtime.deployment.connection import Connection  # which imports Flower
 
     connection = Connection(settings.compute.connection)
-    names = preflight.check_deployment(job, todo, run, connection.sites())
+    names = preflight.check_deployment(job, job_plan, run, connection.sites())
 
     def execute(run: RunFolder, log: IO[bytes], show: Show) -> None:
         run_on_flower(connection.running, job, settings.changed("sites", names=names), run, show)
@@ -83,12 +90,15 @@ def _real_sites(job: JobName, settings: Settings, todo: Plan, run: RunFolder | N
     return _Backend(f"Connection: {connection}.", execute)
 
 
-def _simulated_sites(
-    job: JobName, settings: Settings, todo: Plan, run: RunFolder | None, show: Show
+def _simulated_backend(
+    job: JobName, settings: Settings, job_plan: Plan, run: RunFolder | None, show: Show
 ) -> _Backend | None:
-    """None if the images that a request names have all been removed before."""
-    usable_gpus(settings.compute)  # a missing GPU is told before the images are decoded
-    sites = preflight.check(job, todo, run, show)
+    """Check a simulated job and prepare its data, and return Ray's backend or the local one.
+
+    The result is None if all the images that a request names have been removed before.
+    """
+    usable_gpus(settings.compute)  # raises for a missing GPU now, before the images are decoded
+    sites = preflight.check(job, job_plan, run, show)
     if not sites:
         return None
     resources = Resources.of_machine(settings.compute, len(sites.names))
@@ -102,6 +112,7 @@ def _simulated_sites(
 
 
 def _execute(backend: _Backend, job: JobName, run: RunFolder, notes: list[Event], on_screen: Show) -> None:
+    """Run the job on its backend, with a log that starts with the `notes` from the checks."""
     with _open_log(run, job) as log:
 
         def show(event: Event) -> None:

@@ -47,8 +47,11 @@ class LocalGrid(Grid):
         self, nodes: Mapping[int, UserConfig], answer: Callable[[Message, Context], Message], run_id: int = 1
     ) -> None:
         # Flower makes no message without these.
-        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, SERVER_NODE, 1
-        self._run, self._answer = Run.create_empty(run_id), answer
+        TaskIdentity.run_id = run_id
+        TaskIdentity.node_id = SERVER_NODE
+        TaskIdentity.task_id = 1
+        self._run = Run.create_empty(run_id)
+        self._answer = answer
         self._contexts = {
             node: Context(run_id, node, config, RecordDict(), {}) for node, config in nodes.items()
         }
@@ -99,7 +102,7 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Return the replies to the calls with `message_ids`, each only once."""
-        return [self._replies.pop(each) for each in message_ids if each in self._replies]
+        return [self._replies.pop(call_id) for call_id in message_ids if call_id in self._replies]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         """Return the replies to `messages`. Nothing can interrupt a site here, so `timeout` is ignored."""
@@ -117,7 +120,8 @@ def local_grid(sites: PreparedSites, resources: Resources) -> Iterator[LocalGrid
         sites: The sites, with their caches filled.
         resources: What a simulation on Ray would give each worker.
     """
-    simulated, gpus = SimulatedSites(sites), list(range(resources.gpus))
+    simulated = SimulatedSites(sites)
+    gpus = list(range(resources.gpus))
 
     def answer(call: Message, context: Context) -> Message:
         with torch.random.fork_rng(gpus):  # a site's seed must not reach the server's own draws
@@ -177,12 +181,13 @@ def run_locally(
 
 @contextmanager
 def _flower_logging_to(log: IO[bytes]) -> Iterator[None]:
-    """A site logs the traceback of its fault, which Flower's own handler would print."""
+    """Send Flower's logging to `log`. Flower's own handler would print the traceback of a site's fault."""
     logger = logging.getLogger("flwr")
     stream = io.TextIOWrapper(log, "utf-8", "backslashreplace", write_through=True)
-    handlers, logger.handlers = logger.handlers, [logging.StreamHandler(stream)]
+    handlers_before = logger.handlers
+    logger.handlers = [logging.StreamHandler(stream)]
     try:
         yield
     finally:
-        logger.handlers = handlers
+        logger.handlers = handlers_before
         stream.detach()  # or else it would close the log

@@ -44,14 +44,17 @@ def handle_message(message: Message, context: Context, find_host: FindHost) -> M
 
 
 def _call_client(message: Message, context: Context, find_host: FindHost) -> Reply:
+    """Build the client that `message` names, and call the method that the message's type stands for."""
     header, config, arrays = unpack_call(message)
     host = find_host(context, header)
     header = header.model_copy(update={"settings": host.settings})
-    record = host.prepared.records.get(own := header.part or host.name)
+    addressee = header.part or host.name  # a part answers as a site of its own
+    record = host.prepared.records.get(addressee)
     if record and header.digest not in (None, record.digest):
         raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
-    open_site = partial(host.open, own) if record else None
-    client = _client_class(header)(host.name, host.prepared.names, open_site, header, arrays)
+    open_site = partial(host.open, addressee) if record else None
+    client_class = _client_class(header)
+    client = client_class(host.name, host.prepared.names, open_site, header, arrays)
     if message.metadata.message_type == "query":
         return Reply(client.get_properties(config))
     names = sorted(arrays[MODEL])
@@ -63,8 +66,11 @@ def _call_client(message: Message, context: Context, find_host: FindHost) -> Rep
     return Reply(metrics, examples, dict(zip(names, parameters, strict=True)))
 
 
-def _imported(module: str) -> ModuleType:
-    """PyTorch's import makes a million objects, none of them garbage, so the collector is spared them."""
+def _import_without_gc(module: str) -> ModuleType:
+    """Import `module`, with the garbage collector off if that may be the first import of PyTorch.
+
+    PyTorch's import makes a million objects, none of them garbage, so the collector is spared them.
+    """
     if "torch" in sys.modules:
         return import_module(module)
     gc.disable()
@@ -76,11 +82,12 @@ def _imported(module: str) -> ModuleType:
 
 
 def _client_class(header: CallHeader) -> Any:
-    for users in (header.settings.unlearn.method, header.settings.train.strategy):
-        add_import_path(folder_of(users))
-    module, _, kind = header.client.partition(":")  # which may be no identifier, as in my-method
+    """Import the client class that `header` names, which may lie beside the user's method or Strategy."""
+    for plugin in (header.settings.unlearn.method, header.settings.train.strategy):
+        add_import_path(folder_of(plugin))
+    module, _, class_name = header.client.partition(":")  # the module may be no identifier, as in my-method
     try:
-        return attrgetter(kind)(_imported(module))
+        return attrgetter(class_name)(_import_without_gc(module))
     except ModuleNotFoundError as error:
         place = "the code-path of its node config" if header.settings.deployed else "every Ray node"
         raise InputError(f"It lacks the module '{error.name}'. Install that, or put it in {place}.") from None

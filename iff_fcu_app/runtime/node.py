@@ -1,4 +1,7 @@
-"""Which site a node stands for, and where its data is: dealt out by a simulation, or a SuperNode's own."""
+"""Finds the site that a Flower node stands for, and that site's data.
+
+A simulation assigns one site to each node. A real SuperNode names its site and its data in its node config.
+"""
 
 import hashlib
 import logging
@@ -22,6 +25,15 @@ from iff_fcu_app.runtime.node_config import NodeConfig
 
 @dataclass(frozen=True)
 class Host:
+    """The site that a node stands for, in one job.
+
+    Attributes:
+        name: The site's name.
+        settings: The job's settings as they hold at this site. A real site has put in its own paths.
+        prepared: The sites whose data this machine has in its cache.
+        open: Returns the data of the site, or of a part of it, by name.
+    """
+
     name: str
     settings: Settings
     prepared: PreparedSites
@@ -44,25 +56,28 @@ class SimulatedSites:
         settings = header.settings
         key = (settings.data, settings.sites, header.site_registry)
         if key != self._key:
-            self._prepared = self._find(*key)
+            self._prepared = self._find_sites(settings.data, settings.sites, header.site_registry)
             self._open = lru_cache(maxsize=128)(self._prepared.open)  # each holds a file open
             self._key = key
-        nodes, names = context.node_config["num-partitions"], self._prepared.names
+        nodes = context.node_config["num-partitions"]
+        names = self._prepared.names
         if nodes != len(names):
             raise InputError(
                 f"Flower has {nodes} simulated nodes, but there are {len(names)} sites. Pass "
                 f'--federation-config "num-supernodes={len(names)} client-resources-num-cpus=1" to flwr run.'
             )
-        return Host(names[int(context.node_config["partition-id"])], settings, self._prepared, self._open)
+        name = names[int(context.node_config["partition-id"])]
+        return Host(name, settings, self._prepared, self._open)
 
-    def _find(
+    def _find_sites(
         self, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
     ) -> PreparedSites:
+        """Return the launcher's sites if they have the same parts split off, or else prepare the sites."""
         parts = site_registry.parts if site_registry else ()
         if self._from_launcher and self._from_launcher.parts == parts:
             return self._from_launcher
-        prepared, notes = _prepared(data, sites, site_registry)
-        if not self._from_launcher:  # which has told the user already
+        prepared, notes = _prepare_sites(data, sites, site_registry)
+        if not self._from_launcher:  # a launcher has shown these notes already
             for note in notes:
                 events.note(note)
         return prepared
@@ -74,6 +89,11 @@ def is_simulated(context: Context) -> bool:
 
 
 def deployed(context: Context, header: CallHeader) -> Host:
+    """Return the real site that the node config in `context` describes, for the job in `header`.
+
+    Raises:
+        InputError: The job is a simulation, or the node config or the site's data does not suit the job.
+    """
     if not header.settings.deployed:
         raise InputError("These are real SuperNodes. Give the connection's name in compute.connection.")
     node = validate_table(NodeConfig, context.node_config, "Its node config").anchored(Path.cwd())
@@ -84,27 +104,39 @@ def deployed(context: Context, header: CallHeader) -> Host:
 
         torch.set_num_threads(node.threads)
 
-    # Each message gets a new process, so the SuperNode keeps what the job's first one has found.
-    key = hashlib.sha256(ascii([context.run_id, settings.data, header.site_registry]).encode()).hexdigest()
-    if (kept := context.state.config_records.get("prepared")) and kept["key"] == key:
-        prepared = PreparedSites.model_validate_json(str(kept["json"]))
-    else:
-        prepared, notes = _prepared(settings.data, settings.sites, header.site_registry)
-        for note in notes:
-            logging.getLogger("flwr").info("%s", note)
-        context.state["prepared"] = ConfigRecord({"key": key, "json": prepared.model_dump_json()})
+    prepared = _prepare_once_per_job(context, settings, header.site_registry)
 
     def open_site(name: str) -> Site:
         site = prepared.open(name)
-        files = "" if header.site_registry else prepared.files(name)  # which a new run compares
+        # Only a new run compares the sites' hashes of their files, to find two sites with the same data.
+        files = "" if header.site_registry else prepared.files(name)
         return replace(site, record=site.record.redacted(), share_limit=node.share_images, files=files)
 
     return Host(node.site, settings, prepared, open_site)
 
 
-def _prepared(
+def _prepare_once_per_job(
+    context: Context, settings: Settings, site_registry: SiteRegistry | None
+) -> PreparedSites:
+    """Prepare a real site's data, or return what an earlier message of the same job has prepared.
+
+    Each message gets a new process, so the result is kept in the SuperNode's state.
+    """
+    key = hashlib.sha256(ascii([context.run_id, settings.data, site_registry]).encode()).hexdigest()
+    kept = context.state.config_records.get("prepared")
+    if kept and kept["key"] == key:
+        return PreparedSites.model_validate_json(str(kept["json"]))
+    prepared, notes = _prepare_sites(settings.data, settings.sites, site_registry)
+    for note in notes:
+        logging.getLogger("flwr").info("%s", note)
+    context.state["prepared"] = ConfigRecord({"key": key, "json": prepared.model_dump_json()})
+    return prepared
+
+
+def _prepare_sites(
     data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
 ) -> tuple[PreparedSites, list[str]]:
-    from iff_fcu_app.data.preparation import prepare_sites  # which most messages have no need of
+    """Prepare the sites without showing any progress, and return them with the notes for the user."""
+    from iff_fcu_app.data.preparation import prepare_sites  # most messages do not need this import
 
     return prepare_sites(data, sites, site_registry, lambda *_: None)

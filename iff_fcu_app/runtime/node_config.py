@@ -1,4 +1,4 @@
-"""What a deployed site says for itself. docs/deployment.md describes each key."""
+"""Defines the settings that a real site decides for itself. docs/deployment.md describes each key."""
 
 from pathlib import Path
 from typing import Self
@@ -26,6 +26,27 @@ PREPROCESSING = {"image_size", "dicom_scaling", "window_level", "window_width"}
 
 
 class NodeConfig(Section):
+    """A real site's own settings. Where one is None, the run's setting holds.
+
+    Attributes:
+        site: The site's name.
+        data_path: The file or folder of the site's images.
+        share_images: The most training images that the site sends as mixup samples for one request.
+        public_path: The site's folder of public images.
+        code_path: The site's folder with copies of the operator's own model, method or Strategy.
+        data_format: How the site's files are read.
+        path_column: The header of a table's column of image paths.
+        label_column: The header of its column of classes.
+        group_column: The header of its column of patients or lesions.
+        split_column: The header of its column of splits.
+        image_size: The `data.image-size` that the site insists on.
+        dicom_scaling: The `data.dicom-scaling` that the site insists on.
+        window_level: The `data.window-level` that the site insists on.
+        window_width: The `data.window-width` that the site insists on.
+        device: The device on which the site computes.
+        threads: The number of threads with which it computes, or 0 for all cores.
+    """
+
     site: str = Field(min_length=1)
     data_path: str = Field(min_length=1)
     share_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
@@ -44,19 +65,29 @@ class NodeConfig(Section):
     threads: int = Field(default=0, ge=0, le=1024)
 
     def paths(self) -> dict[str, str]:
+        """Return the paths that are set, by their keys as the file spells them, such as `data-path`."""
         return {key: text for key, text in self.model_dump(include=PATHS, by_alias=True).items() if text}
 
     def anchored(self, folder: Path) -> Self:
-        paths = {key.replace("-", "_"): typed_path(p.replace("\\", "/")) for key, p in self.paths().items()}
-        return self.model_copy(update={key: str(folder / path) for key, path in paths.items()})
+        """Return a copy in which each relative path starts at `folder`. Backslashes count as slashes."""
+        anchored_paths = {}
+        for key, text in self.paths().items():
+            path = typed_path(text.replace("\\", "/"))
+            anchored_paths[key.replace("-", "_")] = str(folder / path)
+        return self.model_copy(update=anchored_paths)
 
     def applied_to(self, settings: Settings) -> Settings:
-        """The server's settings, with none of its paths."""
-        if differing := [
-            f"{key.replace('_', '-')} = {own!r} (the run has {getattr(settings.data, key)!r})"
-            for key, own in self.model_dump(include=PREPROCESSING, exclude_none=True).items()
-            if own != getattr(settings.data, key)
-        ]:
+        """Return the server's `settings` with this site's own choices, and its paths to data and code.
+
+        Raises:
+            InputError: The site insists on other preprocessing than the run has.
+        """
+        differing = []
+        for key, at_site in self.model_dump(include=PREPROCESSING, exclude_none=True).items():
+            in_run = getattr(settings.data, key)
+            if at_site != in_run:
+                differing.append(f"{key.replace('_', '-')} = {at_site!r} (the run has {in_run!r})")
+        if differing:
             raise InputError(
                 f"Its node config asks for other preprocessing: {', '.join(differing)}. "
                 "Agree on one, and change the node config or the run's settings."

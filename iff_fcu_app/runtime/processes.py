@@ -1,4 +1,4 @@
-"""Ties processes to the command that needs them, so that none outlives it, even after `kill -9`."""
+"""Supervises processes, so that none outlives the command that needs it, even after `kill -9`."""
 
 import contextlib
 import ctypes
@@ -22,14 +22,21 @@ PR_SET_PDEATHSIG = 1
 
 @contextlib.contextmanager
 def hold_launcher_lock(scratch: Path) -> Iterator[None]:
-    """The launcher's end. The system drops the lock when its holder dies."""
+    """Hold the lock in the folder `scratch` that tells the server that its launcher is alive.
+
+    The system drops the lock when its holder dies. `end_with_launcher` waits for that at the server.
+    """
     with (scratch / LOCK).open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 def end_with_launcher(scratch: Path, end: Callable[[], None]) -> None:
-    """The server's end. Raises OSError if it cannot see the launcher's folder."""
+    """Start a thread that waits for the launcher's lock to be dropped, deletes `scratch`, and calls `end`.
+
+    Raises:
+        OSError: This process cannot see the launcher's folder.
+    """
     file = (scratch / LOCK).open()
 
     def watch() -> None:
@@ -41,26 +48,38 @@ def end_with_launcher(scratch: Path, end: Callable[[], None]) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """All but the caller. Nothing needs a gentle end: the run folder is whole at every moment."""
+    """Kill every process in the session of the process `leader`, except the caller.
+
+    No process needs a gentle end, because the run folder is whole at every moment.
+    """
     deadline = time.monotonic() + 20
-    while (members := list(_members(leader))) and time.monotonic() < deadline:
+    while True:
+        members = list(_session_members(leader))
+        if not members or time.monotonic() >= deadline:
+            return
         for process in members:
             with contextlib.suppress(psutil.Error):  # psutil never signals a process that has reused the id
                 process.kill()
         time.sleep(0.02)
 
 
-def _members(leader: int) -> Iterator[psutil.Process]:
+def _session_members(leader: int) -> Iterator[psutil.Process]:
+    """Yield the living processes in the session of `leader`, except this one."""
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
-            ours = pid != os.getpid() and os.getsid(pid) == leader
-            if ours and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-                yield process
+            if pid != os.getpid() and os.getsid(pid) == leader:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    yield process
 
 
 @contextlib.contextmanager
 def service(command: Sequence[str | Path], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """A program that is asked to end when the block does, or when this process dies."""
+    """Start the program `command`, with `options` for `subprocess.Popen`, and yield its process.
+
+    The program is asked to end when the block ends, or when this process dies. After the block it has ten
+    seconds, and then all that is left of its session is killed.
+    """
     process = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, preexec_fn=_end_with_parent, start_new_session=True, **options
     )
@@ -75,5 +94,6 @@ def service(command: Sequence[str | Path], **options: Any) -> Iterator[subproces
 
 
 def _end_with_parent() -> None:
+    """Have Linux send this process SIGTERM when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""One job's private scratch folder: the app, its settings, and the server's reports."""
+"""Makes one job's private scratch folder, which holds the Flower app, its settings and its events."""
 
 import os
 import shutil
@@ -32,70 +32,97 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 class Workspace:
+    """A new scratch folder, through which the launcher and the server of one job communicate.
+
+    Attributes:
+        path: The folder.
+        app: The folder for a copy of the Flower app.
+        events: The file to which the server writes its events.
+    """
+
     def __init__(self) -> None:
-        # In memory if there is room, since the settings can name patients. Not in TMPDIR: the path of one
-        # of Ray's sockets must be short.
+        # The folder is in memory if there is room, since the settings can name patients. It is never in
+        # TMPDIR, because the path of one of Ray's sockets must be short.
         free = shutil.disk_usage(SHARED_MEMORY).free if os.access(SHARED_MEMORY, os.W_OK) else 0
         self.path = Path(tempfile.mkdtemp(prefix="iff-fcu-", dir=SHARED_MEMORY if free >= 2**30 else "/tmp"))
-        self.app, self.events = self.path / "app", self.path / EVENTS_FILE
+        self.app = self.path / "app"
+        self.events = self.path / EVENTS_FILE
 
     @contextmanager
     def filled(self, job: str, settings: Settings, out: Path) -> Iterator[dict[str, str]]:
-        """Yields the job's run config. The server ends when this block does."""
+        """Write the app and the settings into the folder, and yield Flower's run config for the job.
+
+        When the block ends, the server ends too, and the folder is deleted.
+
+        Args:
+            job: The job's name.
+            settings: Its settings.
+            out: The path of its run folder.
+        """
         try:
-            installed = PRESET_FOLDER.parent
-            for pattern in FLOWER_APP["fab-include"]:
-                for file in installed.glob(pattern.lstrip("/")):
-                    self._write(self.app / file.relative_to(installed), file.read_text(encoding="utf-8"))
-            about = {
-                "name": "iff-fcu",
-                "version": __version__,
-                "description": "A job",
-                "license": "Apache-2.0",
-            }
-            project = {"project": about, "tool": {"flwr": {"app": FLOWER_APP}}}
-            self._write(self.app / "pyproject.toml", tomli_w.dumps(project))
-            self._write(conf := self.path / "settings.toml", tomli_w.dumps(settings.table()))
+            self._write_app()
+            conf = self.path / "settings.toml"
+            self._write(conf, tomli_w.dumps(settings.table()))
             self.events.touch()
             with processes.hold_launcher_lock(self.path):
                 yield {"job": job, "conf": str(conf), "out": str(out), "set": "", "launcher": str(self.path)}
         finally:
             shutil.rmtree(self.path, ignore_errors=True)
 
+    def _write_app(self) -> None:
+        """Copy the installed code into `app`, with the pyproject.toml that makes it a Flower app."""
+        installed = PRESET_FOLDER.parent
+        for pattern in FLOWER_APP["fab-include"]:
+            for file in installed.glob(pattern.lstrip("/")):
+                self._write(self.app / file.relative_to(installed), file.read_text(encoding="utf-8"))
+        about = {"name": "iff-fcu", "version": __version__, "description": "A job", "license": "Apache-2.0"}
+        project = {"project": about, "tool": {"flwr": {"app": FLOWER_APP}}}
+        self._write(self.app / "pyproject.toml", tomli_w.dumps(project))
+
     def environment(self, sites: PreparedSites, resources: Resources) -> dict[str, str]:
-        """Of a simulation. It keeps Ray inside this folder, and on loopback unless it has a cluster."""
-        # A cluster's own variables, such as its token, must get through.
-        ours = ("FLWR_",) if resources.address else ("FLWR_", "RAY_")
-        unwanted = {name for name in os.environ if name.startswith(ours) or name.lower().endswith("_proxy")}
+        """Return the environment for a simulation of `sites` with these `resources`.
+
+        Unless the simulation is on a cluster, it keeps Ray inside this folder and on loopback.
+        """
+        # A cluster's own RAY_ variables, such as its token, must get through.
+        prefixes = ("FLWR_",) if resources.address else ("FLWR_", "RAY_")
+        unwanted = {
+            name for name in os.environ if name.startswith(prefixes) or name.lower().endswith("_proxy")
+        }
         inherited = {name: value for name, value in offline().items() if name not in unwanted}
-        python_path = [self.app, *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
-        own: dict[str, object] = {
+        user_folders = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        # The app comes first, so that no other `clients` or `strategies` package can stand in for ours.
+        python_path = [self.app, *user_folders]
+        variables: dict[str, object] = {
             **OFFLINE,
             "FLWR_HOME": self.path / "flwr",
-            # First, so that no other `clients` or `strategies` package can stand in for ours.
             "PYTHONPATH": os.pathsep.join(str(folder.absolute()) for folder in python_path),
             RESOURCES_VARIABLE: resources.as_json(),
             "OMP_NUM_THREADS": resources.threads,
             "MKL_NUM_THREADS": resources.threads,
         }
         if not resources.address:
-            # Ray asks the cloud providers' metadata servers where it runs, unless HOME has this file.
-            self._write(self.path / "ray_bootstrap_config.yaml", "{}")
-            self._write(prepared := self.path / "sites.json", sites.model_dump_json())
-            user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-            own |= {
-                "HOME": self.path,
-                "RAY_TMPDIR": self.path,
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # makes 127.0.0.1 Ray's address, on Linux too
-                PREPARED_VARIABLE: prepared,
-                # What would otherwise be looked for under the new HOME.
-                CACHE_VARIABLE: cache_folder(),
-                "HF_HOME": Path(os.environ.get("HF_HOME") or user_cache / "huggingface")
-                .expanduser()
-                .absolute(),
-                "PYTHONUSERBASE": site.getuserbase(),
-            }
-        return inherited | {name: str(value) for name, value in own.items()}
+            variables |= self._prepare_private_ray(sites)
+        return inherited | {name: str(value) for name, value in variables.items()}
+
+    def _prepare_private_ray(self, sites: PreparedSites) -> dict[str, object]:
+        """Write the files that a Ray on this machine needs, and return the variables that lead to them."""
+        # Ray asks the cloud providers' metadata servers where it runs, unless HOME has this file.
+        self._write(self.path / "ray_bootstrap_config.yaml", "{}")
+        sites_file = self.path / "sites.json"
+        self._write(sites_file, sites.model_dump_json())
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        hugging_face_home = Path(os.environ.get("HF_HOME") or user_cache / "huggingface")
+        return {
+            "HOME": self.path,
+            "RAY_TMPDIR": self.path,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # makes 127.0.0.1 Ray's address, on Linux too
+            PREPARED_VARIABLE: sites_file,
+            # These folders would otherwise be looked for under the new HOME.
+            CACHE_VARIABLE: cache_folder(),
+            "HF_HOME": hugging_face_home.expanduser().absolute(),
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
 
     @staticmethod
     def _write(path: Path, text: str) -> None:

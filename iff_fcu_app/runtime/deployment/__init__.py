@@ -1,1 +1,1 @@
-"""A consortium's own machines: the starter kit, the server, a site, and the connection to them."""
+"""Sets up and runs a consortium's own machines: the starter kit, the server, a site and the connection."""

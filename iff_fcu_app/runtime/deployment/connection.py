@@ -1,4 +1,4 @@
-"""A SuperLink's control API, by the name that Flower's own configuration gives it."""
+"""Talks to a SuperLink's control API, which Flower's own configuration knows by a connection's name."""
 
 import hashlib
 import io
@@ -26,14 +26,25 @@ STATUS_SECONDS = 2
 
 
 class Connection:
+    """A connection to a SuperLink, through which sites are registered and jobs are started.
+
+    Args:
+        name: The connection's name in Flower's configuration.
+
+    Raises:
+        InputError: Flower knows no such connection, or the connection is a simulation.
+    """
+
     def __init__(self, name: str) -> None:
-        with _flowers_configuration():
-            if name not in (known := _known()):
+        with _using_flower_config():
+            known = _connection_names()
+            if name not in known:
                 raise InputError(
                     f"{describe_unknown('Flower connection', name, known)} `iff-fcu server` adds its own."
                 )
             self._settings = read_superlink_connection(name)
-            if (self._settings.address or ":").startswith(":"):
+            address = self._settings.address
+            if not address or address.startswith(":"):
                 raise InputError(f"The connection '{name}' is a simulation, which needs none. Leave it out.")
             with mock.patch.dict(os.environ, no_proxy_for(f"{LOOPBACK},localhost")):
                 self._client = init_http_client_from_connection(self._settings)
@@ -42,33 +53,39 @@ class Connection:
         return f"{self._settings.name}, at {self._settings.address}"
 
     def sites(self) -> list[str]:
-        """The registered nodes' names, whether they are online or not."""
-        with self._asking(InputError):
+        """Return the names of the registered nodes, whether they are online or not."""
+        with self._http_errors_as(InputError):
             nodes = self._client.ListNodes(control.ListNodesRequest()).nodes_info
         return [node.name for node in nodes if node.status != "unregistered"]
 
     def register(self, name: str, public_key: bytes) -> None:
-        with self._asking(JobError):
+        """Register a node for the site `name`, which the SuperLink will know by this PEM `public_key`."""
+        with self._http_errors_as(JobError):
             self._client.RegisterNode(control.RegisterNodeRequest(public_key=public_key, name=name))
 
     @contextmanager
     def running(self, workspace: Workspace, run_config: dict[str, str]) -> Iterator[Callable[[], None]]:
-        """As `flwr run`. What it yields raises once the run has ended."""
+        """Start the app in `workspace` with `run_config`, as `flwr run` does, and stop it after the block.
+
+        Yields:
+            A function that raises JobError once Flower's run has ended.
+        """
         content = build_fab_from_disk(workspace.app)
         request = control.StartRunRequest(
             fab=fab_to_proto(Fab(hashlib.sha256(content).hexdigest(), content, {})),
             override_config=user_config_to_proto({**run_config}),
             federation=self._settings.federation or "",
         )
-        with self._asking(JobError):
-            run_id, asked = self._client.StartRun(request).run_id, time.monotonic()
+        with self._http_errors_as(JobError):
+            run_id = self._client.StartRun(request).run_id
+        last_asked = time.monotonic()
 
         def check_alive() -> None:
-            nonlocal asked
-            if time.monotonic() > asked + STATUS_SECONDS:
-                with self._asking(JobError):
+            nonlocal last_asked
+            if time.monotonic() > last_asked + STATUS_SECONDS:
+                with self._http_errors_as(JobError):
                     run = self._client.ListRuns(control.ListRunsRequest(run_id=run_id)).run_dict[run_id]
-                asked = time.monotonic()
+                last_asked = time.monotonic()
                 if run.status.status == "finished":
                     raise JobError(
                         f"Flower's run ended early, as {run.status.sub_status}. {run.status.details}"
@@ -81,7 +98,8 @@ class Connection:
                 self._client.StopRun(control.StopRunRequest(run_id=run_id))
 
     @contextmanager
-    def _asking(self, kind: type[IffFcuError]) -> Iterator[None]:
+    def _http_errors_as(self, kind: type[IffFcuError]) -> Iterator[None]:
+        """Turn a failed call to the SuperLink into an error of this `kind`, with a remedy."""
         try:
             yield
         except httpx.HTTPStatusError as error:
@@ -96,23 +114,37 @@ class Connection:
 
 
 def add_connection(name: str, port: int, certificate: str) -> None:
-    """To Flower's configuration, so that `flwr` knows it too."""
+    """Add a SuperLink on this machine to Flower's configuration, so that `flwr` knows it too.
+
+    Args:
+        name: The connection's name.
+        port: The SuperLink's control port, on loopback.
+        certificate: The path of the authority's certificate, by which the SuperLink is verified.
+
+    Raises:
+        InputError: A connection of that name leads to another address.
+    """
     address = f"{LOOPBACK}:{port}"
-    with _flowers_configuration():
-        if name in _known() and (other := read_superlink_connection(name).address) != address:
-            raise InputError(
-                f"{read_flower_config()[1]} has a connection '{name}' already, to {other}. "
-                "Remove it there, or choose another in server.toml."
-            )
+    with _using_flower_config():
+        if name in _connection_names():
+            known_address = read_superlink_connection(name).address
+            if known_address != address:
+                _, config_file = read_flower_config()
+                raise InputError(
+                    f"{config_file} has a connection '{name}' already, to {known_address}. "
+                    "Remove it there, or choose another in server.toml."
+                )
         write_superlink_connection(SuperLinkConnection(name, address, certificate))
 
 
-def _known() -> list[str]:
-    return [name for name in read_flower_config()[0].get("superlink", {}) if name != "default"]
+def _connection_names() -> list[str]:
+    config, _ = read_flower_config()
+    return [name for name in config.get("superlink", {}) if name != "default"]
 
 
 @contextmanager
-def _flowers_configuration() -> Iterator[None]:
+def _using_flower_config() -> Iterator[None]:
+    """Silence what Flower prints while it handles its configuration, and turn its errors into ours."""
     try:
         with redirect_stdout(io.StringIO()):  # stdout holds our results
             yield

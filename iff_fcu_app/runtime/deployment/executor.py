@@ -21,18 +21,19 @@ POLL_SECONDS = 0.3
 
 
 def main(address: str) -> None:
-    for module in ("timm", "flwr.client"):  # none starts a thread pool or CUDA
+    """Take tasks from the SuperNode at `address` for ever, and run each one in a forked process."""
+    for module in ("timm", "flwr.client"):  # neither starts a thread pool or CUDA, so forking stays safe
         import_module(module)
     gc.freeze()  # so that a child's collections copy no page
     node = RuntimeHttpClient.from_server_address(address, True, None, [])
-    forking, options = multiprocessing.get_context("fork"), {"insecure": True, "parent_pid": os.getpid()}
+    forking = multiprocessing.get_context("fork")
+    options = {"insecure": True, "parent_pid": os.getpid()}
     while True:
         with suppress(httpx.TransportError):  # the SuperNode may be starting
-            if token := node.AcquireTask(
-                AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-            ).token:
-                forking.Process(target=run_clientapp, args=(address, token), kwargs=options).start()
-        multiprocessing.active_children()  # which reaps the others
+            task = node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
+            if task.token:
+                forking.Process(target=run_clientapp, args=(address, task.token), kwargs=options).start()
+        multiprocessing.active_children()  # reaps the children that have ended
         time.sleep(POLL_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""The server's certificate, and the keys by which it knows the sites."""
+"""Makes the server's certificate, and makes and reads the keys by which the server knows the sites."""
 
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -14,52 +14,71 @@ from iff_fcu_app.runtime.environment import LOOPBACK
 
 VALID_DAYS = 5 * 365
 KEYGEN = "`ssh-keygen -t ecdsa -b 384 -N '' -f site.key` makes site.key and site.key.pub."
-USES = ["digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement"]
-USES += ["key_cert_sign", "crl_sign", "encipher_only", "decipher_only"]
+# The arguments of x509.KeyUsage, all of which must be given.
+USES = [
+    "digital_signature",
+    "content_commitment",
+    "key_encipherment",
+    "data_encipherment",
+    "key_agreement",
+    "key_cert_sign",
+    "crl_sign",
+    "encipher_only",
+    "decipher_only",
+]
 
 
 def certificates(host: str) -> dict[str, bytes]:
-    """By file name. The authority's key is thrown away, so nobody can pose as the server with it."""
-    authority, server, now = _new_key(), _new_key(), datetime.now(UTC)
+    """Return the contents of ca.crt, server.crt and server.key for a server at `host`, by file name.
 
-    def signed(name: str, key: ec.EllipticCurvePrivateKey, *more: x509.ExtensionType) -> bytes:
-        use = "key_cert_sign" if key is authority else "digital_signature"
+    The authority's key is thrown away, so nobody can pose as the server with it.
+    """
+    authority_key = _new_key()
+    server_key = _new_key()
+    now = datetime.now(UTC)
+
+    def signed(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> bytes:
+        is_authority = key is authority_key
+        allowed_use = "key_cert_sign" if is_authority else "digital_signature"
+        usage = x509.KeyUsage(**{use: use == allowed_use for use in USES})
         builder = x509.CertificateBuilder(
-            x509.Name.from_rfc4514_string("CN=iff-fcu authority"),
-            x509.Name.from_rfc4514_string(f"CN=iff-fcu {name}"),
-            key.public_key(),
-            x509.random_serial_number(),
-            now - timedelta(days=1),
-            now + timedelta(days=VALID_DAYS),
+            issuer_name=x509.Name.from_rfc4514_string("CN=iff-fcu authority"),
+            subject_name=x509.Name.from_rfc4514_string(f"CN=iff-fcu {name}"),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - timedelta(days=1),
+            not_valid_after=now + timedelta(days=VALID_DAYS),
         )
-        builder = builder.add_extension(x509.BasicConstraints(key is authority, None), critical=True)
-        builder = builder.add_extension(x509.KeyUsage(**{each: each == use for each in USES}), critical=True)
+        builder = builder.add_extension(x509.BasicConstraints(is_authority, None), critical=True)
+        builder = builder.add_extension(usage, critical=True)
         for extension in (
             x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()),
-            *more,
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
+            *extensions,
         ):
             builder = builder.add_extension(extension, critical=False)
-        return builder.sign(authority, hashes.SHA384()).public_bytes(forms.Encoding.PEM)
+        return builder.sign(authority_key, hashes.SHA384()).public_bytes(forms.Encoding.PEM)
 
-    names = x509.SubjectAlternativeName(map(_subject, dict.fromkeys([host, LOOPBACK, "localhost"])))
+    distinct_hosts = dict.fromkeys([host, LOOPBACK, "localhost"])
+    names = x509.SubjectAlternativeName([_subject(name) for name in distinct_hosts])
     return {
-        "ca.crt": signed("authority", authority),
-        "server.crt": signed("server", server, names, x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])),
-        "server.key": server.private_bytes(
+        "ca.crt": signed("authority", authority_key),
+        "server.crt": signed("server", server_key, names, x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])),
+        "server.key": server_key.private_bytes(
             forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption()
         ),
     }
 
 
 def site_keys() -> tuple[bytes, str]:
-    """The private and the public one, as OpenSSH writes them."""
+    """Return a new private key for a site, and its public key, both as OpenSSH writes them."""
     key = _new_key()
     private = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.OpenSSH, forms.NoEncryption())
     return private, as_line(key.public_key())
 
 
 def public_key(text: str, source: object) -> ec.EllipticCurvePublicKey:
+    """Return the ECDSA public key in OpenSSH's `text`, or raise an InputError that names its `source`."""
     if "PRIVATE KEY" in text:
         raise InputError(f"{source} is a private key, which should stay at its site. Give the .pub file.")
     try:
@@ -72,6 +91,7 @@ def public_key(text: str, source: object) -> ec.EllipticCurvePublicKey:
 
 
 def check_private_key(content: bytes, source: object) -> None:
+    """Raise an InputError that names `source`, unless `content` is an ECDSA key without a passphrase."""
     try:
         key = forms.load_ssh_private_key(content, None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -81,10 +101,12 @@ def check_private_key(content: bytes, source: object) -> None:
 
 
 def as_line(key: ec.EllipticCurvePublicKey) -> str:
+    """Return `key` as one line in OpenSSH's format, which is how server.toml holds it."""
     return key.public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH).decode()
 
 
 def as_pem(key: ec.EllipticCurvePublicKey) -> bytes:
+    """Return `key` in PEM format, which is how the SuperLink registers it."""
     return key.public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo)
 
 

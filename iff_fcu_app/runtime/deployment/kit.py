@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from itertools import count
 from pathlib import Path
 from string import Template
 
@@ -40,50 +39,91 @@ def write_kit(
     control_port: int,
     connection: str,
 ) -> dict[str, Path]:
-    """Returns each site's folder. The kit appears whole, or not at all."""
+    """Write a folder for the server and one for each site. The kit appears whole, or not at all.
+
+    Args:
+        out: A new or empty folder for the kit.
+        host: The name or address by which the sites reach the server.
+        sites: The sites' names.
+        own_keys: The file of a site's own public key, by the site's name. The other sites get new keys.
+        port: The port that the sites connect to.
+        control_port: The SuperLink's port, on loopback.
+        connection: The name that jobs will give with `--connection`.
+
+    Returns:
+        Each site's folder, by the site's name.
+
+    Raises:
+        InputError: `out` is in use, or another argument is not valid.
+    """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists, and new keys would lock its sites out. Name a new or empty folder.")
-    if len(names := site_names(list(sites), "--site")) < 2:
+    names = site_names(list(sites), "--site")
+    if len(names) < 2:
         raise InputError("A federation needs two sites or more. Repeat --site for each.")
     if not 0 < port < 2**16 or port == control_port:
         raise InputError(f"--port {port} must be from 1 to 65535, and another than --control-port.")
-    host, brought = _checked_host(host), _read_keys(own_keys, names)
-    made = {name: keys.site_keys() for name in names if name not in brought}
-    public = [(name, brought[name] if name in brought else made[name][1]) for name in names]
-    table = {"connection": connection, "control-port": control_port, "sites": checked_sites(public, "--key")}
+    host = _checked_host(host)
+    public_keys = _read_keys(own_keys, names)
+    private_keys = {}
+    for name in names:
+        if name not in public_keys:
+            private_keys[name], public_keys[name] = keys.site_keys()
+    registered = checked_sites([(name, public_keys[name]) for name in names], "--key")
+    table = {"connection": connection, "control-port": control_port, "sites": registered}
     server = validate_table(ServerConfig, table, "An option")
 
-    values = {"port": port, "control_port": control_port, "connection": connection}
-    values["server"] = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    values["listen"] = f"[::]:{port} ipv6only=off" if ":" in host else port
-    certificates, folders = keys.certificates(host), _folder_names(names)
+    values = _template_values(host, port, control_port, connection)
+    certificates = keys.certificates(host)
+    folders = _folder_names(names)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         draft = Path(scratch, "kit")
-        _fill(draft / "server", "server", values | {"sites": tomli_w.dumps(server.sites)}, certificates)
+        _write_folder(
+            draft / "server", "server", values | {"sites": tomli_w.dumps(server.sites)}, certificates
+        )
         for name, folder in folders.items():
-            files = {AUTHORITY: certificates[AUTHORITY]} | ({SITE_KEY: made[name][0]} if name in made else {})
-            _fill(draft / "sites" / folder, "site", values | {"site": tomli_w.dumps({"site": name})}, files)
+            files = {AUTHORITY: certificates[AUTHORITY]}
+            if name in private_keys:
+                files[SITE_KEY] = private_keys[name]
+            site_values = values | {"site": tomli_w.dumps({"site": name})}
+            _write_folder(draft / "sites" / folder, "site", site_values, files)
         draft.replace(out)
     return {name: out / "sites" / folder for name, folder in folders.items()}
 
 
-def _fill(folder: Path, role: str, values: Mapping[str, object], files: Mapping[str, bytes]) -> None:
+def _template_values(host: str, port: int, control_port: int, connection: str) -> dict[str, object]:
+    """Return the values that the server's templates and the sites' templates have in common."""
+    is_ipv6 = ":" in host
+    return {
+        "port": port,
+        "control_port": control_port,
+        "connection": connection,
+        "server": f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}",
+        "listen": f"[::]:{port} ipv6only=off" if is_ipv6 else port,
+    }
+
+
+def _write_folder(folder: Path, role: str, values: Mapping[str, object], files: Mapping[str, bytes]) -> None:
+    """Create a private `folder` with the templates of `role`, filled in with `values`, and with `files`."""
     folder.mkdir(parents=True, mode=0o700)
-    texts = {file.name: _Template(file.read_text(encoding="utf-8")) for file in (TEMPLATES / role).iterdir()}
-    for name, content in {
-        **{n: text.substitute(values).encode() for n, text in texts.items()},
-        **files,
-    }.items():
+    contents = {}
+    for template_file in (TEMPLATES / role).iterdir():
+        template = _Template(template_file.read_text(encoding="utf-8"))
+        contents[template_file.name] = template.substitute(values).encode()
+    contents.update(files)
+    for name, content in contents.items():
         mode = {".key": 0o600, ".sh": 0o755}.get(Path(name).suffix, 0o644)
         with os.fdopen(os.open(folder / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(content)
 
 
 def _checked_host(typed: str) -> str:
+    """Return the `typed` IP address or host name in its standard spelling, and refuse anything else."""
     with suppress(ValueError):
         return str(ip_address(typed.strip().strip("[]")))
-    if not re.fullmatch(HOST_NAME, host := typed.strip().lower().removesuffix(".")):
+    host = typed.strip().lower().removesuffix(".")
+    if not re.fullmatch(HOST_NAME, host):
         raise InputError(
             f"--host '{typed}' is no host name or IP address. Give the one by which the sites reach the "
             "server, with no https:// before it, and the port in --port."
@@ -92,8 +132,11 @@ def _checked_host(typed: str) -> str:
 
 
 def _read_keys(files: Mapping[str, str | Path], names: Sequence[str]) -> dict[str, str]:
+    """Return the public key in each of the `files`, by the name of its site, which must be in `names`."""
+    if not files:
+        return {}
     found = {}
-    for name, file in zip(site_names(list(files), "--key") if files else (), files.values(), strict=True):
+    for name, file in zip(site_names(list(files), "--key"), files.values(), strict=True):
         if name not in names:
             raise InputError(f"--key: {describe_unknown('site', name, names)}")
         try:
@@ -105,9 +148,19 @@ def _read_keys(files: Mapping[str, str | Path], names: Sequence[str]) -> dict[st
 
 
 def _folder_names(names: Sequence[str]) -> dict[str, str]:
-    """A site's name can hold anything, and must not become a path or a shell's word."""
-    taken: dict[str, str] = {}
+    """Return a plain and distinct folder name for each site.
+
+    A site's name can hold anything, so it must not become a path or a word in a shell as it is.
+    """
+    folders: dict[str, str] = {}
+    taken = set()
     for name in names:
         plain = re.sub(r"\W+", "-", name.casefold()).strip("-")[:50] or "site"
-        taken[next(f for n in count(1) if (f := plain if n == 1 else f"{plain}-{n}") not in taken)] = name
-    return {name: folder for folder, name in taken.items()}
+        folder = plain
+        number = 1
+        while folder in taken:
+            number += 1
+            folder = f"{plain}-{number}"
+        taken.add(folder)
+        folders[name] = folder
+    return folders

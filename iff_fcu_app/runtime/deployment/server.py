@@ -1,7 +1,8 @@
-"""Runs a kit's server: a SuperLink on loopback, and nginx before it for the sites."""
+"""Runs a kit's server: a SuperLink on loopback, and nginx in front of it for the sites."""
 
 import os
 import shutil
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +20,16 @@ POLL_SECONDS = 0.2
 
 
 def run_server(folder: Path, tell: Callable[[str], None]) -> NoReturn:
-    config, state = read_server(folder), folder / STATE
-    if not (nginx := shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))):
+    """Run the server of a kit's server `folder` until it is stopped, and call `tell` with its news.
+
+    Raises:
+        InputError: The folder is not valid, nginx is not installed, or the control port is taken.
+        JobError: The SuperLink has not started, or it or nginx has ended.
+    """
+    config = read_server(folder)
+    state = folder / STATE
+    nginx = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+    if not nginx:
         raise InputError("The server needs nginx. Install it, as with `apt install nginx-light`.")
     if listens(config.control_port):
         raise InputError(
@@ -29,23 +38,10 @@ def run_server(folder: Path, tell: Callable[[str], None]) -> NoReturn:
         )
     add_connection(config.connection, config.control_port, str(folder / AUTHORITY))
     state.mkdir(exist_ok=True, mode=0o700)
-    # With no --database, messages stay in memory. So do the registrations, which are made at each start.
-    superlink = [
-        "flower-superlink",
-        f"--host={LOOPBACK}",
-        f"--port={config.control_port}",
-        "--enable-supernode-auth",
-        f"--ssl-ca-certfile={folder / AUTHORITY}",
-        f"--ssl-certfile={folder / 'server.crt'}",
-        f"--ssl-keyfile={folder / 'server.key'}",
-    ]
+    command = _superlink_command(folder, config.control_port)
     environment = offline() | {"FLWR_HOME": str(state)}
-    with processes.service(superlink, cwd=state, env=environment) as link:
-        deadline = time.monotonic() + START_SECONDS
-        while not listens(config.control_port):
-            if link.poll() is not None or time.monotonic() > deadline:
-                raise JobError("The SuperLink did not start. Its messages are above.")
-            time.sleep(POLL_SECONDS)
+    with processes.service(command, cwd=state, env=environment) as superlink:
+        _wait_until_listening(superlink, config.control_port)
         connection = Connection(config.connection)
         for name, key in config.sites.items():
             connection.register(name, keys.as_pem(keys.public_key(key, name)))
@@ -54,6 +50,28 @@ def run_server(folder: Path, tell: Callable[[str], None]) -> NoReturn:
                 f"The server is up, for {abridged(list(config.sites))}. "
                 f"Give it jobs with --connection {config.connection}."
             )
-            while link.poll() is None and proxy.poll() is None:
+            while superlink.poll() is None and proxy.poll() is None:
                 time.sleep(POLL_SECONDS)
-            raise JobError(f"{'nginx' if link.poll() is None else 'The SuperLink'} has ended. See above.")
+            ended = "nginx" if superlink.poll() is None else "The SuperLink"
+            raise JobError(f"{ended} has ended. See above.")
+
+
+def _superlink_command(folder: Path, control_port: int) -> list[str]:
+    # With no --database, messages stay in memory. So do the registrations, which are made at each start.
+    return [
+        "flower-superlink",
+        f"--host={LOOPBACK}",
+        f"--port={control_port}",
+        "--enable-supernode-auth",
+        f"--ssl-ca-certfile={folder / AUTHORITY}",
+        f"--ssl-certfile={folder / 'server.crt'}",
+        f"--ssl-keyfile={folder / 'server.key'}",
+    ]
+
+
+def _wait_until_listening(superlink: subprocess.Popen[bytes], port: int) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not listens(port):
+        if superlink.poll() is not None or time.monotonic() > deadline:
+            raise JobError("The SuperLink did not start. Its messages are above.")
+        time.sleep(POLL_SECONDS)

@@ -15,16 +15,28 @@ from iff_fcu_app.runtime import processes
 from iff_fcu_app.runtime.deployment.folders import AUTHORITY, SITE_KEY, STATE, read_site
 from iff_fcu_app.runtime.environment import LOOPBACK, free_port, offline
 
-# The SuperLink refuses a node's key for up to a minute after that node has died.
-PAUSE_SECONDS, SHORT_LIFE_SECONDS, REFUSED_SECONDS = 10, 30, 120
+PAUSE_SECONDS = 10  # before a SuperNode that has ended is started again
+SHORT_LIFE_SECONDS = 30  # a SuperNode that ends sooner counts as refused by the server
+# The site gives up once it has been refused for this long. The SuperLink refuses a node's key for up to a
+# minute after that node has died.
+REFUSED_SECONDS = 120
 
 
 def run_site(folder: Path, tell: Callable[[str], None]) -> NoReturn:
-    config, state, port = read_site(folder), folder / STATE, free_port()
+    """Run the site of one of a kit's site folders, `folder`, until it is stopped. `tell` gets its news.
+
+    Raises:
+        InputError: The folder is not valid.
+        JobError: The server keeps refusing the site, or the site's executor has ended.
+    """
+    config = read_site(folder)
+    state = folder / STATE
+    port = free_port()
     state.mkdir(exist_ok=True, mode=0o700)
+    node_config = state / "node-config.toml"
     table = config.model_dump(by_alias=True, exclude={"server"}, exclude_none=True)
-    (node_config := state / "node-config.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
-    supernode = [
+    node_config.write_text(tomli_w.dumps(table), encoding="utf-8")
+    supernode_command = [
         "flower-supernode",
         f"--superlink={config.server}",
         f"--root-certificates={folder / AUTHORITY}",
@@ -34,22 +46,24 @@ def run_site(folder: Path, tell: Callable[[str], None]) -> NoReturn:
         f"--host={LOOPBACK}",
         f"--port={port}",
     ]
-    # By its path, so that it imports nothing of ours: the site must run the code of the job.
-    executor = [sys.executable, "-P", str(Path(__file__).with_name("executor.py")), f"{LOOPBACK}:{port}"]
-    own = {"FLWR_HOME": str(state), CACHE_VARIABLE: os.environ.get(CACHE_VARIABLE) or str(state / "cache")}
+    # The executor is started by its path, so that it imports nothing of ours: a site must run the job's code.
+    executor_file = Path(__file__).with_name("executor.py")
+    executor_command = [sys.executable, "-P", str(executor_file), f"{LOOPBACK}:{port}"]
+    cache = os.environ.get(CACHE_VARIABLE) or str(state / "cache")
+    environment = offline() | {"FLWR_HOME": str(state), CACHE_VARIABLE: cache}
     consent = f"up to {config.share_images:,} images in a request" if config.share_images else "no image"
     tell(f"{config.site} reads {config.data_path}, shares {consent}, and connects to {config.server}.")
-    with processes.service(executor, cwd=state, env=offline() | own) as tasks:
-        accepted = time.monotonic()
-        while time.monotonic() < accepted + REFUSED_SECONDS:
+    with processes.service(executor_command, cwd=state, env=environment) as executor:
+        last_accepted = time.monotonic()
+        while time.monotonic() < last_accepted + REFUSED_SECONDS:
             began = time.monotonic()
-            with processes.service(supernode, cwd=state, env=offline() | own) as node:
-                while node.poll() is None:
-                    if tasks.poll() is not None:
+            with processes.service(supernode_command, cwd=state, env=environment) as supernode:
+                while supernode.poll() is None:
+                    if executor.poll() is not None:
                         raise JobError("The site's executor has ended. Its messages are above.")
                     time.sleep(0.2)
             if time.monotonic() > began + SHORT_LIFE_SECONDS:
-                accepted = time.monotonic()
+                last_accepted = time.monotonic()
             tell(f"The SuperNode has ended. It starts again in {PAUSE_SECONDS} seconds.")
             time.sleep(PAUSE_SECONDS)
     raise JobError(
