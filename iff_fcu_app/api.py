@@ -1,13 +1,19 @@
-"""The commands as Python functions. With the commands and settings, this is the public interface.
+"""Offers each `iff-fcu` command as a Python function. This module is part of the public interface.
 
-`conf` is a preset's name or a TOML file. `overrides` is a list such as ["train.rounds=3"]. Bad input raises
-InputError, and a job that fails raises JobError. Progress goes to stderr. `connection` names the
-Flower connection of a deployment, which its run then remembers.
+Bad input raises InputError, and a job that fails raises JobError. Both are kinds of IffFcuError. It is safe
+to repeat a call: an interrupted job resumes, and a finished one is left alone. docs/reference.md describes
+the settings and the results.
+
+Example:
+    from iff_fcu_app import api
+
+    api.train("digits", out="runs/mine", overrides=["train.rounds=5"])
+    api.unlearn("runs/mine", site="site-2")
+    print(api.audit("runs/mine", retrains=3).audit.verdict)
 """
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import starmap
 from pathlib import Path
 from typing import NoReturn
 
@@ -69,17 +75,49 @@ def run(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Train, unlearn one site, recover, audit and report. Resumes `out` if it was interrupted."""
+    """Train a model, remove the site `unlearn.site` from it, audit the result, and write the report.
+
+    Args:
+        conf: A preset's name, or the path of a TOML file of settings.
+        out: The run folder. An interrupted run in it resumes. By default, a new folder is made under runs/.
+        connection: The Flower connection of a deployment, whose real sites then do the job. The run
+            remembers it. By default, the sites are simulated.
+        overrides: Changes to the settings, each as for `--set`, such as "train.rounds=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run, with the scores from before and after the removal, and the audit.
+
+    Raises:
+        InputError: The settings or the data are not valid, or `out` holds something else.
+        JobError: The job failed, or the unlearned model collapsed.
+
+    Example:
+        summary = api.run("digits", overrides=["unlearn.site=site-2"])
+        print(summary.audit.verdict, summary.report)
+    """
     folder = None if out is None else run_folder(out)
-    return _summary(
-        launch("run", load_settings(conf, _sent_to(connection, overrides)), folder, progress, conf)
-    )
+    settings = load_settings(conf, _with_connection(connection, overrides))
+    return _summary(launch("run", settings, folder, progress, conf))
 
 
 def inspect(
     conf: str | Path = DEFAULT_PRESET, *, overrides: Sequence[str] = (), progress: bool = True
 ) -> Inspection:
-    """Decode the data into the cache, and describe it. Unreadable images are in the result, not raised."""
+    """Decode the data into the cache and describe it, without training.
+
+    Args:
+        conf: A preset's name, or the path of a TOML file of settings.
+        overrides: Changes to the settings, each as for `--set`, such as "data.path=images".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        Each site's classes, and any copies and unreadable images. Unreadable images raise no error here.
+        If a job would refuse the decoded data, the field `refusal` says why.
+
+    Raises:
+        InputError: The settings are not valid, or the data cannot be listed or assigned to sites.
+    """
     with display(progress) as screen:
         return inspect_data(load_settings(conf, overrides), screen.show)
 
@@ -92,8 +130,28 @@ def train(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Train by FedAvg on all sites. Resumes `out` if it was interrupted, and leaves it alone if finished."""
-    settings = load_settings(conf, _sent_to(connection, overrides))
+    """Train a model on all sites, by FedAvg unless `train.strategy` names another Strategy.
+
+    Args:
+        conf: A preset's name, or the path of a TOML file of settings.
+        out: The run folder. An interrupted training in it resumes, and a finished one is left alone.
+        connection: The Flower connection of a deployment, whose real sites then do the job. The run
+            remembers it. By default, the sites are simulated.
+        overrides: Changes to the settings, each as for `--set`, such as "train.rounds=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run, with the model's scores.
+
+    Raises:
+        InputError: The settings or the data are not valid, or `out` holds something else.
+        JobError: The training failed.
+
+    Example:
+        summary = api.train("digits", out="runs/mine", overrides=["train.rounds=5"])
+        print(summary.rows[0].macro_f1)
+    """
+    settings = load_settings(conf, _with_connection(connection, overrides))
     return _summary(launch("train", settings, run_folder(out), progress))
 
 
@@ -111,23 +169,52 @@ def unlearn(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Remove the influence of one site, or several, from the run's current model.
+    """Remove the influence of sites, or of a part of one site, from the run's current model.
 
-    With `patients`, `classes` or `images`, which is a file that lists them, only those leave the site.
-    `method` defaults to the run's own. `reference` goes into the record.
-    `insist` takes a model whose validation score has collapsed.
+    The unlearned model becomes the current one. It is then audited, with only the retrains that exist
+    already. With `patients`, `images` or `classes`, only those images leave, and their one site stays.
+
+    Args:
+        run: The run folder.
+        site: The name of the leaving site, or the names of several sites that leave together.
+        patients: The IDs of the patients whose images leave the site.
+        images: A text file that lists the images that leave the site, with one path on each line.
+        classes: The classes whose images leave the site.
+        method: A method's name, or your own method as "FILE.py:CLASS". By default it is the run's method
+            or, for a repeated request, the method of the earlier attempt.
+        reference: Your own reference for the request, which goes into its record.
+        insist: Whether to accept the unlearned model even if its validation score has collapsed.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "recover.rounds=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run, with this request's scores and audit.
+
+    Raises:
+        InputError: An argument or the data is not valid, the method cannot work on this run, or the request
+            conflicts with an earlier one.
+        JobError: The job failed, or the unlearned model collapsed and was withheld.
+
+    Example:
+        summary = api.unlearn("runs/mine", site="site-2", method="auto", reference="Letter of 3 May")
+        print(summary.rows[-1].macro_f1, summary.audit.verdict)
     """
     folder = run_folder(run)
+    sites = _listed(site)
+    if method:
+        method = locate_class(method, Path.cwd())
     named = {
-        "unlearn.site": sites[0] if len(sites := _listed(site)) == 1 else sites,
+        "unlearn.site": sites[0] if len(sites) == 1 else sites,
         "unlearn.patients": None if patients is None else _listed(patients),
         "unlearn.classes": None if classes is None else _listed(classes),
-        "unlearn.method": method and locate_class(method, Path.cwd()),
+        "unlearn.method": method,
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
         "compute.connection": connection,
     }
-    if images is not None:  # not among the others, since it comes back as an absolute path
+    # This is not in `named`, because the setting becomes an absolute path, which would seem to contradict it.
+    if images is not None:
         overrides = [*overrides, _override("unlearn.images", images)]
     settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
     launch("unlearn", settings, folder, progress)
@@ -142,7 +229,23 @@ def train_more(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Train the current model on, without what has been removed, until it has had `to_round` rounds."""
+    """Train the run's current model further, without the sites and images that have been removed.
+
+    Args:
+        run: The run folder.
+        to_round: The total number of rounds to reach, including those so far. Recovery does not count.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "compute.quorum=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run.
+
+    Raises:
+        InputError: The model is past `to_round`, the training or a request has not finished, or the data has
+            changed.
+        JobError: The training failed.
+    """
     folder = run_folder(run)
     named = {"train-more.to-round": to_round, "compute.connection": connection}
     settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
@@ -158,7 +261,30 @@ def audit(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Gather evidence on the latest request, against `retrains` models and after `rounds` further rounds."""
+    """Search the current model for traces of what the latest request removed, and give a verdict.
+
+    Args:
+        run: The run folder.
+        retrains: The number of retrained models to compare with. Missing ones are trained. By default it is
+            `audit.retrains`, or the number that exist or that the last audit used if that is more.
+        rounds: The number of further rounds after which copies of the models are checked again. By default
+            it is the last audit's.
+        connection: The Flower connection of a deployment. By default it is the request's, if it has one.
+        overrides: Changes to the request's settings, each as for `--set`, such as "audit.min-count=20".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run. Its field `audit` has the verdict, the reasons and the checks.
+
+    Raises:
+        InputError: Nothing has been removed, the current model is not the one on record, the data has
+            changed, or an override would change the request's model.
+        JobError: The job failed.
+
+    Example:
+        summary = api.audit("runs/mine", retrains=3)
+        print(summary.audit.verdict, summary.audit.reasons)
+    """
     folder = run_folder(run)
     named = {"audit.retrains": retrains, "audit.rounds": rounds, "compute.connection": connection}
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
@@ -176,8 +302,37 @@ def compare(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Comparison:
-    """Try methods side by side, by default all. Each of `sites` leaves in turn. The current model stays."""
-    return _compared("compare", run, sites, methods, seeds, (), retrains, connection, overrides, progress)
+    """Try unlearning methods side by side, and write their table. The current model stays as it is.
+
+    Args:
+        run: The run folder.
+        sites: The leaving sites, each of which is tried by itself. By default it is `unlearn.site`.
+        methods: The methods' names, or your own methods as "FILE.py:CLASS". By default they are all the
+            built-in methods except `auto`.
+        seeds: The seeds to repeat each trial with. By default it is the run's. Any other seed trains an
+            Origin of its own, unless the model was imported or has changed since its first training.
+        retrains: The number of retrained models to audit against. By default it is `audit.retrains` or the
+            number that exist, and at least one for each seed.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "recover.rounds=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The table, with the paths of its files in the run folder. A method that diverges, or whose needs are
+        not met, gets a row that says so and raises no error.
+
+    Raises:
+        InputError: An argument is not valid, the training has not finished, or the data has changed.
+        JobError: A trial failed. The same call resumes from that trial.
+
+    Example:
+        comparison = api.compare("runs/mine", sites="site-2", methods=["fcu", "puf"], seeds=[0, 1])
+        for row in comparison.rows:
+            print(row.model, row.macro_f1)
+    """
+    return _run_comparison(
+        "compare", run, sites, methods, seeds, (), retrains, connection, overrides, progress
+    )
 
 
 def sweep(
@@ -192,12 +347,49 @@ def sweep(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Comparison:
-    """The same over settings, such as vary=["unlearn.alpha=0.2,2"]. By default, the paper's two ablations."""
-    return _compared("sweep", run, sites, methods, seeds, vary, retrains, connection, overrides, progress)
+    """Try values of a method's settings side by side, and write their table. The current model stays.
+
+    Args:
+        run: The run folder.
+        sites: The leaving sites, each of which is tried by itself. By default it is `unlearn.site`.
+        vary: The settings and their values, each as "KEY=A,B,C". Several settings make a grid. By default
+            they are the paper's two ablations.
+        methods: The methods' names, or your own methods as "FILE.py:CLASS". By default it is the run's.
+        seeds: The seeds to repeat each trial with, as in `compare`.
+        retrains: The number of retrained models to audit against, as in `compare`.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "recover.rounds=3".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The table, with a row for each combination of values, and the paths of its files in the run folder.
+
+    Raises:
+        InputError: A setting cannot vary or changes nothing, no trial can run, or `compare` would refuse.
+        JobError: A trial failed. The same call resumes from that trial.
+
+    Example:
+        api.sweep("runs/mine", sites="site-2", vary=["unlearn.alpha=0.2,2"])
+    """
+    return _run_comparison(
+        "sweep", run, sites, methods, seeds, vary, retrains, connection, overrides, progress
+    )
 
 
 def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
-    """Write the HTML page, by default as report.html in the run folder, and return its path."""
+    """Write the run's report as one HTML file.
+
+    Args:
+        run: The run folder.
+        out: The file to write, which must end in .html or .htm. By default it is report.html in `run`.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Returns:
+        The absolute path of the report.
+
+    Raises:
+        InputError: `run` is no run folder, or `out` is not the name of an HTML file.
+    """
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     path = folder.report if out is None else typed_path(out).absolute()
@@ -208,7 +400,22 @@ def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequenc
 
 
 def purge(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
-    """Delete the models and caches that `status` lists as leftovers. Unlike the command, it does not ask."""
+    """Delete the earlier models and the cached images that still hold something that has been removed.
+
+    Unlike the command, this does not ask for confirmation. `status` lists the files as `leftovers`. The
+    records, the current model and any imported checkpoint stay. No served request can be redone afterwards.
+
+    Args:
+        run: The run folder.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Returns:
+        The state of the run after the purge.
+
+    Raises:
+        InputError: Nothing has been removed, a job is working in the run folder, or the current model is not
+            the one on record.
+    """
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     run_settings.latest_request(folder)
@@ -225,7 +432,24 @@ def predict(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> list[Prediction]:
-    """Classify image files, and the images in folders, with the run's current model."""
+    """Classify image files, and the images in folders, with the run's current model.
+
+    Args:
+        run: The run folder.
+        paths: One or several image files or folders. A folder is searched at any depth.
+        overrides: Changes to the run's settings, each as for `--set`, such as "compute.device=cpu".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        A prediction for each image, in the order of `paths`. The images of a folder are sorted.
+
+    Raises:
+        InputError: The run has no model yet, a path leads to no image, or an image is unreadable.
+
+    Example:
+        for result in api.predict("runs/mine", "new-images"):
+            print(result.path, result.prediction)
+    """
     folder = run_folder(run)
     settings = run_settings.stored_settings(folder, overrides)
     with display(progress) as screen:
@@ -234,7 +458,18 @@ def predict(
 
 
 def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
-    """What has happened in a run folder, with the scores of the latest request."""
+    """Return what has happened in a run folder. Nothing is changed, and a job may be working in it.
+
+    Args:
+        run: The run folder.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Returns:
+        The state of the run: its sites, its requests, the latest scores and audit, and its leftovers.
+
+    Raises:
+        InputError: `run` is no run folder.
+    """
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     return _summary(folder)
@@ -250,7 +485,26 @@ def kit(
     control_port: int = 8000,
     connection: str = "consortium",
 ) -> dict[str, Path]:
-    """Write a deployment's starter kit, and return each site's folder. `keys` names their own public keys."""
+    """Write a starter kit for real machines, with a folder for the server and one for each site.
+
+    Args:
+        out: A new or empty folder for the kit.
+        host: The name or address by which the sites reach the server.
+        sites: The names of two sites or more.
+        keys: The file of a site's own public key, by the site's name. The other sites get new keys.
+        port: The port that the sites connect to.
+        control_port: The SuperLink's port, on loopback.
+        connection: The name that jobs will give as their `connection`.
+
+    Returns:
+        Each site's folder, by the site's name. Give each site its own folder, and no other.
+
+    Raises:
+        InputError: `out` is in use, or another argument is not valid.
+
+    Example:
+        folders = api.kit("kit", host="fl.example.org", sites=["Graz", "Vienna"])
+    """
     from iff_fcu_app.runtime.deployment.kit import write_kit
 
     folder = typed_path(out).absolute()
@@ -258,20 +512,36 @@ def kit(
 
 
 def server(folder: str | Path) -> NoReturn:
-    """Run the server of a kit's server folder, until it is interrupted."""
+    """Run a deployment's server until it is interrupted. This function never returns.
+
+    Args:
+        folder: The server's folder of a kit.
+
+    Raises:
+        InputError: The folder is not valid, nginx is not installed, or the control port is taken.
+        JobError: The SuperLink has not started, or it or nginx has ended.
+    """
     from iff_fcu_app.runtime.deployment.server import run_server
 
     run_server(typed_path(folder).absolute(), _tell)
 
 
 def site(folder: str | Path) -> NoReturn:
-    """Run the site of one of a kit's site folders, until it is interrupted."""
+    """Run one site of a deployment until it is interrupted. This function never returns.
+
+    Args:
+        folder: The site's folder of a kit.
+
+    Raises:
+        InputError: The folder is not valid, or a path in its node.toml does not exist.
+        JobError: The server keeps refusing the site, or the process that runs the site's tasks has ended.
+    """
     from iff_fcu_app.runtime.deployment.site import run_site
 
     run_site(typed_path(folder).absolute(), _tell)
 
 
-def _compared(
+def _run_comparison(
     job: JobName,
     run: str | Path,
     sites: str | Sequence[str],
@@ -297,7 +567,7 @@ def _compared(
     return write_comparison_files(folder, resolve_settings(job, settings, folder), sweep=job == "sweep")
 
 
-def _sent_to(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:
+def _with_connection(connection: str | None, overrides: Sequence[str]) -> Sequence[str]:
     return overrides if connection is None else [*overrides, _override("compute.connection", connection)]
 
 
@@ -306,12 +576,18 @@ def _tell(text: str) -> None:
 
 
 def _listed(given: str | Sequence[str]) -> list[str]:
-    return list(map(str, [given] if isinstance(given, str | int) else given))
+    """Return one name, or several, as a list. A number, such as a patient's ID, becomes text."""
+    if isinstance(given, str | int):
+        return [str(given)]
+    return [str(item) for item in given]
 
 
 def _override(key: str, value: object) -> str:
-    text = list(map(str, value)) if isinstance(value, list) else str(value)
-    return tomli_w.dumps({"v": text}).replace("v", key, 1)
+    """Return the override that sets `key` to `value`, with the value quoted as in TOML."""
+    text = [str(item) for item in value] if isinstance(value, list) else str(value)
+    # TOML would quote a key that has dots, so the line is written with a stand-in for the key.
+    line = tomli_w.dumps({"v": text})
+    return key + line.removeprefix("v")
 
 
 def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
@@ -324,10 +600,15 @@ def _with_arguments(
     arguments: Mapping[str, object],
     overrides: Sequence[str],
 ) -> Settings:
-    """Arguments are settings too. None means that one was not given."""
+    """Load a run's settings with a function's `arguments`, and refuse `overrides` that contradict those.
+
+    Each argument stands under the key of its setting, and is None if it was not given.
+    """
     given = {key: value for key, value in arguments.items() if value is not None}
-    settings = load(folder, [*starmap(_override, given.items()), *overrides])
+    from_arguments = [_override(key, value) for key, value in given.items()]
+    settings = load(folder, [*from_arguments, *overrides])
     for key, value in given.items():
-        if (other := settings.flat()[key]) != value:
-            raise InputError(f"The override {key}={other} contradicts '{value}'. Drop the override.")
+        loaded = settings.flat()[key]
+        if loaded != value:
+            raise InputError(f"The override {key}={loaded} contradicts '{value}'. Drop the override.")
     return settings

@@ -1,4 +1,4 @@
-"""The iff-fcu command."""
+"""Defines the `iff-fcu` command. Each subcommand calls its function in `api`, and prints the result."""
 
 import csv
 import errno
@@ -81,12 +81,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Train, unlearn one site, recover, audit and report."""
-    summary = api.run(
-        conf,
-        out=out,
-        connection=connection,
-        overrides=[*(overrides or ()), *(["unlearn.insist=true"] if insist else [])],
-    )
+    if insist:
+        overrides = [*(overrides or ()), "unlearn.insist=true"]
+    summary = api.run(conf, out=out, connection=connection, overrides=overrides or [])
     _print(summary, closing_table(summary), as_json)
 
 
@@ -265,7 +262,11 @@ def report(
 ) -> None:
     """Write the run's report, as one HTML file."""
     path = api.report(run, out=out, overrides=overrides or ())
-    print(api.status(run).model_copy(update={"report": path}).model_dump_json(indent=2) if as_json else path)
+    if as_json:
+        summary = api.status(run).model_copy(update={"report": path})
+        print(summary.model_dump_json(indent=2))
+    else:
+        print(path)
 
 
 @app.command()
@@ -297,7 +298,8 @@ def predict(
     """Classify images with the run's current model, as CSV."""
     predictions = api.predict(run, paths, overrides=overrides or ())
     if as_json:
-        print(json.dumps({"predictions": [each.model_dump() for each in predictions]}, indent=2, default=str))
+        entries = [prediction.model_dump() for prediction in predictions]
+        print(json.dumps({"predictions": entries}, indent=2, default=str))
     else:
         _print_csv(predictions)
 
@@ -325,16 +327,22 @@ def kit(
     ] = "consortium",
 ) -> None:
     """Write a starter kit for real machines: a folder for the server, and one for each site."""
-    own = {name: file for name, _, file in (key.partition("=") for key in keys or ()) if file}
-    if len(own) < len(keys or ()):
-        raise api.InputError("Give each site's own key once, as in --key Graz=graz.pub.")
+    key_files = _parse_keys(keys or ())
     folders = api.kit(
-        out, host=host, sites=sites, keys=own, port=port, control_port=control_port, connection=connection
+        out,
+        host=host,
+        sites=sites,
+        keys=key_files,
+        port=port,
+        control_port=control_port,
+        connection=connection,
     )
     print("Give each site its folder, and no other. There it sets data-path in node.toml, and runs start.sh.")
     for name, folder in folders.items():
-        print(f"  {name}: {folder}{'' if (folder / 'site.key').exists() else ' (it adds its own site.key)'}")
-    print(f"On {host}, open port {port}, and run {folder.parents[1] / 'server' / 'start.sh'}.")
+        remark = "" if (folder / "site.key").exists() else " (it adds its own site.key)"
+        print(f"  {name}: {folder}{remark}")
+    kit_folder = next(iter(folders.values())).parents[1]  # a site's folder is KIT/sites/NAME
+    print(f"On {host}, open port {port}, and run {kit_folder / 'server' / 'start.sh'}.")
     print(f"Then, on that machine: iff-fcu train CONF --out RUN --connection {connection}")
 
 
@@ -352,7 +360,19 @@ def site(
     api.site(folder)
 
 
+def _parse_keys(options: Sequence[str]) -> dict[str, str]:
+    """Return the file in each NAME=FILE of `--key`, by the site's name."""
+    files: dict[str, str] = {}
+    for option in options:
+        name, _, file = option.partition("=")
+        if not file or name in files:
+            raise api.InputError("Give each site's own key once, as in --key Graz=graz.pub.")
+        files[name] = file
+    return files
+
+
 def _print(summary: api.Summary, page: RenderableType, as_json: bool, show_stale_files: bool = False) -> None:
+    """Print the `summary` as JSON, or else print the `page` and the paths of the run's files."""
     if as_json:
         print(summary.model_dump_json(indent=2))
         return
@@ -363,21 +383,24 @@ def _print(summary: api.Summary, page: RenderableType, as_json: bool, show_stale
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "prediction", *map(as_cell, predictions[0].probabilities)])
-    for each in predictions:
-        path = str(each.path)
-        # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
-        path = f"./{path}" if path.startswith(FORMULA_STARTS) else path
-        writer.writerow([path, as_cell(each.prediction), *(f"{p:.6f}" for p in each.probabilities.values())])
+    for result in predictions:
+        path = str(result.path)
+        if path.startswith(FORMULA_STARTS):
+            # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
+            path = f"./{path}"
+        probabilities = [f"{probability:.6f}" for probability in result.probabilities.values()]
+        writer.writerow([path, as_cell(result.prediction), *probabilities])
 
 
 def _stop(number: int, frame: object) -> None:
-    """Unwind, so that Flower's processes are gone before this one is."""
+    """Handle a signal by unwinding the stack, so that Flower's processes are gone before this one is."""
     raise SystemExit(128 + number)
 
 
 def main() -> None:
+    """Run the command, and exit with 2 for bad input, 1 for a failed job, or 128 + N after signal N."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # an ignored signal stays ignored, as under nohup
             signal.signal(number, _stop)
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:

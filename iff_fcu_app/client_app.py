@@ -21,17 +21,24 @@ def answer(message: Message, context: Context) -> Message:
     """Return the reply to `message` of the site that the node of `context` stands for."""
     if node.is_simulated(context):
         return handle_message(message, context, _simulated_host)
-    # A SuperNode takes no other message until this one is answered. The thread ends with the process.
-    replies = SimpleQueue[Message]()
-    Thread(target=lambda: replies.put(handle_message(message, context, node.deployed)), daemon=True).start()
+    # A SuperNode takes no other message until this one is answered, so the work runs in a thread, for which
+    # the wait has a limit. The thread ends with the process.
+    replies: SimpleQueue[Message] = SimpleQueue()
+
+    def work() -> None:
+        replies.put(handle_message(message, context, node.deployed))
+
+    Thread(target=work, daemon=True).start()
     try:
         return replies.get(timeout=header_of(message).settings.compute.timeout)
     except Empty:
         return pack_failure("It gave up at compute.timeout.", message, SILENT)
 
 
-for register in (app.query, app.train, app.evaluate):
-    register()(answer)
+# One function answers all three types of message.
+app.query()(answer)
+app.train()(answer)
+app.evaluate()(answer)
 
 
 def _simulated_host(context: Context, header: CallHeader) -> node.Host:
@@ -40,6 +47,8 @@ def _simulated_host(context: Context, header: CallHeader) -> node.Host:
 
 @lru_cache(maxsize=1)
 def _sites_of_run(run_id: int) -> node.SimulatedSites:
-    """A Ray worker answers many messages of one run, and keeps its sites between them."""
-    path = os.environ.get(PREPARED_VARIABLE)
-    return node.SimulatedSites(PreparedSites.model_validate_json(Path(path).read_bytes()) if path else None)
+    """Return the sites of Flower's run. A Ray worker answers many messages, and keeps them in between."""
+    from_launcher = None
+    if path := os.environ.get(PREPARED_VARIABLE):
+        from_launcher = PreparedSites.model_validate_json(Path(path).read_bytes())
+    return node.SimulatedSites(from_launcher)

@@ -36,17 +36,24 @@ from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.terminal import as_text
 from iff_fcu_app.runtime.processes import end_with_launcher
 
-ON_A_RUN = {
+# The jobs that work on an existing run folder, each with the function that loads its settings from there.
+SETTINGS_LOADERS = {
     "unlearn": request_settings,
     "audit": audit_settings,
     "train-more": stored_settings,
-} | dict.fromkeys(COMPARING, comparison_settings)
+    "compare": comparison_settings,
+    "sweep": comparison_settings,
+}
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run the job in the run config of `context` on the nodes of `grid`.
+
+    If an `iff-fcu` command has launched the job, the job ends when that command does.
+    """
     if scratch := context.run_config["launcher"]:
         try:
             # On this signal Flower ends the run, and drops its messages.
@@ -60,25 +67,30 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def run_server_job(grid: Grid, config: UserConfig) -> None:
+    """Run the job that the run `config` describes on the nodes of `grid`, and report its start and end."""
     with reporting(str(config["launcher"])):
         emit(Event(kind="started"))
         job, settings, run = _read_run_config(config)
         run_job(job, settings, run, grid)
-        if not config["launcher"]:  # which prints the table itself
+        if not config["launcher"]:  # a launcher prints the table itself
             note(f"Results\n{_results(job, settings, run)}")
     emit(Event(kind="done"))
 
 
 def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
+    """Return a finished job's table as text. For a comparison, this also writes the table's files."""
     if job in COMPARING:
-        return as_terminal(
-            write_comparison_files(run, resolve_settings(job, settings, run), sweep=job == "sweep")
-        )
+        comparison = write_comparison_files(run, resolve_settings(job, settings, run), sweep=job == "sweep")
+        return as_terminal(comparison)
     return as_text(summarise(run))
 
 
 def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
-    name, conf, out, overrides = (str(config[key]) for key in ("job", "conf", "out", "set"))
+    """Return the job that `config` describes, its settings and its run folder, which may be made here."""
+    name = str(config["job"])
+    conf = str(config["conf"])
+    out = str(config["out"])
+    overrides = str(config["set"])
     if name not in get_args(JobName):
         raise InputError(describe_unknown("job", name, get_args(JobName)))
     job = cast(JobName, name)
@@ -86,10 +98,11 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
         changes = shlex.split(overrides)
     except ValueError:
         raise InputError(f"The run config's set = {overrides!r} has unbalanced quotes.") from None
-    if job in ON_A_RUN and not out:
+    if job in SETTINGS_LOADERS and not out:
         raise InputError(f"The job '{job}' needs the run folder. Give its absolute path as out.")
-    if job in ON_A_RUN and not conf:
-        return job, ON_A_RUN[job](run_folder(out), changes), run_folder(out)
+    if job in SETTINGS_LOADERS and not conf:
+        run = run_folder(out)
+        return job, SETTINGS_LOADERS[job](run, changes), run
     settings = load_settings(conf or DEFAULT_PRESET, changes)
     if out:
         return job, settings, run_folder(out)

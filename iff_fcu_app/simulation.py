@@ -1,4 +1,4 @@
-"""The process of a simulated job: Ray, and Flower's Simulation Runtime with our two apps.
+"""Runs a simulated job in its own process: it starts Ray, and Flower's Simulation Runtime with our two apps.
 
 `flwr run` would start four processes to get here, and could hand Ray no address, code or variables.
 """
@@ -28,21 +28,25 @@ SMALLEST_OBJECT_STORE = 80_000_000
 
 
 def main(run_config: dict[str, str]) -> None:
-    processes.end_with_launcher(scratch := Path(run_config["launcher"]), _end)
+    """Simulate the job that `run_config` describes. The process ends when its launcher does."""
+    scratch = Path(run_config["launcher"])
+    processes.end_with_launcher(scratch, _kill_simulation)
     resources = Resources.of_job()
     assert resources
     os.environ.update(UNSTORED)  # before Ray's import, which reads them
     gc.disable()  # imports make no garbage
     import_module("ray")
-    with ThreadPoolExecutor() as beside:  # Ray's start is mostly a wait for other processes
-        imports = beside.submit(list, map(import_module, ["flwr.simulation", "iff_fcu_app.server_app"]))
+    # Ray's start is mostly a wait for other processes, so the slow imports run in the meantime.
+    with ThreadPoolExecutor() as background:
+        imports = background.submit(_import_server)
         with reporting(str(scratch)):
-            workers = _attach(resources) if resources.address else _start(resources)
+            workers = _attach_to_cluster(resources) if resources.address else _start_private_ray(resources)
         imports.result()
     gc.freeze()
     gc.enable()
 
-    from flwr.serverapp import ServerApp
+    from flwr.app import Context
+    from flwr.serverapp import Grid, ServerApp
     from flwr.simulation import run_simulation
 
     from iff_fcu_app import client_app, server_app
@@ -51,12 +55,22 @@ def main(run_config: dict[str, str]) -> None:
     flower_patches.replace_failed_workers()
     flower_patches.dispatch_at_once()
     server = ServerApp()
-    server.main()(lambda grid, context: server_app.run_server_job(grid, dict(run_config)))
+
+    @server.main()
+    def run_server(grid: Grid, context: Context) -> None:
+        server_app.run_server_job(grid, dict(run_config))
+
     shares: dict[str, Any] = {"num_cpus": resources.cpus_each, "num_gpus": resources.gpus_each}
     run_simulation(server, client_app.app, resources.sites, backend_config={"client_resources": shares})
 
 
-def _start(resources: Resources) -> int:
+def _import_server() -> None:
+    import_module("flwr.simulation")
+    import_module("iff_fcu_app.server_app")
+
+
+def _start_private_ray(resources: Resources) -> int:
+    """Start Ray on this machine, and return the number of workers."""
     import ray
 
     flower_patches.lighten_ray()
@@ -70,17 +84,18 @@ def _start(resources: Resources) -> int:
     return resources.workers
 
 
-def _attach(resources: Resources) -> int:
+def _attach_to_cluster(resources: Resources) -> int:
+    """Attach to the user's Ray cluster, and return the number of workers that fit on it."""
     import ray
 
-    variables = (
-        OFFLINE | UNSTORED | {n: os.environ[n] for n in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", *ALLOCATOR)}
-    )
+    passed_on = {name: os.environ[name] for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", *ALLOCATOR)}
+    variables = OFFLINE | UNSTORED | passed_on
     try:
         ray.init(
             resources.address,
             runtime_env={"working_dir": str(Path.cwd()), "env_vars": variables},
-            _node_ip_address=_own_address(resources.address),  # Ray would ask the way to a public server
+            # Ray would otherwise find this address by asking for the route to a public server.
+            _node_ip_address=_local_address(resources.address),
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
@@ -93,13 +108,15 @@ def _attach(resources: Resources) -> int:
     return workers
 
 
-def _own_address(head: str) -> str:
+def _local_address(head: str) -> str:
+    """Return the IP address from which this machine reaches the cluster's `head`."""
     host, _, port = head.rpartition(":")
     with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as connection:
         return str(connection.getsockname()[0])
 
 
-def _end() -> None:
+def _kill_simulation() -> None:
+    """Kill Ray's processes, and then exit at once."""
     processes.kill_session(os.getsid(0))
     os._exit(1)
 
