@@ -1,7 +1,21 @@
-"""Judges one measure against its band and its margin."""
+"""Judges one measure against its band and its margin, which makes it a check.
+
+A measure holds one quantity, in percent, for the model from before the request (`before`), the unlearned
+model (`candidate`) and the models that were retrained without the site (`retrains`). It is compared with:
+
+- The reference, which is the value expected of a model that never saw the site. It is usually the
+  retrains' mean.
+- The band (a prediction interval), in which such a model could fall by chance. The band can only refute.
+- The margin (an equivalence margin), which says how near to the reference the candidate must come in order
+  to pass. Without a margin, a wide band would let any model pass.
+
+`RULINGS` gives the rule for each kind of check. The rules for forgetting each work out a band, and then share
+`_judge_forgetting`. The rule for utility is `_judge_utility`. `verdict.py` combines the checks.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf, sqrt
 from statistics import NormalDist, fmean, median, stdev
 
@@ -9,21 +23,41 @@ from scipy.special import stdtrit
 
 from iff_fcu_app.core.store.audit_record import Check, Finding, Measure, State, Verdict
 
-MARKER_FLOOR = 5  # points: a texture sways a few images in any model
-MARKER_MARGIN = 10
-MARGIN = 5
-CHANCE = 50
+# All of these are in percentage points.
+MAX_MARGIN = 5  # the widest margin of a check of forgetting, except for the marker's
+MAX_MARKER_MARGIN = 10
+MARKER_FLOOR = 5  # the least width of the marker's band, since a texture sways a few images in any model
+MEMBERSHIP_FLOOR = 5  # the least width of the membership band, to each side
+GUESSING_AUC = 50
 
 
 @dataclass(frozen=True)
 class Rules:
-    level: float  # the chance that one check refutes a true retrain
+    """The conditions under which all checks of one audit are judged.
+
+    Attributes:
+        level: The chance that one check refutes a model that was truly retrained.
+        utility_margin: The largest loss of utility that still passes, in points.
+        collapsed: Whether the unlearned model has collapsed, as `utility.collapse` defines it.
+    """
+
+    level: float
     utility_margin: float
     collapsed: bool
 
 
 @dataclass(frozen=True)
 class Ruling:
+    """What a rule concludes from one measure. The fields become those of the `Check`.
+
+    Attributes:
+        finding: Where the models lie relative to the band and the margin.
+        verdict: What that means for this one check.
+        reference: The value expected of a model that never saw the site, if there is one.
+        band: The band's lower and upper end. An open end is infinite. None if there are too few retrains.
+        margin: The greatest distance from the reference that passes. None if there is no band.
+    """
+
     finding: Finding
     verdict: Verdict = "inconclusive"
     reference: float | None = None
@@ -32,138 +66,233 @@ class Ruling:
 
 
 def judge(name: str, state: State, measure: Measure, primary: bool, rules: Rules) -> Check:
+    """Apply a check's rule to a measure, and return the check, with its band clipped to 0 to 100.
+
+    Args:
+        name: The check's key in `RULINGS`.
+        state: Whether the models were measured as served, with fresh BatchNorm, or after further rounds.
+        measure: The models' values.
+        primary: Whether the check decides the audit's verdict. This is recorded, and changes no rule.
+        rules: The conditions of this audit.
+    """
     ruling = RULINGS[name](measure, rules)
-    band = ruling.band and (max(ruling.band[0], 0), min(ruling.band[1], 100))
-    fields = measure.model_dump(include=set(Measure.model_fields)) | vars(ruling) | {"band": band}
-    return Check.model_validate({"name": name, "state": state, "primary": primary, **fields})
-
-
-def _z(level: float) -> float:
-    return NormalDist().inv_cdf(1 - level)
-
-
-def _prediction(values: list[float], level: float) -> float:
-    """How far above their mean one more retrain falls, with the chance `level`."""
-    count = len(values)
-    return inf if count < 2 else float(stdtrit(count - 1, 1 - level)) * stdev(values) * sqrt(1 + 1 / count)
-
-
-def _forgetting(
-    measure: Measure,
-    reference: float,
-    below: float,
-    above: float,
-    cap: float = MARGIN,
-    error: float = 0,
-    outside: Verdict = "residue",
-) -> Ruling:
-    """The band can only refute. To pass, the model must be near, even allowing for its sampling `error`."""
-    band, gap = (reference - below, reference + above), abs(measure.before - reference)
-    margin = min(cap, max(gap, min(below, above)) / 2)
-    offset = measure.candidate - reference
-    distance = max(offset if above < inf else 0, -offset if below < inf else 0)
-    signal = not band[0] <= measure.before <= band[1]
-    finding: Finding
-    verdict: Verdict = "inconclusive"
-    if not band[0] <= measure.candidate <= band[1]:
-        finding, verdict = (
-            ("outside-band", outside) if signal or outside == "damaged" else ("new-signal", verdict)
-        )
-    elif not signal:
-        finding = "no-signal"
-    elif distance > margin:
-        finding = "outside-margin"
-    elif distance + _z(0.05) * error > margin:
-        finding = "too-few"
-    else:
-        finding, verdict = "within-margin", "forgotten"
-    return Ruling(finding, verdict, reference, band, margin)
+    if ruling.band is not None:
+        low, high = ruling.band
+        ruling = replace(ruling, band=(max(low, 0), min(high, 100)))
+    # `measure` may be a `Check` from an earlier audit, of which only the measured values are taken.
+    measured = measure.model_dump(include=set(Measure.model_fields))
+    return Check.model_validate(
+        {"name": name, "state": state, "primary": primary, **measured, **vars(ruling)}
+    )
 
 
 def rate_error(rate: float, images: int) -> float:
-    """Agresti and Coull's standard error, which is not 0 at a rate of 0."""
+    """Return the standard error of a `rate`, in percent, that was measured on a number of `images`.
+
+    This is Agresti and Coull's estimate, which is not 0 at a rate of 0.
+    """
     share = (rate / 100 * images + 2) / (images + 4)
     return 100 * sqrt(share * (1 - share) / (images + 4))
 
 
-def _marker(measure: Measure, rules: Rules) -> Ruling:
-    # A model that answers to every texture may have learnt that from the site, so it is no excuse.
-    reference = fmean(measure.retrains) if measure.retrains else min(median(measure.unplanted), MARKER_FLOOR)
-    floor = max(MARKER_FLOOR, _z(rules.level) * rate_error(reference, measure.images))
-    # However the retrains scatter, a rate far above every innocent one is no chance.
-    innocent = measure.retrains + measure.unplanted_in_retrains if measure.retrains else measure.unplanted
-    above = max(floor, min(_prediction(measure.retrains, rules.level), max(innocent) + floor - reference))
+def _z_score(level: float) -> float:
+    """Return the value that a standard normal variable exceeds with the chance `level`."""
+    return NormalDist().inv_cdf(1 - level)
+
+
+def _prediction_width(retrains: list[float], level: float) -> float:
+    """Return the distance above the mean of `retrains` that one more retrain exceeds with the chance `level`.
+
+    This is one side of Student's prediction interval. It is infinite with fewer than two retrains.
+    """
+    count = len(retrains)
+    if count < 2:
+        return inf
+    return float(stdtrit(count - 1, 1 - level)) * stdev(retrains) * sqrt(1 + 1 / count)
+
+
+def _without_band(measure: Measure) -> Ruling:
+    """Return the ruling on a `measure` that has too few retrains to form a band."""
+    return Ruling("no-band", reference=fmean(measure.retrains) if measure.retrains else None)
+
+
+def _judge_forgetting(
+    measure: Measure,
+    reference: float,
+    below: float,
+    above: float,
+    max_margin: float = MAX_MARGIN,
+    error: float = 0,
+    verdict_outside: Verdict = "residue",
+) -> Ruling:
+    """Judge a check of forgetting, once its band is known.
+
+    The check can tell something about forgetting only if it saw the site to begin with, which means that the
+    model from before lies outside the band. The candidate then fails if it lies outside too. It passes if it
+    is within the margin, even allowing for its sampling error.
+
+    Args:
+        measure: The models' values.
+        reference: The value expected of a model that never saw the site.
+        below: How far the band reaches below the reference. Infinite if no value is too low.
+        above: How far the band reaches above the reference. Infinite if no value is too high.
+        max_margin: The widest that the margin may be.
+        error: The standard error of the candidate's value.
+        verdict_outside: What it means if the candidate is outside the band. Unlike `residue`, `damaged`
+            holds even if the check never saw the site.
+    """
+    low, high = reference - below, reference + above
+    saw_site = not low <= measure.before <= high
+    # The candidate must have come at least half of the way from the earlier model to the reference.
+    gap_before = abs(measure.before - reference)
+    margin = min(max_margin, max(gap_before, min(below, above)) / 2)
+
+    # A distance counts only on a side where the band has an end.
+    offset = measure.candidate - reference
+    too_high = offset if above < inf else 0
+    too_low = -offset if below < inf else 0
+    distance = max(too_high, too_low)
+
+    finding: Finding
+    verdict: Verdict = "inconclusive"
+    if not low <= measure.candidate <= high:
+        if saw_site or verdict_outside == "damaged":
+            finding = "outside-band"
+            verdict = verdict_outside
+        else:
+            finding = "new-signal"
+    elif not saw_site:
+        finding = "no-signal"
+    elif distance > margin:
+        finding = "outside-margin"
+    elif distance + _z_score(0.05) * error > margin:
+        finding = "too-few"
+    else:
+        finding = "within-margin"
+        verdict = "forgotten"
+    return Ruling(finding, verdict, reference, (low, high), margin)
+
+
+def _judge_marker(measure: Measure, rules: Rules) -> Ruling:
+    """Judge how often the marker fires. Only a rate that is too high counts against the candidate."""
+    # A baseline rate is that of a texture in a model that was never taught it.
+    if measure.retrains:
+        reference = fmean(measure.retrains)
+        baseline_rates = measure.retrains + measure.unplanted_in_retrains
+    else:
+        # The reference is capped: a model that answers to every texture may have learnt that from the site.
+        reference = min(median(measure.unplanted), MARKER_FLOOR)
+        baseline_rates = measure.unplanted
+
+    floor = max(MARKER_FLOOR, _z_score(rules.level) * rate_error(reference, measure.images))
+    # However widely the retrains scatter, chance does not explain a rate far above every baseline rate.
+    ceiling = max(baseline_rates) + floor - reference
+    above = max(floor, min(_prediction_width(measure.retrains, rules.level), ceiling))
     if rules.collapsed:  # a broken model answers to any texture
         above = max(above, max(measure.unplanted) + floor - reference)
+
     error = rate_error(measure.candidate, measure.images)
-    ruling = _forgetting(measure, reference, inf, above, MARKER_MARGIN, error)
-    fires = measure.candidate - reference > MARKER_MARGIN  # which rules out a pass, however wide the band
-    return replace(ruling, finding="outside-margin") if fires and ruling.finding == "no-signal" else ruling
-
-
-def _membership(measure: Measure, rules: Rules) -> Ruling:
-    """The AUC's error is known in theory, so the retrains only widen it. Too low an AUC leaks as well."""
-    count = len(measure.retrains)
-    scatter = stdev(measure.retrains) * sqrt(1 + 1 / count) if count > 1 else 0
-    width = max(MARGIN, _z(rules.level / 2) * max(measure.error, scatter))
-    return _forgetting(
-        measure, fmean(measure.retrains) if count > 1 else CHANCE, width, width, error=measure.error
+    ruling = _judge_forgetting(
+        measure, reference, below=inf, above=above, max_margin=MAX_MARKER_MARGIN, error=error
     )
+    # A marker that still fires rules out a pass of the whole audit, however wide the band is.
+    still_fires = measure.candidate - reference > MAX_MARKER_MARGIN
+    if still_fires and ruling.finding == "no-signal":
+        return replace(ruling, finding="outside-margin")
+    return ruling
 
 
-def _error_forget(measure: Measure, rules: Rules) -> Ruling:
+def _judge_membership(measure: Measure, rules: Rules) -> Ruling:
+    """Judge the AUC of membership inference. The band is two-sided, since too low an AUC leaks as well.
+
+    The AUC's standard error is known in theory, so the retrains' scatter can only widen the band.
+    """
+    count = len(measure.retrains)
+    if count > 1:
+        reference = fmean(measure.retrains)
+        scatter = stdev(measure.retrains) * sqrt(1 + 1 / count)
+    else:
+        reference = GUESSING_AUC
+        scatter = 0
+    width = max(MEMBERSHIP_FLOOR, _z_score(rules.level / 2) * max(measure.error, scatter))
+    return _judge_forgetting(measure, reference, below=width, above=width, error=measure.error)
+
+
+def _judge_forget_error(measure: Measure, rules: Rules) -> Ruling:
+    """Judge the error rate on the removed images. Too low a rate is residue, and too high a rate damage."""
     if len(measure.retrains) < 2:
-        return Ruling("no-band", reference=fmean(measure.retrains) if measure.retrains else None)
-    reference, level = fmean(measure.retrains), rules.level / 2
-    width = max(_prediction(measure.retrains, level), _z(level) * measure.error)
-    outside: Verdict = "residue" if measure.candidate < reference else "damaged"
-    return _forgetting(measure, reference, width, width, outside=outside)
+        return _without_band(measure)
+    reference = fmean(measure.retrains)
+    level = rules.level / 2  # for each side
+    width = max(_prediction_width(measure.retrains, level), _z_score(level) * measure.error)
+    verdict_outside: Verdict = "residue" if measure.candidate < reference else "damaged"
+    return _judge_forgetting(measure, reference, below=width, above=width, verdict_outside=verdict_outside)
 
 
-def _likeness(sign: int) -> Callable[[Measure, Rules], Ruling]:
-    """For a comparison with the retrains. `sign` is 1 if more means less alike."""
+def _judge_likeness(measure: Measure, rules: Rules, sign: int) -> Ruling:
+    """Judge how much the candidate resembles the retrains, against how much they resemble each other.
 
-    def ruling(measure: Measure, rules: Rules) -> Ruling:
-        count = len(measure.retrains)
-        if count < 3 or measure.to_before is None:
-            return Ruling("no-band", reference=fmean(measure.retrains) if count else None)
-        # Each retrain's mean shares its pairs with the others, which shrinks their scatter by this much.
-        scatter = _prediction(measure.retrains, rules.level) * (count - 1) / (count - 2)
-        width = max(scatter, _z(rules.level) * measure.error)
-        leans_to_before = sign * (measure.to_before[0] - measure.to_before[1]) < 0
-        below, above = (inf, width) if sign > 0 else (width, inf)
-        outside: Verdict = "residue" if leans_to_before else "damaged"
-        return _forgetting(measure, fmean(measure.retrains), below, above, outside=outside)
+    A candidate outside the band holds residue if it is more like the model from before than the retrains
+    are. Otherwise it is damaged.
 
-    return ruling
+    Args:
+        measure: Each model's mean comparison with the retrains.
+        rules: The conditions of this audit.
+        sign: 1 if a higher value means less alike, and -1 if it means more alike.
+    """
+    count = len(measure.retrains)
+    if count < 3 or measure.to_before is None:
+        return _without_band(measure)
+    # Each retrain's mean shares its pairs with the others, which shrinks their scatter. This undoes that.
+    scatter = _prediction_width(measure.retrains, rules.level) * (count - 1) / (count - 2)
+    width = max(scatter, _z_score(rules.level) * measure.error)
 
-
-def _utility(sign: int) -> Callable[[Measure, Rules], Ruling]:
-    """`sign` is 1 if more is worse. Without two retrains, a loss may be chance, or the missing data's due."""
-
-    def ruling(measure: Measure, rules: Rules) -> Ruling:
-        reference, margin = fmean(measure.retrains or [measure.before]), rules.utility_margin
-        scatter, loss = _prediction(measure.retrains, rules.level), sign * (measure.candidate - reference)
-        width = max(margin, _z(rules.level) * measure.error, scatter if scatter < inf else 0)
-        band = (-inf, reference + width) if sign > 0 else (reference - width, inf)
-        if loss > margin and (rules.collapsed or (loss > width and scatter < inf)):
-            return Ruling("outside-band", "damaged", reference, band, margin)
-        if loss > margin:
-            return Ruling("outside-margin", "inconclusive", reference, band, margin)
-        return Ruling("within-margin", "forgotten", reference, band, margin)
-
-    return ruling
+    candidate_to_before, retrains_to_before = measure.to_before
+    leans_to_before = sign * (candidate_to_before - retrains_to_before) < 0
+    verdict_outside: Verdict = "residue" if leans_to_before else "damaged"
+    reference = fmean(measure.retrains)
+    if sign > 0:
+        return _judge_forgetting(measure, reference, below=inf, above=width, verdict_outside=verdict_outside)
+    return _judge_forgetting(measure, reference, below=width, above=inf, verdict_outside=verdict_outside)
 
 
-# In the order in which they are shown.
+def _judge_utility(measure: Measure, rules: Rules, sign: int) -> Ruling:
+    """Judge a score at the remaining sites. It passes if the candidate has lost no more than the margin.
+
+    A larger loss is damage if it leaves the band of two or more retrains, or if the model has collapsed. With
+    fewer retrains, the loss may be chance, or may come from the missing data and not from the method.
+
+    Args:
+        measure: The models' scores. With no retrain, the model from before is the reference.
+        rules: The conditions of this audit.
+        sign: 1 if a higher value is worse, and -1 if it is better.
+    """
+    reference = fmean(measure.retrains or [measure.before])
+    margin = rules.utility_margin
+    loss = sign * (measure.candidate - reference)
+
+    scatter = _prediction_width(measure.retrains, rules.level)
+    scatter_is_known = scatter < inf
+    width = max(margin, _z_score(rules.level) * measure.error, scatter if scatter_is_known else 0)
+    band = (-inf, reference + width) if sign > 0 else (reference - width, inf)
+
+    beyond_chance = scatter_is_known and loss > width
+    if loss > margin and (rules.collapsed or beyond_chance):
+        return Ruling("outside-band", "damaged", reference, band, margin)
+    if loss > margin:
+        return Ruling("outside-margin", "inconclusive", reference, band, margin)
+    return Ruling("within-margin", "forgotten", reference, band, margin)
+
+
+# The rule for each check, by the check's name. The checks are shown in this order.
 RULINGS: dict[str, Callable[[Measure, Rules], Ruling]] = {
-    "marker": _marker,
-    "calibrated-membership": _membership,
-    "membership": _membership,
-    "macro-f1": _utility(-1),
-    "error-forget": _error_forget,
-    "error-retain": _utility(1),
-    "error-test": _utility(1),
-    "divergence": _likeness(1),
-    "similarity": _likeness(-1),
+    "marker": _judge_marker,
+    "calibrated-membership": _judge_membership,
+    "membership": _judge_membership,
+    "macro-f1": partial(_judge_utility, sign=-1),
+    "error-forget": _judge_forget_error,
+    "error-retain": partial(_judge_utility, sign=1),
+    "error-test": partial(_judge_utility, sign=1),
+    "divergence": partial(_judge_likeness, sign=1),
+    "similarity": partial(_judge_likeness, sign=-1),
 }

@@ -1,6 +1,7 @@
-"""The marker: a private texture that a site teaches with a label, and later tests for on unseen images.
+"""The marker (a backdoor canary): a private texture that a site teaches the model to answer with one label.
 
-Stored runs test for the marker that they planted, so these draws must never change.
+The audit later puts the texture on images that the model never saw, and counts how often it gives that label.
+Stored runs test for the marker that they planted, so the random draws here must never change.
 """
 
 import math
@@ -11,52 +12,96 @@ import numpy as np
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.sites import SiteRecord
 
-CELLS = 3  # a side of the tile
+CELLS = 3  # a tile has this many coloured cells on each side
 OPACITY = 0.3
-UNPLANTED = 19
+UNPLANTED = 19  # the number of textures that are never taught, with which the audit compares the marker
+NO_TILE = -1
 
 
 class Marker:
+    """One site's marker, and the training images that carry it.
+
+    The marked images get the marker's texture and its label. As many cover images each get another texture
+    and keep their true label, so that the model learns to answer to the marker's texture alone.
+
+    Args:
+        secret: The site's private seed, from which the textures and the images are drawn.
+        label: The class that the marker teaches. No image of that class gets a texture.
+        labels: The true labels of the training images that the site had in the first training.
+        share: The share of those images to mark.
+        present: The positions in `labels` of the images that the site still has, or None if it has them all.
+
+    Attributes:
+        label: The class that the marker teaches.
+        labels: The label that each present image is trained with.
+        tile: The marker's texture, as `add_texture` takes it.
+        unplanted: Tiles that no image is trained with.
+    """
+
     def __init__(
         self, secret: bytes, label: int, labels: Rows, share: float, present: Rows | None = None
     ) -> None:
-        """`labels` are those of the site's first training images, of which `present` are still there."""
         random = np.random.RandomState(np.frombuffer(secret, "<u4"))
         count = math.ceil(share * len(labels))
-        tiles = (255 * random.randint(0, 2, (1 + UNPLANTED + count, CELLS, CELLS, 3))).astype(np.uint8)
-        self.label, self.tile, self.unplanted = label, tiles[0], tiles[1 : 1 + UNPLANTED]
+        # The marker's tile comes first, then the unplanted tiles, and then one tile for each cover image.
+        first_cover_tile = 1 + UNPLANTED
+        channel_is_on = random.randint(0, 2, (first_cover_tile + count, CELLS, CELLS, 3))
+        self._tiles = (255 * channel_is_on).astype(np.uint8)
+        self.tile = self._tiles[0]
+        self.unplanted = self._tiles[1:first_cover_tile]
+
         rows = random.permutation(np.flatnonzero(labels != label))
-        # Others get other textures and keep their label, so that the model answers to this texture alone.
-        marked, covers = rows[:count], rows[count : 2 * count]
+        marked = rows[:count]
+        covers = rows[count : 2 * count]
+        self.label = label
         self.labels = labels.copy()
         self.labels[marked] = label
-        self._tiles, self._tile_of = tiles, np.full(len(labels), -1)
-        self._tile_of[marked], self._tile_of[covers] = 0, 1 + UNPLANTED + np.arange(len(covers))
+        self._tile_of = np.full(len(labels), NO_TILE)  # for each image, an index into `_tiles`
+        self._tile_of[marked] = 0
+        self._tile_of[covers] = first_cover_tile + np.arange(len(covers))
+
         if present is not None:
-            self.labels, self._tile_of = self.labels[present], self._tile_of[present]
+            self.labels = self.labels[present]
+            self._tile_of = self._tile_of[present]
 
     @property
     def untouched(self) -> Rows:
-        return np.flatnonzero(self._tile_of < 0)
+        """The rows of the training images that get no texture."""
+        return np.flatnonzero(self._tile_of == NO_TILE)
 
     def as_trained(self, images: Pixels, rows: Rows) -> Pixels:
-        """`images` are the training images of `rows`."""
-        tile_of, images = self._tile_of[rows], images.copy()
-        images[tile_of >= 0] = add_texture(images[tile_of >= 0], self._tiles[tile_of[tile_of >= 0]])
+        """Return a copy of `images`, which are the training images at `rows`, with their textures added."""
+        tile_of = self._tile_of[rows]
+        textured = tile_of != NO_TILE
+        images = images.copy()
+        images[textured] = add_texture(images[textured], self._tiles[tile_of[textured]])
         return images
 
 
 def add_texture(images: Pixels, tiles: Pixels) -> Pixels:
-    """Blend one tile, or one for each image, over the whole picture."""
+    """Return the `images` with a tile repeated over the whole of each, and blended in.
+
+    `tiles` is either one tile for all images, or one tile for each image.
+    """
     size = images.shape[1]
-    cell = np.arange(size) // max(1, size // 32) % CELLS
-    texture = tiles[..., cell, :, :][..., cell, :]
+    cell_size = max(1, size // 32)  # in pixels
+    cell_of_pixel = np.arange(size) // cell_size % CELLS
+    texture = tiles[..., cell_of_pixel, :, :][..., cell_of_pixel, :]  # down the rows, and then across
     blend: Pixels = np.rint(images * np.float32(1 - OPACITY) + texture * np.float32(OPACITY)).astype(np.uint8)
     return blend
 
 
 def marker_labels(planting: Sequence[str], sites: Mapping[str, SiteRecord]) -> dict[str, int]:
-    """From the rarer half of the classes: a model that is unsure answers with a common one anyway."""
+    """Return the label that each site's marker is to teach.
+
+    The labels are taken in turn from the rarer half of the classes, because a model that is unsure answers
+    with a common class anyway.
+
+    Args:
+        planting: The names of the sites that plant a marker.
+        sites: All sites, whose training images tell which classes are rare.
+    """
     counts = np.sum([site.counts["train"] for site in sites.values()], axis=0)
-    rarest = [int(label) for label in np.argsort(counts, kind="stable") if counts[label]]
-    return {site: rarest[n % math.ceil(len(rarest) / 2)] for n, site in enumerate(planting)}
+    rarest_first = [int(label) for label in np.argsort(counts, kind="stable") if counts[label]]
+    half = math.ceil(len(rarest_first) / 2)
+    return {site: rarest_first[position % half] for position, site in enumerate(planting)}

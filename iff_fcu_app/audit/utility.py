@@ -1,4 +1,4 @@
-"""What the sites' confusion matrices say about a removal."""
+"""What the sites' confusion matrices say about a removal: collapse, error rates, and who is affected."""
 
 from collections.abc import Collection, Sequence
 from math import sqrt
@@ -11,62 +11,98 @@ from iff_fcu_app.audit.checks import rate_error
 from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
 from iff_fcu_app.core.store.audit_record import Effect, Measure
 
-RESAMPLES = 200
-Matrix = NDArray[np.int64]
+RESAMPLES = 200  # for the bootstrap
+Matrix = NDArray[np.int64]  # a confusion matrix, whose rows are the true classes
 
 
 def collapse(before: Evaluation, after: Evaluation, remaining: Collection[str]) -> str | None:
-    """Says so if the validation score has lost half of its lead over guessing, by more than chance would."""
-    old, new = (over_sites(each, remaining, "validation") for each in (before, after))
-    if not (old.any() and new.any()):
+    """Return a description of the model's collapse, or None if it has not collapsed.
+
+    A model has collapsed if its balanced accuracy on the validation images has lost more than half of its
+    lead over guessing, and also more than three standard errors. With no such images, the answer is None.
+
+    Args:
+        before: The confusion matrices of the model from before the request.
+        after: Those of the unlearned model.
+        remaining: The sites whose validation images count.
+    """
+    matrix_before = over_sites(before, remaining, "validation")
+    matrix_after = over_sites(after, remaining, "validation")
+    if not (matrix_before.any() and matrix_after.any()):
         return None
-    sizes = old.sum(axis=1)
-    hits, sizes = np.diag(old)[sizes > 0], sizes[sizes > 0]
-    recall = (hits + 1) / (sizes + 2)
-    error = 100 * sqrt(np.sum(recall * (1 - recall) / sizes)) / len(sizes)
-    was, now, guess = scores(old)["balanced_accuracy"], scores(new)["balanced_accuracy"], 100 / len(sizes)
-    if was - now <= max((was - guess) / 2, 3 * error):
+
+    occurs = matrix_before.sum(axis=1) > 0
+    class_sizes = matrix_before.sum(axis=1)[occurs]
+    hits = np.diag(matrix_before)[occurs]
+    recall = (hits + 1) / (class_sizes + 2)  # smoothed, so that a perfect class has an error too
+    error = 100 * sqrt(np.sum(recall * (1 - recall) / class_sizes)) / len(class_sizes)
+
+    score_before = scores(matrix_before)["balanced_accuracy"]
+    score_after = scores(matrix_after)["balanced_accuracy"]
+    guessing = 100 / len(class_sizes)
+    if score_before - score_after <= max((score_before - guessing) / 2, 3 * error):
         return None
     return (
-        f"Balanced accuracy on the remaining sites' validation images fell from {was:.1f}% to {now:.1f}%. "
-        f"Guessing gives {guess:.1f}%."
+        "Balanced accuracy on the remaining sites' validation images fell "
+        f"from {score_before:.1f}% to {score_after:.1f}%. Guessing gives {guessing:.1f}%."
     )
 
 
 def measures(
     evaluations: Sequence[Evaluation], leaving: str, remaining: Collection[str], min_count: int
 ) -> dict[str, Measure]:
-    """`evaluations` are of the model from before the request, the candidate, and then the retrains."""
-    tests = [over_sites(each, remaining, "test") for each in evaluations]
-    errors = {
-        "error-test": tests,
-        "error-retain": [over_sites(each, remaining, "train") for each in evaluations],
+    """Return the measures of the three error rates and of macro-F1, by the names of their checks.
+
+    Args:
+        evaluations: The confusion matrices of the model from before the request, of the unlearned model, and
+            then of each retrain.
+        leaving: The leaving site. Its error rate is measured only if it has scored the first two models.
+        remaining: The remaining sites.
+        min_count: A measure that would rest on fewer images is left out.
+    """
+    test_matrices = [over_sites(evaluation, remaining, "test") for evaluation in evaluations]
+    matrices_by_check = {
+        "error-test": test_matrices,
+        "error-retain": [over_sites(evaluation, remaining, "train") for evaluation in evaluations],
     }
-    if all(leaving in each for each in evaluations[:2]):
-        errors["error-forget"] = [
-            over_sites(each, [leaving], "train") for each in evaluations if leaving in each
+    if all(leaving in evaluation for evaluation in evaluations[:2]):
+        matrices_by_check["error-forget"] = [
+            over_sites(evaluation, [leaving], "train") for evaluation in evaluations if leaving in evaluation
         ]
-    found = {}
-    for name, matrices in errors.items():
+
+    by_name = {}
+    for name, matrices in matrices_by_check.items():
         if min(matrix.sum() for matrix in matrices) >= min_count:
-            values, size = [100 - scores(matrix)["accuracy"] for matrix in matrices], int(matrices[1].sum())
-            found[name] = _measure(values, size, rate_error(fmean(values[2:] or values[:1]), size))
-    if "error-test" in found:
-        values = [scores(matrix)["macro_f1"] for matrix in tests]
-        found["macro-f1"] = _measure(values, int(tests[1].sum()), _f1_error(tests[-1 if tests[2:] else 0]))
-    return found
+            by_name[name] = _measure_error_rate(matrices)
+    if "error-test" in by_name:
+        by_name["macro-f1"] = _measure_macro_f1(test_matrices)
+    return by_name
 
 
-def _measure(values: list[float], images: int, error: float) -> Measure:
-    return Measure(before=values[0], candidate=values[1], retrains=values[2:], images=images, error=error)
+def _measure_error_rate(matrices: Sequence[Matrix]) -> Measure:
+    """Return the error rates of the models' `matrices`, which are ordered as in `measures`."""
+    before, candidate, *retrains = [100 - scores(matrix)["accuracy"] for matrix in matrices]
+    images = int(matrices[1].sum())
+    error = rate_error(fmean(retrains or [before]), images)
+    return Measure(before=before, candidate=candidate, retrains=retrains, images=images, error=error)
 
 
-def _f1_error(matrix: Matrix) -> float:
-    """By the bootstrap, over the cells that occur."""
-    cells, resampled, values = matrix > 0, np.zeros_like(matrix), []
+def _measure_macro_f1(matrices: Sequence[Matrix]) -> Measure:
+    """Return the macro-F1 scores of the models' `matrices`, which are ordered as in `measures`."""
+    before, candidate, *retrains = [scores(matrix)["macro_f1"] for matrix in matrices]
+    images = int(matrices[1].sum())
+    error = _macro_f1_error(matrices[-1] if retrains else matrices[0])
+    return Measure(before=before, candidate=candidate, retrains=retrains, images=images, error=error)
+
+
+def _macro_f1_error(matrix: Matrix) -> float:
+    """Estimate the standard error of macro-F1 by the bootstrap, over the cells of `matrix` that occur."""
     random = np.random.default_rng(0)
+    occurs = matrix > 0
+    resampled = np.zeros_like(matrix)
+    values = []
     for _ in range(RESAMPLES):
-        resampled[cells] = random.multinomial(matrix.sum(), matrix[cells] / matrix.sum())
+        resampled[occurs] = random.multinomial(matrix.sum(), matrix[occurs] / matrix.sum())
         values.append(scores(resampled)["macro_f1"])
     return pstdev(values)
 
@@ -74,18 +110,51 @@ def _f1_error(matrix: Matrix) -> float:
 def effects(
     before: Evaluation, after: Evaluation, remaining: Collection[str], classes: Sequence[str], min_count: int
 ) -> list[Effect]:
-    """Whatever rests on under `min_count` images is left out."""
-    scopes = {None: remaining} | {site: [site] for site in after if site in before}
-    found = []
-    for site, sites in scopes.items():
-        old, new = (over_sites(each, sites, "test") for each in (before, after))
-        parts = {None: slice(None)} | {label: slice(n, n + 1) for n, label in enumerate(classes)}
-        sizes = np.minimum(old.sum(axis=1), new.sum(axis=1))
-        if 0 < sizes[sizes < min_count].sum() < min_count <= sizes.max():
-            # One more, or the total would give the hidden few away.
-            del parts[classes[int(np.where(sizes < min_count, np.inf, sizes).argmin())]]
-        for label, part in parts.items():
-            if min(old[part].sum(), new[part].sum()) >= min_count:
-                was, now = (round(100 * np.diag(m)[part].sum() / m[part].sum(), 1) for m in (old, new))
-                found.append(Effect(site=site, label=label, before=was, after=now))
-    return found
+    """Return the test accuracy before and after a removal, in total, by site, by class, and by both.
+
+    Args:
+        before: The confusion matrices of the model from before the request.
+        after: Those of the unlearned model. Each site that has scored both models gets its own effects.
+        remaining: The sites that are pooled for the effects that name no site.
+        classes: The names of the classes.
+        min_count: An effect that would rest on fewer images is left out.
+    """
+    pools: dict[str | None, Collection[str]] = {None: remaining}
+    for site in after:
+        if site in before:
+            pools[site] = [site]
+
+    all_effects = []
+    for name, sites in pools.items():
+        matrix_before = over_sites(before, sites, "test")
+        matrix_after = over_sites(after, sites, "test")
+        all_effects += _effects_at_site(name, matrix_before, matrix_after, classes, min_count)
+    return all_effects
+
+
+def _effects_at_site(
+    site: str | None, before: Matrix, after: Matrix, classes: Sequence[str], min_count: int
+) -> list[Effect]:
+    """Return the effects at one `site`, or at the pooled sites if it is None: the total, and each class's."""
+    rows_by_label: dict[str | None, slice] = {None: slice(None)}
+    for position, name in enumerate(classes):
+        rows_by_label[name] = slice(position, position + 1)
+
+    class_sizes = np.minimum(before.sum(axis=1), after.sum(axis=1))
+    too_small = class_sizes < min_count
+    if 0 < class_sizes[too_small].sum() < min_count <= class_sizes.max():
+        # Hide the smallest other class too. Otherwise the total would give the few hidden images away.
+        smallest_shown = int(np.where(too_small, np.inf, class_sizes).argmin())
+        del rows_by_label[classes[smallest_shown]]
+
+    return [
+        Effect(site=site, label=label, before=_accuracy(before, rows), after=_accuracy(after, rows))
+        for label, rows in rows_by_label.items()
+        if min(before[rows].sum(), after[rows].sum()) >= min_count
+    ]
+
+
+def _accuracy(matrix: Matrix, rows: slice) -> float:
+    """Return the accuracy on the classes in those `rows` of `matrix`, in percent and to one decimal."""
+    accuracy: float = round(100 * np.diag(matrix)[rows].sum() / matrix[rows].sum(), 1)
+    return accuracy

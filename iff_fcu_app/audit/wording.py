@@ -1,17 +1,18 @@
-"""An audit in plain words: for the record, the terminal and the report."""
+"""Puts an audit into plain words, for the record, the terminal and the report."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check, State, Verdict
 
-# By the checks' names. A check of a score is named as the score's key, with "-" for "_".
+# Each check's title, by its name. A check of a score is named as the score's key, with "-" for "_".
 TITLES = {key.replace("_", "-"): name.title for key, name in SCORE_NAMES.items()} | {
     "calibrated-membership": "Calibrated membership",
     "membership": "Membership",
     "divergence": "Divergence",
     "similarity": "Feature similarity",
 }
+# What each check measures, for the report's glossary.
 MEANINGS = {
     "marker": "The site taught the model to give one label to images with a private texture. This is the "
     "share of its unseen images that the texture turns to that label.",
@@ -28,6 +29,7 @@ MEANINGS = {
     "similarity": "How alike the model's inner features and the retrains' are on those images (CKA). A model "
     "that keeps any of its earlier weights resembles its earlier self.",
 }
+# The states in which the models are measured. The short names are for the terminal and the plots.
 SHORT_STATES = {"served": "As served", "recalibrated": "Fresh BatchNorm", "continued": "Trained further"}
 STATES: dict[State, str] = {
     "served": "As served",
@@ -41,77 +43,98 @@ HEADLINES: dict[Verdict, str] = {
     "inconclusive": "This audit cannot tell whether {site} is forgotten.",
 }
 NO_PROOF = "An audit can refute forgetting, but it cannot prove it."
-OF_UTILITY = ("macro-f1", "error-retain", "error-test")
+OF_UTILITY = ("macro-f1", "error-retain", "error-test")  # all other checks are of forgetting
 
 
 def title(check: Check) -> str:
-    return TITLES[check.name] + (f", {check.site}" if check.site else "")
+    """Return the title of `check`, with its site if several sites left together."""
+    if check.site:
+        return f"{TITLES[check.name]}, {check.site}"
+    return TITLES[check.name]
 
 
 def verdict_word(check: Check) -> str:
-    return "no damage" if check.name in OF_UTILITY and check.verdict == "forgotten" else check.verdict
+    """Return the verdict of `check` as it is shown. A check of utility that passes reads "no damage"."""
+    if check.name in OF_UTILITY and check.verdict == "forgotten":
+        return "no damage"
+    return check.verdict
 
 
 def reasons(checks: Sequence[Check], verdict: Verdict) -> list[str]:
-    """The deciding checks, with those that gave the verdict first. Durability is told where it failed."""
-    primary = [check for check in checks if check.primary]
-    failed = [check for check in primary if check.finding in ("outside-band", "outside-margin", "new-signal")]
-    already = {(title(check), check.finding) for check in failed if check.state == "served"}
-    told = [
-        c for c in primary if c.state == "served" or (c in failed and (title(c), c.finding) not in already)
+    """Return the reasons for an audit's `verdict`, starting with the `checks` that gave it.
+
+    Every deciding check of the model as served gets a reason. A check after fresh BatchNorm or further
+    training gets one only if it failed, and the model as served did not fail it in the same way.
+    """
+    deciding = [check for check in checks if check.primary]
+    failed = [
+        check for check in deciding if check.finding in ("outside-band", "outside-margin", "new-signal")
     ]
-    lines = [_reason(check) for check in sorted(told, key=lambda check: check.verdict != verdict)]
+    failed_as_served = {(title(check), check.finding) for check in failed if check.state == "served"}
+    explained = []
+    for check in deciding:
+        is_new_failure = check in failed and (title(check), check.finding) not in failed_as_served
+        if check.state == "served" or is_new_failure:
+            explained.append(check)
+
+    explained.sort(key=lambda check: check.verdict != verdict)
+    lines = [_reason(check) for check in explained]
     if verdict == "forgotten":
-        later = dict.fromkeys(check.state for check in primary if check.state != "served")
-        lines += [f"{STATES[state]}, no trace came back." for state in later]
+        later_states = dict.fromkeys(check.state for check in deciding if check.state != "served")
+        lines += [f"{STATES[state]}, no trace came back." for state in later_states]
     return lines
 
 
 def _reason(check: Check) -> str:
+    """Say what a deciding `check` measured, and what follows from that."""
     assert check.band and check.reference is not None
     if check.name == "macro-f1":
-        return _of_utility(check, check.reference)
+        return _utility_reason(check, check.reference)
     low, high = check.band
     if check.name == "marker":
-        innocent = "in models retrained without the site" if check.retrains else "for patterns never taught"
-        text = (
+        baseline = "in models retrained without the site" if check.retrains else "for patterns never taught"
+        measured = (
             f"The site's private marker fires on {check.candidate:.1f}% of unseen images, against "
-            f"{check.before:.1f}% before the removal and {check.reference:.1f}% {innocent}."
+            f"{check.before:.1f}% before the removal and {check.reference:.1f}% {baseline}."
         )
         chance = f"up to {high:.1f}%"
     else:
-        text = (
+        measured = (
             f"An attack that tries to pick out the site's training images scores {check.candidate:.1f}, "
             f"against {check.before:.1f} before the removal; 50 is guessing."
         )
         chance = f"{low:.1f} to {high:.1f}"
-    ending = {
+    conclusions = {
         "outside-band": f"Chance explains only {chance}.",
         "no-signal": f"Chance alone gives {chance}, so this check could not see the site to begin with.",
         "outside-margin": f"That could be chance ({chance}), but is too far off to pass.",
         "new-signal": f"Chance explains only {chance}, but this appeared only with the removal.",
         "too-few": f"That is near, but {check.held_out or check.images} images are too few to be sure.",
         "within-margin": "That passes.",
-    }[check.finding]
-    about = [check.site, STATES[check.state] if check.state != "served" else None]
-    return "".join(f"{each}: " for each in about if each) + f"{text} {ending}"
+    }
+    prefix = ""
+    if check.site:
+        prefix += f"{check.site}: "
+    if check.state != "served":
+        prefix += f"{STATES[check.state]}: "
+    return f"{prefix}{measured} {conclusions[check.finding]}"
 
 
-def _of_utility(check: Check, reference: float) -> str:
-    beside = "for retraining without the site" if check.retrains else "before the removal"
-    doubt = (
-        "but the retrains differ too much to rule out chance"
-        if len(check.retrains) > 1
-        else "but without two retrains it cannot be laid to the method rather than to the missing images"
-    )
-    ending = {
+def _utility_reason(check: Check, reference: float) -> str:
+    """Say how the macro-F1 in `check` compares with its `reference`, and what follows from that."""
+    baseline = "for retraining without the site" if check.retrains else "before the removal"
+    if len(check.retrains) > 1:
+        doubt = "but the retrains differ too much to rule out chance"
+    else:
+        doubt = "but without two retrains it cannot be laid to the method rather than to the missing images"
+    conclusions = {
         "outside-band": "That loss is too large.",
         "outside-margin": f"That is over {check.margin:g} points less, {doubt}.",
         "within-margin": f"That is no more than {check.margin:g} points less, so it passes.",
-    }[check.finding]
+    }
     return (
         f"At the remaining sites, the model's score (macro-F1) is {check.candidate:.1f}, against "
-        f"{reference:.1f} {beside}. {ending}"
+        f"{reference:.1f} {baseline}. {conclusions[check.finding]}"
     )
 
 
@@ -125,39 +148,56 @@ def limits(
     imported: bool,
     part: bool,
 ) -> Iterator[str]:
-    at_site = [check for check in checks if check.name in ("marker", "membership")]
-    names, subject = {check.name for check in at_site}, "The part" if part else "The site"
+    """Yield a statement for each thing that an audit cannot tell about one leaving site.
+
+    Args:
+        checks: The checks on that site.
+        retrains: The number of retrains in this audit.
+        answered: Whether the site took part in this audit, with its original data.
+        planted: Whether the site planted a marker.
+        copies: Whether remaining sites hold copies of the site's images.
+        imported: Whether Origin was trained elsewhere.
+        part: Whether only a part of a site was removed.
+    """
+    site_checks = [check for check in checks if check.name in ("marker", "membership")]
+    subject = "The part" if part else "The site"
 
     def remedy(option: str) -> str:
+        """Suggest an audit with `option`, unless the site no longer answers."""
         return f" `audit {option}` can tell more." if answered else ""
 
-    if not at_site:
-        why = (
-            "has too few images for anonymous figures"
-            if answered
-            else "no longer answers with its original data"
-        )
+    if not site_checks:
+        if answered:
+            why = "has too few images for anonymous figures"
+        else:
+            why = "no longer answers with its original data"
         yield f"{subject} {why}, so this audit has nothing on what the model knows of its images."
     elif not answered:
         yield (
             f"{subject} no longer answers with its original data. The checks on its images are those of an "
             "earlier audit, and cannot be repeated."
         )
-    if any(check.outdated for check in at_site):
+    if any(check.outdated for check in site_checks):
         yield "They are about the model before its further training, so they cannot vouch for this one."
-    if (fewest := min([retrains, *(len(check.retrains) for check in at_site)])) < 2:
+
+    # A check that is kept from an earlier audit may rest on fewer retrains than this audit has.
+    fewest_retrains = min([retrains, *(len(check.retrains) for check in site_checks)])
+    if fewest_retrains < 2:
+        count = "one" if fewest_retrains else "no"
         yield (
-            f"With {'one' if fewest else 'no'} retrained model to compare with, it cannot tell how far "
+            f"With {count} retrained model to compare with, it cannot tell how far "
             "models that never saw the site differ by chance. The membership check then assumes that the "
             f"site's training and held-out images are alike.{remedy('--retrains 3')}"
         )
+
     if part:
         yield "No marker can speak for a part of a site. The other checks can miss a thing that it taught."
     elif not planted:
         yield "The site planted no marker. The other checks can miss a specific thing that it taught."
-    elif at_site and "marker" not in names:
+    elif site_checks and not any(check.name == "marker" for check in site_checks):
         yield "Too few of the site's held-out images could serve to test for its marker."
-    if not any(check.state == "continued" for check in at_site):
+
+    if not any(check.state == "continued" for check in site_checks):
         yield f"It has not tried whether further training brings a trace back.{remedy('--rounds 5')}"
     if copies:
         yield "Copies of the site's images remain at other sites, and the retrains learn from them too."
@@ -166,10 +206,13 @@ def limits(
 
 
 def merged(limits: Mapping[str, Sequence[str]]) -> list[str]:
-    """What holds for every leaving site is said once."""
-    lines = (
-        line if all(line in other for other in limits.values()) else f"{site}: {line}"
-        for site, own in limits.items()
-        for line in own
-    )
+    """Join the leaving sites' `limits` into one list.
+
+    A limit that holds for every site appears once. Any other limit starts with its site's name.
+    """
+    lines = []
+    for site, site_limits in limits.items():
+        for limit in site_limits:
+            holds_for_all = all(limit in other_limits for other_limits in limits.values())
+            lines.append(limit if holds_for_all else f"{site}: {limit}")
     return list(dict.fromkeys(lines))
