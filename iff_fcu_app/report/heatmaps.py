@@ -1,4 +1,4 @@
-"""The report's tables of sites by classes, without any count that could single out a patient."""
+"""Builds the report's heatmaps of sites by classes, without any count that could single out a patient."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,66 +8,99 @@ import numpy as np
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.audit_record import Effect
 
-MOST_SITES, MOST_CLASSES, COLUMNS = 40, 24, 12
+MOST_SITES = 40
+MOST_CLASSES = 24
+CLASSES_PER_HEATMAP = 12  # as many columns as fit on a page
+FULL_SHADE_POINTS = 30  # the change in accuracy that gets the deepest colour
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell of a heatmap.
+
+    Attributes:
+        text: What the cell shows.
+        shade: The depth of its colour, which is full at -1 and at 1. A negative shade marks a loss.
+    """
+
     text: str
-    shade: float = 0  # from -1, a loss, to 1
+    shade: float = 0
 
 
 @dataclass(frozen=True)
 class Heatmap:
+    """One shaded table, which is narrow enough for a page.
+
+    Attributes:
+        classes: The names of the classes, which head the columns.
+        rows: Each site's cells, by the site's name.
+    """
+
     classes: list[str]
     rows: dict[str, list[Cell]]
 
 
 class Heatmaps:
-    """Of a large federation, the largest sites and classes are shown."""
+    """Builds a run's heatmaps. Of a large federation, it shows only the largest sites and classes.
+
+    Args:
+        classes: The names of all classes.
+        sites: The record of each site, by its name.
+        leaving: The sites that are shown in preference to larger ones.
+
+    Attributes:
+        truncated: Whether some sites or classes are left out.
+    """
 
     def __init__(
         self, classes: Sequence[str], sites: Mapping[str, SiteRecord], leaving: Collection[str]
     ) -> None:
         self._classes = classes
         self._counts = {name: np.sum(list(site.counts.values()), axis=0) for name, site in sites.items()}
-        largest = sorted(sites, key=lambda name: (name not in leaving, -sites[name].size))[:MOST_SITES]
-        self._sites = [name for name in sites if name in largest]
-        totals = np.sum(list(self._counts.values()), axis=0)
-        self._labels = sorted(np.argsort(-totals, kind="stable")[:MOST_CLASSES].tolist())
-        self.cut = len(sites) > MOST_SITES or len(classes) > MOST_CLASSES
+        chosen_sites = sorted(sites, key=lambda name: (name not in leaving, -sites[name].size))[:MOST_SITES]
+        self._sites = [name for name in sites if name in chosen_sites]
+        class_totals = np.sum(list(self._counts.values()), axis=0)
+        largest_classes = np.argsort(-class_totals, kind="stable")[:MOST_CLASSES]
+        self._labels = sorted(largest_classes.tolist())
+        self.truncated = len(sites) > MOST_SITES or len(classes) > MOST_CLASSES
 
     def counts(self, min_count: int) -> list[Heatmap]:
-        """The others are rounded, or a total would give a hidden count away."""
-        most = max(counts.max() for counts in self._counts.values())
+        """Return heatmaps of the number of images that each site has in each class.
+
+        A count below `min_count` is hidden. The other counts are rounded to multiples of it, since a total
+        would otherwise give a hidden count away.
+        """
+        largest_count = max(counts.max() for counts in self._counts.values())
         cells = {}
         for site in self._sites:
             for label in self._labels:
                 count = int(self._counts[site][label])
-                rounded = round(count / min_count) * min_count
-                hidden = Cell(f"<{min_count}")
-                cells[site, label] = (
-                    hidden if count < min_count else Cell(f"{rounded:,}", (rounded / most) ** 0.5)
-                )
-        return self._heatmaps(cells)
+                if count < min_count:
+                    cells[site, label] = Cell(f"<{min_count}")
+                else:
+                    rounded = round(count / min_count) * min_count
+                    cells[site, label] = Cell(f"{rounded:,}", (rounded / largest_count) ** 0.5)
+        return self._lay_out(cells)
 
     def changes(self, effects: Sequence[Effect]) -> list[Heatmap]:
-        change = {(each.site, each.label): each.after - each.before for each in effects}
-        cells = {
-            (site, label): Cell(f"{round(change[key]):+}" if round(change[key]) else "0", change[key] / 30)
-            for site in self._sites
-            for label in self._labels
-            if (key := (site, self._classes[label])) in change
-        }
-        return self._heatmaps(cells) if cells else []
+        """Return heatmaps of the change in accuracy by site and class, or none if `effects` fill no cell."""
+        changes = {(effect.site, effect.label): effect.after - effect.before for effect in effects}
+        cells = {}
+        for site in self._sites:
+            for label in self._labels:
+                change = changes.get((site, self._classes[label]))
+                if change is not None:
+                    points = round(change)
+                    cells[site, label] = Cell(f"{points:+}" if points else "0", change / FULL_SHADE_POINTS)
+        return self._lay_out(cells) if cells else []
 
-    def _heatmaps(self, cells: Mapping[tuple[str, int], Cell]) -> list[Heatmap]:
-        """As many as a page's width needs."""
-        parts = (self._labels[start : start + COLUMNS] for start in range(0, len(self._labels), COLUMNS))
-        return [
-            Heatmap(
-                [self._classes[label] for label in part],
-                {site: [cells.get((site, label), Cell("·")) for label in part] for site in self._sites},
-            )
-            for part in parts
-        ]
+    def _lay_out(self, cells: Mapping[tuple[str, int], Cell]) -> list[Heatmap]:
+        """Spread the `cells` over as many heatmaps as a page's width requires. A missing cell shows a dot."""
+        heatmaps = []
+        for start in range(0, len(self._labels), CLASSES_PER_HEATMAP):
+            labels = self._labels[start : start + CLASSES_PER_HEATMAP]
+            rows = {}
+            for site in self._sites:
+                rows[site] = [cells.get((site, label), Cell("·")) for label in labels]
+            heatmaps.append(Heatmap([self._classes[label] for label in labels], rows))
+        return heatmaps

@@ -1,4 +1,4 @@
-"""What `inspect` finds, as one value and as a page for the terminal."""
+"""Holds what `inspect` finds in the data as one `Inspection`, and lays it out for the terminal."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,101 +12,174 @@ from rich.text import Text
 from iff_fcu_app.core.errors import abridged
 from iff_fcu_app.report.terminal import plain_table
 
-MOST_SHOWN = 10
-WIDTH = 78
+MOST_SHOWN = 10  # the items of a list that are printed
+WIDTH = 78  # of a table, in characters
 
 
 class SiteContents(BaseModel, frozen=True):
+    """The readable images of one site.
+
+    Attributes:
+        name: The site's name.
+        train: The number of training images.
+        validation: The number of validation images.
+        test: The number of test images.
+        groups: The number of patients or lesions, or None if the images are not grouped.
+        classes: The number of images in each class, over all splits.
+    """
+
     name: str
     train: int
     validation: int
     test: int
-    groups: int | None  # patients or lesions; None where images are not grouped
-    classes: dict[str, int]  # images, over all splits
+    groups: int | None
+    classes: dict[str, int]
 
 
 class ImagePlace(BaseModel, frozen=True):
+    """Where one copy of a picture lies.
+
+    Attributes:
+        path: The image's file.
+        site: The site that holds it.
+        split: `train`, `validation` or `test`.
+    """
+
     path: str
     site: str
     split: str
 
 
 class UnreadableImage(BaseModel, frozen=True):
+    """An image that could not be decoded.
+
+    Attributes:
+        path: The image's file.
+        line: Its line in the label table, or None if the data has no such lines.
+        reason: What is wrong with it.
+    """
+
     path: str
-    line: int | None  # in the label table
+    line: int | None
     reason: str
 
 
 class Inspection(BaseModel, frozen=True):
-    images: int  # the readable ones at the sites
-    public: int  # and those that are set aside
+    """The data as a job would see it, which `api.inspect` returns and `inspect --json` prints.
+
+    Attributes:
+        images: The number of readable images at the sites.
+        public: The number of readable images that are set aside as public, and belong to no site.
+        classes: The names of the classes, in the order of the model's outputs.
+        sites: What each site holds.
+        copies_across_sites: For each picture that is at more than one site, the places of its copies.
+        copies_across_splits: The same for each training picture that is also in validation or test.
+        unreadable: The images that could not be decoded.
+        repaired: The number of CT slices that were repaired, because their signed data was marked unsigned.
+        notes: Further remarks on the data, in sentences.
+        refusal: Why a job would refuse this data, or None if a job would accept it.
+        cache: The folder that holds the decoded images.
+        cache_bytes: The space that these images take there.
+
+    Example:
+        inspection = api.inspect("digits")
+        for site in inspection.sites:
+            print(site.name, site.train)
+    """
+
+    images: int
+    public: int
     classes: list[str]
     sites: list[SiteContents]
-    copies_across_sites: list[list[ImagePlace]]  # each inner list shows one picture
+    copies_across_sites: list[list[ImagePlace]]
     copies_across_splits: list[list[ImagePlace]]
     unreadable: list[UnreadableImage]
     repaired: int
     notes: list[str]
-    refusal: str | None  # why a job would refuse this data
+    refusal: str | None
     cache: Path
     cache_bytes: int
 
 
 def inspection_page(found: Inspection) -> RenderableType:
+    """Return the totals of what was `found`, and tables of each site's images by split and by class."""
     heading = f"{found.images:,} images in {len(found.classes):,} classes, at {len(found.sites):,} sites."
-    heading += f" {found.public:,} more are public." * bool(found.public)
+    if found.public:
+        heading += f" {found.public:,} more are public."
+
     splits = {
-        title: [getattr(site, title.lower()) for site in found.sites]
-        for title in ("Train", "Validation", "Test", "Groups")
+        "Train": [site.train for site in found.sites],
+        "Validation": [site.validation for site in found.sites],
+        "Test": [site.test for site in found.sites],
     }
-    classes = {name: [site.classes[name] for site in found.sites] for name in found.classes}
+    groups = [site.groups for site in found.sites if site.groups is not None]
+    if len(groups) == len(found.sites):
+        splits["Groups"] = groups
+    classes = {}
+    for name in found.classes:
+        classes[name] = [site.classes[name] for site in found.sites]
+
     names = [site.name for site in found.sites]
-    return Group(Text(heading), *_tables(names, splits), *_tables(names, classes))
+    return Group(Text(heading), *_count_tables(names, splits), *_count_tables(names, classes))
 
 
 def findings(found: Inspection) -> str:
-    """Plain lines, so that no path is wrapped."""
+    """Return the copies, the unreadable files, the cache's size and the notes that were `found`.
 
-    def listing(title: str, items: list[str], most: int = MOST_SHOWN) -> str:
-        return f"{title}: {len(items):,}\n  " + abridged(items, most, "\n  ") if items else f"{title}: none"
-
-    def pictures(copies: list[list[ImagePlace]]) -> list[str]:
-        return [abridged([f"{p.path} ({p.site}, {p.split})" for p in same], 4, " = ") for same in copies]
-
-    unreadable = [
-        f"{image.path}{f' (line {image.line} of the table)' if image.line else ''}: {image.reason}"
-        for image in found.unreadable
-    ]
+    The result is plain text, so that no path is wrapped.
+    """
+    across_sites = [_describe_copies(places) for places in found.copies_across_sites]
+    across_splits = [_describe_copies(places) for places in found.copies_across_splits]
+    unreadable = [_describe_unreadable(image) for image in found.unreadable]
     return "\n".join(
         [
-            listing("Pictures with copies at more than one site", pictures(found.copies_across_sites)),
-            listing(
-                "Training pictures with copies in validation or test", pictures(found.copies_across_splits)
-            ),
-            listing("Unreadable files", unreadable, 50),
+            _listing("Pictures with copies at more than one site", across_sites),
+            _listing("Training pictures with copies in validation or test", across_splits),
+            _listing("Unreadable files", unreadable, most=50),
             f"Cache: {decimal(found.cache_bytes)}, in {found.cache}",
             *found.notes,
         ]
     )
 
 
-def _tables(sites: list[str], columns: dict[str, list[int]]) -> Iterator[RenderableType]:
-    """Sites by `columns`, with totals, in as many tables as the width needs."""
-    first = min(30, max(map(cell_len, [*sites, "Site"])))
-    pages: list[dict[str, list[str]]] = []
+def _listing(title: str, items: list[str], most: int = MOST_SHOWN) -> str:
+    """Return `title` with the number of `items`, and up to `most` of them on the lines below."""
+    if not items:
+        return f"{title}: none"
+    return f"{title}: {len(items):,}\n  " + abridged(items, most, "\n  ")
+
+
+def _describe_copies(places: list[ImagePlace]) -> str:
+    return abridged([f"{place.path} ({place.site}, {place.split})" for place in places], 4, " = ")
+
+
+def _describe_unreadable(image: UnreadableImage) -> str:
+    line = f" (line {image.line} of the table)" if image.line else ""
+    return f"{image.path}{line}: {image.reason}"
+
+
+def _count_tables(sites: list[str], columns: dict[str, list[int]]) -> Iterator[RenderableType]:
+    """Yield tables of `sites` by `columns`, with totals. Columns that do not fit go on in another table."""
+    name_width = min(30, max(map(cell_len, [*sites, "Site"])))
+    for cells_by_title in _split_columns(columns, WIDTH - name_width - 2):
+        table = plain_table("Site", *cells_by_title)
+        for row, name in enumerate([*sites, "All"]):
+            row_cells = [cells[row] for cells in cells_by_title.values()]
+            is_last_site = row == len(sites) - 1
+            table.add_row(Text(name), *row_cells, end_section=is_last_site)
+        yield table
+
+
+def _split_columns(columns: dict[str, list[int]], width: int) -> list[dict[str, list[str]]]:
+    """Format each of the `columns` with its total, and divide them into tables that fit in `width`."""
+    tables: list[dict[str, list[str]]] = []
     room = 0
     for title, counts in columns.items():
-        if None not in counts:
-            cells = [f"{count:,}" for count in (*counts, sum(counts))]
-            needed = max(cell_len(title), len(cells[-1])) + 2
-            if needed > room:
-                pages.append({})
-                room = WIDTH - first - 2
-            pages[-1][title], room = cells, room - needed
-    for page in pages:
-        table = plain_table("Site", *page)
-        for row, name in enumerate([*sites, "All"]):
-            table.add_row(
-                Text(name), *(cells[row] for cells in page.values()), end_section=row == len(sites) - 1
-            )
-        yield table
+        cells = [f"{count:,}" for count in (*counts, sum(counts))]
+        needed = max(cell_len(title), len(cells[-1])) + 2
+        if needed > room:
+            tables.append({})
+            room = width
+        tables[-1][title] = cells
+        room -= needed
+    return tables

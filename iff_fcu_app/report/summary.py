@@ -1,4 +1,4 @@
-"""What a run folder holds, as one value. Its JSON is what `--json` prints."""
+"""Gathers what a run folder holds into one `Summary`, which the API returns and `--json` prints."""
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
@@ -17,12 +17,25 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 
 Role = Literal["origin", "reference", "candidate"]
-STALE = "The model has been trained further since this audit. `iff-fcu audit` checks it again."
 RequestState = Literal["open", "withheld", "served", "replaced"]
+OUTDATED_AUDIT = "The model has been trained further since this audit. `iff-fcu audit` checks it again."
 
 
 class Scores(BaseModel, frozen=True):
-    """One model's scores, in percent. None where there is nothing to measure."""
+    """One model's scores, in percent. A score is None if there is nothing to measure it on.
+
+    Attributes:
+        model: `origin`, `retrain`, or the name of the method that made the model.
+        role: `origin` for the model from before the request, `reference` for the models that were retrained
+            without the removed images, or `candidate` for an unlearned model.
+        accuracy: The share of the test images that are classified rightly.
+        macro_f1: The mean of the classes' F1 scores on the test images.
+        balanced_accuracy: The mean of the classes' accuracies on the test images.
+        error_test: The error rate on the test images (Error^t).
+        error_retain: The error rate on the remaining sites' training images (Error^r).
+        error_forget: The error rate on the removed training images (Error^f).
+        deviation: `error_forget` minus the reference's, with its sign. None without retrains.
+    """
 
     model: str
     role: Role
@@ -32,41 +45,101 @@ class Scores(BaseModel, frozen=True):
     error_test: float | None = None
     error_retain: float | None = None
     error_forget: float | None = None
-    deviation: float | None = None  # error_forget minus the reference's
+    deviation: float | None = None
 
 
 class Row(Scores, frozen=True):
+    """One row of a summary's table: the `Scores` of one model, or the mean scores of the retrains.
+
+    Attributes:
+        seconds: The time that it took to make the model. Origin's is always that of the first training, and
+            the candidate's leaves out any further training.
+        verdict: The audit's verdict. Only the candidate has one, and only if it has been audited since its
+            last further training.
+    """
+
     seconds: float
-    verdict: Verdict | None = None  # of the candidate, once it is audited
+    verdict: Verdict | None = None
 
 
 class SiteStatus(BaseModel, frozen=True):
+    """One site of a run, or a part that has been removed from a site.
+
+    Attributes:
+        name: The name of the site or the part.
+        train: The number of training images.
+        validation: The number of validation images.
+        test: The number of test images.
+        skipped: The number of unreadable images that were left out.
+        removed: Whether a served request has removed it from the model.
+    """
+
     name: str
     train: int
     validation: int
     test: int
-    skipped: int  # unreadable images
+    skipped: int
     removed: bool
 
 
 class TrainingStatus(BaseModel, frozen=True):
+    """How far a training has come.
+
+    Attributes:
+        finished: Whether its model is complete.
+        rounds_done: The number of rounds that have been completed.
+        rounds: The number of rounds in all. It is 0 for a model that was trained elsewhere.
+        absent: By site, the rounds in which a quorum went on without that site.
+    """
+
     finished: bool
     rounds_done: int
     rounds: int
-    absent: dict[str, list[int]] = {}  # the rounds in which a quorum went on without each site
+    absent: dict[str, list[int]] = {}
 
 
 class FurtherStatus(TrainingStatus, frozen=True):
+    """How far one further training by `train-more` has come. `rounds` counts only the rounds that it adds.
+
+    Attributes:
+        to_round: The round at which it ends, counted from the start of the first training.
+        after: The `site` of the request that it followed, or None if it came before any request.
+    """
+
     to_round: int
-    after: str | None  # the removal that it followed
+    after: str | None
 
 
 class RequestStatus(TrainingStatus, frozen=True):
-    site: str  # in words
-    sites: list[str]  # each one that leaves, or the part's name
-    part: str | None  # what a part was made of
+    """One attempt at a request to remove some sites, or a part of one site.
+
+    Attributes:
+        finished: Whether the request was served, even if it has since been replaced.
+        rounds: The number of rounds that it took or, until its model is complete, the most that it can take.
+        site: What leaves, in words, such as "Graz and Leeds".
+        sites: The name of each site that leaves, or the part's name.
+        part: A description of the part's images, or None if whole sites leave.
+        method: The name of the unlearning method.
+        choice: Why `auto` chose that method, or None if the operator chose it.
+        reference: The operator's own text from `--reference`, which may be empty.
+        state: `open` until it finishes, `withheld` if its model collapsed, `served` once its model has become
+            the current one, or `replaced` if it was then redone.
+        received: The time of the first attempt at this request, in UTC.
+        collapse: A description of the model's collapse, if it collapsed. If the request was served all the
+            same, the operator insisted.
+        verdict: The verdict of its latest audit, if it has been audited.
+        purged: Whether a purge has been run since it was served.
+        record: The path of its `request.json`.
+        retrains: The number of retrains that serve as the reference in its table and its audit.
+        copies: The remaining sites that also held some of the removed images.
+        changed: The sites whose data was no longer that of the training.
+    """
+
+    site: str
+    sites: list[str]
+    part: str | None
     method: str
-    choice: str | None  # why `auto` chose it
+    choice: str | None
     reference: str
     state: RequestState
     received: datetime
@@ -74,103 +147,156 @@ class RequestStatus(TrainingStatus, frozen=True):
     verdict: Verdict | None
     purged: bool
     record: Path
-    retrains: int  # the reference retrains in the table and the audit
-    copies: list[str]  # the remaining sites that also held some of its images
-    changed: list[str]  # the sites whose data was no longer that of the training
+    retrains: int
+    copies: list[str]
+    changed: list[str]
 
 
 class StaleFile(BaseModel, frozen=True):
-    """Something on disk that still holds a removed site."""
+    """A file or a folder that still holds a removed site.
+
+    Attributes:
+        path: Where it is.
+        kind: `model` for an earlier model or history in the run folder, or `cache` for cached data. `purge`
+            deletes both. A `checkpoint` is the user's own imported file, which is never deleted.
+        bytes: Its size.
+    """
 
     path: Path
-    kind: Literal["model", "cache", "checkpoint"]  # a checkpoint is the user's file, and never deleted
+    kind: Literal["model", "cache", "checkpoint"]
     bytes: int
 
 
 class Summary(BaseModel, frozen=True):
+    """The state of a run, with the scores and the audit of one removal, which is usually the latest.
+
+    Attributes:
+        run: The run folder.
+        busy: Whether a job is working in that folder.
+        training: The progress of the first training.
+        further: The progress of each further training, in order.
+        sites: Every site, and every part that has been removed from one.
+        requests: Every attempt at a request, in the order of arrival.
+        forgotten: The `site` of the request that `rows` and `audit` describe, or None if no request has been
+            served. This is a name, and not a verdict.
+        rows: The table of scores: the model from before the request, the mean of the retrains if there are
+            any, and last the unlearned model. Before any removal, Origin has the only row. The table is
+            empty until the first training has finished.
+        audit: The latest audit of that request, with its verdict, reasons and checks, if there is one.
+        warning: A warning if the verdict is not about the current `model.safetensors`.
+        history_bytes: The size of what the first training has kept of the sites' updates.
+        leftovers: The stale files, which still hold a removed site. The list is empty at the server, which
+            knows nothing of the sites' caches.
+        report: The path of the HTML report, if it has been written.
+
+    Example:
+        summary = api.unlearn("runs/demo", site="site-2")
+        print(summary.rows[-1].macro_f1, summary.audit.verdict)
+    """
+
     run: Path
-    busy: bool  # a job is working in the folder
+    busy: bool
     training: TrainingStatus
     further: list[FurtherStatus]
     sites: list[SiteStatus]
     requests: list[RequestStatus]
-    forgotten: str | None  # the site whose removal `rows` describe
+    forgotten: str | None
     rows: list[Row]
     audit: Audit | None
-    warning: str | None  # if the verdict is not about model.safetensors
-    history_bytes: int  # of what training has kept of the sites' updates
-    leftovers: list[StaleFile] = []  # empty at the server, which knows nothing of the sites' caches
+    warning: str | None
+    history_bytes: int
+    leftovers: list[StaleFile] = []
     report: Path | None
 
     @property
     def shown(self) -> RequestStatus | None:
-        """The request that `rows` describe."""
-        return next((r for r in self.requests if (r.site, r.state) == (self.forgotten, "served")), None)
+        """The request that `rows` describe, or None if no request has been served."""
+        for request in self.requests:
+            if request.site == self.forgotten and request.state == "served":
+                return request
+        return None
 
 
 def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence[StaleFile] = ()) -> Summary:
-    """The rows describe the removal of `leaving`, or else the latest one."""
-    now, requests = run.timeline(), run.requests()
-    manifest, removed = now.manifest, now.removed()
-    standing = {request.checkpoint.folder for request in now.served}
-    shown = next((r for r in now.served if r.leaving == tuple(leaving)), run.latest())
-    rests = {divided.part.site: divided.rest for r in now.served if (divided := r.record.part)}
-    stale = shown and shown.record.audit and not _is_audited_as_it_is(now, shown)
+    """Read a run folder, and return its summary.
+
+    Args:
+        run: The run folder.
+        leaving: The sites whose removal the rows and the audit are to describe. If no served request removed
+            exactly these, the latest removal is described.
+        stale_files: What to list as the summary's `leftovers`.
+    """
+    timeline = run.timeline()
+    requests = run.requests()
+    shown = next((request for request in timeline.served if request.leaving == tuple(leaving)), run.latest())
+    audit = shown.record.audit if shown else None
+    audit_warning = None
+    if shown and audit and not _audit_is_current(timeline, shown):
+        audit_warning = OUTDATED_AUDIT
     return Summary(
         run=run.path,
         busy=run.busy(),
-        training=_training_status(run.origin, manifest.settings.origin_rounds),
-        further=list(_further_statuses(now)),
-        sites=[
-            SiteStatus(
-                name=name,
-                removed=name in removed,
-                skipped=len(record.skipped),
-                **{k: sum(v) for k, v in record.counts.items()},
-            )
-            for name, record in (now.trained_on() | rests).items()
-        ],
-        requests=[
-            _request_status(run, now, request, request.checkpoint.folder in standing) for request in requests
-        ],
+        training=_training_status(run.origin, timeline.manifest.settings.origin_rounds),
+        further=list(_further_statuses(timeline)),
+        sites=_site_statuses(timeline),
+        requests=[_request_status(run, timeline, request) for request in requests],
         forgotten=shown.site if shown else None,
-        rows=_rows(run, now, shown) if run.origin.finished or requests else [],
-        audit=shown.record.audit if shown else None,
-        warning=run.mismatch() or (STALE if stale else None),
+        rows=_score_rows(run, timeline, shown) if run.origin.finished or requests else [],
+        audit=audit,
+        warning=run.mismatch() or audit_warning,
         history_bytes=size_of(run.history.folder),
         leftovers=list(stale_files),
         report=run.report if run.report.exists() else None,
     )
 
 
+def _site_statuses(timeline: Timeline) -> list[SiteStatus]:
+    """Return the status of each site and removed part. A site that has lost a part counts only its rest."""
+    records = timeline.trained_on()
+    for request in timeline.served:
+        if forget_set := request.record.part:
+            records[forget_set.part.site] = forget_set.rest
+
+    removed = timeline.removed()
+    statuses = []
+    for name, record in records.items():
+        split_sizes = {split: sum(counts) for split, counts in record.counts.items()}
+        statuses.append(
+            SiteStatus(name=name, removed=name in removed, skipped=len(record.skipped), **split_sizes)
+        )
+    return statuses
+
+
 def _training_status(checkpoint: CheckpointFolder, rounds: int) -> TrainingStatus:
+    """Return how far the model in `checkpoint` has come, out of its planned `rounds`."""
     progress = checkpoint.progress() or Progress()
     return TrainingStatus(
         finished=checkpoint.finished, rounds_done=progress.rounds, rounds=rounds, absent=progress.absent
     )
 
 
-def _further_statuses(now: Timeline) -> Iterator[FurtherStatus]:
-    done = now.manifest.settings.origin_rounds
-    for after, start in zip(
-        [None, *(request.site for request in now.served)], now.checkpoints(), strict=True
-    ):
+def _further_statuses(timeline: Timeline) -> Iterator[FurtherStatus]:
+    """Yield the status of each further training that has finished, or that can still be resumed."""
+    starts = timeline.checkpoints()  # Origin's, and then each served request's
+    removals = [None, *(request.site for request in timeline.served)]
+    round_reached = timeline.manifest.settings.origin_rounds
+    for removal, start in zip(removals, starts, strict=True):
         for checkpoint in start.further():
-            # One that a request has cut short can never be resumed.
-            if checkpoint.finished or start is now.checkpoints()[-1]:
-                end = int(checkpoint.folder.name)
-                status = _training_status(checkpoint, end - done).model_dump()
-                yield FurtherStatus(**status, to_round=end, after=after)
-                done = end if checkpoint.finished else done
+            # A further training that a later request has cut short can never be resumed.
+            if checkpoint.finished or start is starts[-1]:
+                to_round = int(checkpoint.folder.name)
+                status = _training_status(checkpoint, to_round - round_reached)
+                yield FurtherStatus(**status.model_dump(), to_round=to_round, after=removal)
+                if checkpoint.finished:
+                    round_reached = to_round
 
 
-def _request_status(run: RunFolder, now: Timeline, request: Request, stands: bool) -> RequestStatus:
+def _request_status(run: RunFolder, timeline: Timeline, request: Request) -> RequestStatus:
     record = request.record
     if request.checkpoint.finished:
         rounds = request.checkpoint.result().rounds
     else:
-        rounds = request.planned_rounds(now.before(request.leaving).further())
-    unserved: RequestState = "open" if request.open else "withheld"
+        rounds = request.planned_rounds(timeline.before(request.leaving).further())
     return RequestStatus(
         finished=record.served is not None,
         rounds_done=_training_status(request.checkpoint, rounds).rounds_done,
@@ -181,66 +307,99 @@ def _request_status(run: RunFolder, now: Timeline, request: Request, stands: boo
         method=request.method,
         choice=record.choice,
         reference=record.reference,
-        state="served" if stands else "replaced" if record.served else unserved,
+        state=_request_state(timeline, request),
         received=record.received,
         collapse=record.collapse,
         verdict=record.audit.verdict if record.audit else None,
         purged=record.purged is not None,
         record=request.checkpoint.folder / RECORD,
-        retrains=len(references(run, now, request)),
+        retrains=len(references(run, timeline, request)),
         copies=list(record.copies),
         changed=list(record.changed),
     )
 
 
-def references(run: RunFolder, now: Timeline, request: Request) -> list[CheckpointFolder]:
+def _request_state(timeline: Timeline, request: Request) -> RequestState:
+    if any(served.checkpoint.folder == request.checkpoint.folder for served in timeline.served):
+        return "served"
+    if request.record.served:
+        return "replaced"
+    if request.open:
+        return "open"
+    return "withheld"
+
+
+def references(run: RunFolder, timeline: Timeline, request: Request) -> list[CheckpointFolder]:
+    """Return the finished retrains that serve as a request's reference.
+
+    Args:
+        run: The run folder.
+        timeline: The run's timeline. The retrains must have had the same further training as the model.
+        request: The request. If it has been audited, no more retrains are returned than its audit used.
+    """
+    retrains = run.retrains(request.record.remaining, _further_rounds(timeline, request)).finished()
+    if audit := request.record.audit:
+        return retrains[: audit.retrains]
+    return retrains
+
+
+def _further_rounds(timeline: Timeline, request: Request) -> tuple[int, ...]:
+    """Return the rounds of each further training that the model of `request` has had, before it or since."""
+    return timeline.before(request.leaving).then(request).further()
+
+
+def _audit_is_current(timeline: Timeline, request: Request) -> bool:
+    """Return whether `request` has an audit, and its model has not been trained further since."""
     audit = request.record.audit
-    retrains = run.retrains(request.record.remaining, _further_after(now, request))
-    return retrains.finished()[: audit.retrains if audit else None]
+    return audit is not None and audit.further == _further_rounds(timeline, request)
 
 
-def _further_after(now: Timeline, request: Request) -> tuple[int, ...]:
-    return now.before(request.leaving).then(request).further()
+def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> list[Row]:
+    """Return the table of scores for `request`, or Origin's row alone if it is None.
 
-
-def _is_audited_as_it_is(now: Timeline, request: Request) -> bool:
-    return request.record.audit is not None and request.record.audit.further == _further_after(now, request)
-
-
-def _rows(run: RunFolder, now: Timeline, request: Request | None) -> list[Row]:
-    """Each model's seconds are those of its own stage, although its scores are after further training."""
-    trained = {"seconds": run.origin.result().seconds}
+    The scores of Origin and the candidate are those after any further training, but their seconds are only
+    those of the first training and of the request.
+    """
+    training_seconds = run.origin.result().seconds
     if request is None:
-        origin = run.origin.latest_model().result().model_copy(update=trained)
-        return [_row("origin", "origin", [origin], origin.evaluation, ())]
-    origin = now.before(request.leaving).scores_before(request).model_copy(update=trained)
-    candidate = (
-        request.checkpoint.latest_model()
-        .result()
-        .model_copy(update={"seconds": request.checkpoint.result().seconds})
-    )
-    retrains = [checkpoint.result() for checkpoint in references(run, now, request)]
+        origin = _with_seconds(run.origin.latest_model().result(), training_seconds)
+        return [_mean_row("origin", "origin", [origin], origin.evaluation, ())]
+
+    origin = _with_seconds(timeline.before(request.leaving).scores_before(request), training_seconds)
+    candidate = _with_seconds(request.checkpoint.latest_model().result(), request.checkpoint.result().seconds)
+    retrains = [checkpoint.result() for checkpoint in references(run, timeline, request)]
     # Every row is measured on the same sites: those that scored every one of the models.
-    sites = [s for s in candidate.evaluation if all(s in each.evaluation for each in (origin, *retrains))]
-    rows = [
-        _row("origin", "origin", [origin], sites, request.leaving),
-        _row(request.method, "candidate", [candidate], sites, request.leaving),
-    ]
-    if (audit := request.record.audit) and _is_audited_as_it_is(now, request):
-        rows[1] = rows[1].model_copy(update={"verdict": audit.verdict})
-    if retrains:
-        rows.insert(1, _row("retrain", "reference", retrains, sites, request.leaving))
-        if (baseline := rows[1].error_forget) is not None:
-            rows = [row.model_copy(update={"deviation": (row.error_forget or 0) - baseline}) for row in rows]
-    return rows
+    others = [origin, *retrains]
+    sites = [site for site in candidate.evaluation if all(site in result.evaluation for result in others)]
+
+    origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving)
+    candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving)
+    audit = request.record.audit
+    if audit and _audit_is_current(timeline, request):
+        candidate_row = candidate_row.model_copy(update={"verdict": audit.verdict})
+    if not retrains:
+        return [origin_row, candidate_row]
+
+    reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving)
+    rows = [origin_row, reference_row, candidate_row]
+    baseline = reference_row.error_forget
+    if baseline is None:
+        return rows
+    return [row.model_copy(update={"deviation": (row.error_forget or 0) - baseline}) for row in rows]
 
 
-def _row(
-    model: str, role: Role, results: Sequence[Result], sites: Collection[str], forgotten: Collection[str]
+def _with_seconds(result: Result, seconds: float) -> Result:
+    return result.model_copy(update={"seconds": seconds})
+
+
+def _mean_row(
+    model: str, role: Role, results: Sequence[Result], sites: Collection[str], leaving: Collection[str]
 ) -> Row:
-    """The mean over `results`."""
-    each = [paper_metrics(result.evaluation, sites, forgotten) for result in results]
-    means = {name: fmean(m[name] for m in each) for name in each[0] if all(name in m for m in each)}
-    return Row.model_validate(
-        {"model": model, "role": role, "seconds": fmean(result.seconds for result in results), **means}
-    )
+    """Return a row with the means of `results` at `sites`. A score that any result lacks is left out."""
+    all_scores = [paper_metrics(result.evaluation, sites, leaving) for result in results]
+    means = {}
+    for name in all_scores[0]:
+        if all(name in scores for scores in all_scores):
+            means[name] = fmean(scores[name] for scores in all_scores)
+    seconds = fmean(result.seconds for result in results)
+    return Row.model_validate({"model": model, "role": role, "seconds": seconds, **means})

@@ -1,15 +1,19 @@
-"""The report's Jinja template. It is a Python string, since a Flower bundle holds no HTML file."""
+"""The report's Jinja template, which `page.write_report` fills in.
+
+It is a Python string, since a Flower bundle holds no HTML file. It reaches names in `audit/wording.py` and
+`report/terminal.py` by text, so a rename there must be repeated here.
+"""
 
 TEMPLATE = """\
-{% macro moment(time) %}{{ time.strftime("%Y-%m-%d %H:%M") }} UTC{% endmacro %}
+{% macro utc_time(time) %}{{ time.strftime("%Y-%m-%d %H:%M") }} UTC{% endmacro %}
 {% macro plot(key, text) %}
 {% if key in plots %}<img id="{{ key }}" src="{{ plots[key] }}" alt="{{ text }}">{% endif %}
 {% endmacro %}
-{% macro grid(parts) %}
-{% for part in parts %}
+{% macro heatmap_tables(heatmaps) %}
+{% for heatmap in heatmaps %}
 <table class="grid">
-<thead><tr><th>Site</th>{% for label in part.classes %}<th>{{ label }}</th>{% endfor %}</tr></thead>
-{% for site, cells in part.rows.items() %}
+<thead><tr><th>Site</th>{% for label in heatmap.classes %}<th>{{ label }}</th>{% endfor %}</tr></thead>
+{% for site, cells in heatmap.rows.items() %}
 <tr><th>{{ site }}</th>
 {% for cell in cells %}
 <td style="background: rgba({{ '213, 94, 0' if cell.shade < 0 else '0, 114, 178' }},
@@ -20,7 +24,7 @@ TEMPLATE = """\
 </table>
 {% endfor %}
 {% endmacro %}
-{% macro checks(primary) %}
+{% macro check_table(primary) %}
 <table>
 <thead><tr><th>Check</th><th>{{ before }}</th><th>Unlearned</th><th>Band</th><th>Margin</th><th>Images</th>
 <th>Verdict</th></tr></thead>
@@ -85,7 +89,7 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 <body>
 <h1>{{ "Removal of " ~ record.site if record else "Run " ~ name }}</h1>
 <p class="note">Run {{ name }}
-{%- if audit %}, audited on {{ moment(audit.time) }} with {{ audit.retrains or "no" }} retrained
+{%- if audit %}, audited on {{ utc_time(audit.time) }} with {{ audit.retrains or "no" }} retrained
 model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ version }}.</p>
 
 {% if summary.warning %}<p class="word residue">{{ summary.warning }}</p>{% endif %}
@@ -109,7 +113,7 @@ model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ ver
 {% if audit and audit.limits %}
 <h3>What this audit cannot tell</h3>
 <ul>{% for limit in audit.limits %}<li>
-{%- for part in limit.split("`") %}{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}
+{%- for piece in limit.split("`") %}{% if loop.index is even %}<code>{{ piece }}</code>{% else %}{{ piece }}
 {%- endif %}{% endfor %}</li>{% endfor %}</ul>
 {% endif %}
 
@@ -120,13 +124,13 @@ A check of forgetting can tell something only if {{ before }} is outside the ban
 unlearned model is outside too, and passes if that is safely within the margin. Macro-F1 fails only against
 two or more retrains, or on a collapse. Values are in percent, and the site rounds its counts down.</p>
 {{ plot("deciding", "The deciding checks. The table below has their values.") }}
-{{ checks(true) }}
+{{ check_table(true) }}
 {% endif %}
 {% if audit and "describing" in plots %}
 <h2>The checks that describe</h2>
 <p class="note">These do not count towards the verdict. Among so many, some will fail by chance.</p>
 {{ plot("describing", "The describing checks. The table below has their values.") }}
-{{ checks(false) }}
+{{ check_table(false) }}
 {% endif %}
 
 {% if "effects" in plots %}
@@ -134,25 +138,26 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 <p class="note">Accuracy on test images, after the removal minus before it. A site or a class with under
 {{ min_count }} test images is left out. Changes on few images are mostly chance.</p>
 {{ plot("effects", "The change in accuracy at each site and in each class.") }}
-{{ grid(changes) }}
+{{ heatmap_tables(change_heatmaps) }}
 {% endif %}
 
-{% for each in comparisons %}
-<h2>{{ "Sweep over " ~ each.varied | join(", ") if each.varied else "Methods side by side" }}</h2>
-{% if each.sheet %}
+{% for section in comparisons %}
+<h2>{{ "Sweep over " ~ section.varied | join(", ") if section.varied else "Methods side by side" }}</h2>
+{% if section.table %}
 <p class="note">These models were trials, and none of them became the current model.
-{% if each.plot %}A dashed line marks the retrains' mean.{% endif %}</p>
-{% if each.plot %}
-<img id="{{ each.name }}" src="{{ each.plot }}" alt="Forgetting, utility and cost. The table has the values.">
+{% if section.plot %}A dashed line marks the retrains' mean.{% endif %}</p>
+{% if section.plot %}
+{% set description = "Forgetting, utility and cost. The table has the values." %}
+<img id="{{ section.name }}" src="{{ section.plot }}" alt="{{ description }}">
 {% endif %}
 <table class="sheet">
-<thead><tr>{% for title in each.sheet.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
-{% for cells in each.sheet.rows %}
+<thead><tr>{% for title in section.table.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for cells in section.table.rows %}
 <tr><th>{{ cells[0] }}</th>{% for cell in cells[1:-1] %}<td>{{ cell }}</td>{% endfor %}
 <td class="word {{ cells[-1].replace(',', '') }}">{{ cells[-1] }}</td></tr>
 {% endfor %}
 </table>
-<ul class="note">{% for note in each.sheet.notes %}<li>{{ note }}</li>{% endfor %}</ul>
+<ul class="note">{% for note in section.table.notes %}<li>{{ note }}</li>{% endfor %}</ul>
 {% else %}
 <p class="note">The scores are hidden, since some rest on under {{ min_count }} images.</p>
 {% endif %}
@@ -160,7 +165,7 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 
 {% if summary.rows %}
 <h2>Scores and cost</h2>
-{% if scores %}
+{% if show_scores %}
 <table>
 <thead><tr><th>Model</th>
 {% for title in terminal.COLUMNS.values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
@@ -181,8 +186,8 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 
 <h2>Sites by classes</h2>
 <p class="note">Images, rounded to the nearest {{ min_count }}. Smaller counts are hidden.
-{% if cut %}Only the largest sites and classes are shown.{% endif %}</p>
-{{ grid(counts) }}
+{% if heatmaps_truncated %}Only the largest sites and classes are shown.{% endif %}</p>
+{{ heatmap_tables(count_heatmaps) }}
 
 {% if record %}
 <h2>The record</h2>
@@ -192,18 +197,18 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 <tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
 <tr><th>Method</th><td>{{ record.method }}
 {%- if record.choice %}, chosen by auto. {{ record.choice }}{% endif %}</td></tr>
-<tr><th>Received</th><td>{{ moment(record.received) }}</td></tr>
-<tr><th>Served</th><td>{{ moment(record.served) }}
+<tr><th>Received</th><td>{{ utc_time(record.received) }}</td></tr>
+<tr><th>Served</th><td>{{ utc_time(record.served) }}
 {%- if record.collapse %}, as the operator insisted. {{ record.collapse }}{% endif %}</td></tr>
-<tr><th>Purged</th><td>{{ moment(record.purged) if record.purged else "Not yet" }}</td></tr>
+<tr><th>Purged</th><td>{{ utc_time(record.purged) if record.purged else "Not yet" }}</td></tr>
 <tr><th>SHA-256 before</th><td><code>{{ record.model_before }}</code></td></tr>
 <tr><th>SHA-256 after</th><td><code>{{ record.model_after }}</code></td></tr>
-{% for more in summary.further if more.finished and more.after == record.site %}
-<tr><th>Trained further</th><td>To round {{ more.to_round }}</td></tr>
+{% for further in summary.further if further.finished and further.after == record.site %}
+<tr><th>Trained further</th><td>To round {{ further.to_round }}</td></tr>
 {% endfor %}
 {% if record.changed %}<tr><th>Changed data</th><td>{{ record.changed | join(", ") }}</td></tr>{% endif %}
 {% for earlier in record.earlier_audits %}
-<tr><th>Earlier audit</th><td>{{ moment(earlier.time) }}: {{ earlier.verdict }}.
+<tr><th>Earlier audit</th><td>{{ utc_time(earlier.time) }}: {{ earlier.verdict }}.
 Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.</td></tr>
 {% endfor %}
 </tbody></table>
@@ -213,7 +218,7 @@ Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.</td></tr
 <table class="text">
 <thead><tr><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Verdict</th></tr></thead>
 {% for request in summary.requests %}
-<tr><td>{{ moment(request.received) }}</td><td>{{ request.site }}</td><td>{{ request.method }}</td>
+<tr><td>{{ utc_time(request.received) }}</td><td>{{ request.site }}</td><td>{{ request.method }}</td>
 <td>{{ request.state }}</td><td>{{ request.verdict or "-" }}</td></tr>
 {% endfor %}
 </table>

@@ -1,4 +1,4 @@
-"""A run's summary for the terminal."""
+"""Lays out a run's summary for the terminal. The HTML report borrows some of its cells and lines."""
 
 import io
 from collections import defaultdict
@@ -14,41 +14,58 @@ from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, SHORT_STATES, title, 
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check
-from iff_fcu_app.report.summary import Row, Summary, TrainingStatus
+from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStatus
 
+# The headings of the table of scores, by the fields of `Row`.
 COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key in Row.model_fields}
 
 
 def closing_table(summary: Summary) -> RenderableType:
-    return Group(_scores(summary), _verdict(summary))
+    """Return what most commands end with: the table of scores in `summary`, and the verdict."""
+    return Group(_score_table(summary), _verdict_section(summary))
 
 
 def audit_page(summary: Summary) -> RenderableType:
-    """The closing table, with every check."""
+    """Return what `audit` prints: the table of scores in `summary`, every check, and the verdict."""
     table = plain_table("Check", "Before", "Now", "Band", "Margin", "Images", "Verdict")
     checks = summary.audit.checks if summary.audit else []
-    for state, group in groupby(checks, lambda check: check.state):
+    for state, state_checks in groupby(checks, lambda check: check.state):
         table.add_section()
         table.add_row(Text(SHORT_STATES[state], style="bold"))
-        for check in group:
-            table.add_row(Text(title(check) + "*" * check.primary), *check_cells(check), verdict_word(check))
-    return Group(_scores(summary), table, Text("* Decides the verdict.", style="dim"), _verdict(summary))
+        for check in state_checks:
+            name = f"{title(check)}*" if check.primary else title(check)
+            table.add_row(Text(name), *check_cells(check), verdict_word(check))
+    footnote = Text("* Decides the verdict.", style="dim")
+    return Group(_score_table(summary), table, footnote, _verdict_section(summary))
 
 
 def check_cells(check: Check) -> list[str]:
-    band = "{:.1f}\N{EN DASH}{:.1f}".format(*check.band) if check.band else "-"
-    images = f"{check.images:,}" + (f"+{check.held_out:,}" if check.held_out else "")
-    return [f"{check.before:.1f}", f"{check.candidate:.1f}", band, _number(check.margin), images]
+    """Return the table cells of `check`: its values before and after, its band, margin and images."""
+    band = "-"
+    if check.band:
+        low, high = check.band
+        band = f"{low:.1f}\N{EN DASH}{high:.1f}"
+    images = f"{check.images:,}"
+    if check.held_out:
+        images += f"+{check.held_out:,}"
+    return [f"{check.before:.1f}", f"{check.candidate:.1f}", band, _format_number(check.margin), images]
 
 
 def score_cells(row: Row) -> list[str]:
-    return [_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
+    """Return the table cells of `row`, one for each of the `COLUMNS`."""
+    return [_format_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
 
 
-def _scores(summary: Summary) -> RenderableType:
+def _score_table(summary: Summary) -> RenderableType:
+    """Return the table of scores, with its footnotes."""
     table = plain_table("Model", *(heading.replace(" ", "\n") for heading in COLUMNS.values()))
     for row in summary.rows:
-        table.add_row(Text(row.model + ("*" if row.role == "reference" else "")), *score_cells(row))
+        name = f"{row.model}*" if row.role == "reference" else row.model
+        table.add_row(Text(name), *score_cells(row))
+    return Group(table, Text("\n".join(_score_footnotes(summary)), style="dim"))
+
+
+def _score_footnotes(summary: Summary) -> list[str]:
     lines = ["In %, on the test images; Error^r on the retained training images."]
     if request := summary.shown:
         if summary.rows[-1].error_forget is not None:
@@ -56,60 +73,74 @@ def _scores(summary: Summary) -> RenderableType:
         if request.retrains:
             runs = "one run" if request.retrains == 1 else f"the mean of {request.retrains} runs"
             lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
-        earlier = summary.requests[: summary.requests.index(request)]
-        if any(each.state == "served" for each in earlier):
+        earlier_requests = summary.requests[: summary.requests.index(request)]
+        if any(earlier.state == "served" for earlier in earlier_requests):
             lines.append("Origin is the model before this request. Earlier removals hold in every row.")
-    if ends := [
-        each.to_round for each in summary.further if each.finished and each.after == summary.forgotten
-    ]:
-        lines.append(f"The last row's model has been trained further, to round {ends[-1]}.")
-    return Group(table, Text("\n".join([*lines, *absences(summary)]), style="dim"))
+    trained_since = [
+        further for further in summary.further if further.finished and further.after == summary.forgotten
+    ]
+    if trained_since:
+        lines.append(f"The last row's model has been trained further, to round {trained_since[-1].to_round}.")
+    return lines + absences(summary)
 
 
 def absences(summary: Summary) -> list[str]:
-    missed = defaultdict[str, list[int]](list)
-    for checkpoint in (summary.training, *summary.further):
-        for site, rounds in checkpoint.absent.items():
-            missed[site] += rounds
-    return [
-        f"A quorum trained without {site} in round{'s' * (len(rounds) > 1)} {abridged(rounds)}."
-        for site, rounds in missed.items()
-    ]
+    """Return a sentence for each site in `summary` that missed rounds of training, naming those rounds."""
+    missed_rounds: dict[str, list[int]] = defaultdict(list)
+    for training in (summary.training, *summary.further):
+        for site, rounds in training.absent.items():
+            missed_rounds[site] += rounds
+    lines = []
+    for site, rounds in missed_rounds.items():
+        noun = "rounds" if len(rounds) > 1 else "round"
+        lines.append(f"A quorum trained without {site} in {noun} {abridged(rounds)}.")
+    return lines
 
 
-def _verdict(summary: Summary) -> RenderableType:
-    if not (audit := summary.audit):
-        return Group(*([Text("\nNot audited yet. Run `iff-fcu audit`.")] if summary.forgotten else []))
+def _verdict_section(summary: Summary) -> RenderableType:
+    """Return the verdict with its reasons and limits, or else a hint that a removal is not yet audited."""
+    audit = summary.audit
+    if not audit:
+        if summary.forgotten:
+            return Group(Text("\nNot audited yet. Run `iff-fcu audit`."))
+        return Group()
     headline = HEADLINES[audit.verdict].format(site=summary.forgotten)
-    points = Table.grid(padding=(0, 1))
+    bullets = Table.grid(padding=(0, 1))
     for line in audit.reasons:
-        points.add_row("-", Text(line))
+        bullets.add_row("-", Text(line))
     for line in [*audit.limits, NO_PROOF]:
-        points.add_row("-", Text(line), style="dim")
+        bullets.add_row("-", Text(line), style="dim")
     warning = [Text(f"\nWarning: {summary.warning}", style="bold")] if summary.warning else []
-    return Group(*warning, Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), points)
+    return Group(*warning, Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), bullets)
 
 
 def locations(summary: Summary, show_stale_files: bool = False) -> str:
+    """Return the paths of the report and the run folder in `summary`, as lines of text.
+
+    With `show_stale_files`, the lines first say which files still hold a removed site.
+    """
     text = ""
     if show_stale_files and summary.leftovers:
-        text = "These still hold a removed site. `iff-fcu purge` deletes them:\n"
+        text += "These still hold a removed site. `iff-fcu purge` deletes them:\n"
         text += stale_file_lines(summary)
     elif show_stale_files and summary.forgotten:
-        text = "No earlier model and no cache holds a removed site.\n"
-    return text + (f"Report: {summary.report}\n" if summary.report else "") + f"Run folder: {summary.run}"
+        text += "No earlier model and no cache holds a removed site.\n"
+    if summary.report:
+        text += f"Report: {summary.report}\n"
+    return text + f"Run folder: {summary.run}"
 
 
 def stale_file_lines(summary: Summary) -> str:
-    """Plain lines, so that no path is wrapped."""
+    """Return a line for each stale file in `summary`. It is plain text, so that no path is wrapped."""
     kinds = {"model": "an earlier model", "cache": "in the cache", "checkpoint": "yours to delete"}
     return "".join(
-        f"  {printable(str(each.path))} ({kinds[each.kind]}, {decimal(each.bytes)})\n"
-        for each in summary.leftovers
+        f"  {printable(str(file.path))} ({kinds[file.kind]}, {decimal(file.bytes)})\n"
+        for file in summary.leftovers
     )
 
 
 def purge_warning(summary: Summary) -> str:
+    """Return what `purge` shows before it asks: the stale files in `summary`, and what is lost with them."""
     verdict = (
         f"The latest verdict is '{summary.audit.verdict}'." if summary.audit else "It is not audited yet."
     )
@@ -121,52 +152,74 @@ def purge_warning(summary: Summary) -> str:
 
 
 def status_page(summary: Summary) -> RenderableType:
+    """Return what `status` prints of `summary`: the run's jobs, its sites, and any scores and verdict."""
+    sites = plain_table("Site", "Train", "Validation", "Test", "")
+    for site in summary.sites:
+        counts = [f"{count:,}" for count in (site.train, site.validation, site.test)]
+        sites.add_row(Text(site.name), *counts, "removed" if site.removed else "")
+    sections: list[RenderableType] = [Text("\n".join(_status_lines(summary))), sites]
+    if summary.rows:
+        sections.append(closing_table(summary))
+    return Group(*sections)
+
+
+def _status_lines(summary: Summary) -> list[str]:
+    """Describe the training, each request and each further training."""
     imported = summary.training.finished and not summary.training.rounds
-    lines = [f"Training: {'done elsewhere' if imported else _state(summary.training, summary.busy)}"]
+    state = "done elsewhere" if imported else _describe_progress(summary.training, summary.busy)
+    lines = [f"Training: {state}"]
     if summary.history_bytes:
         lines.append(f"History of the sites' updates: {decimal(summary.history_bytes)}")
     for request in summary.requests:
-        state = _state(request, summary.busy) if request.state == "open" else request.state
-        state += f", {request.verdict}" * bool(request.verdict) + ", purged" * request.purged
-        lines.append(
-            f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"
-        )
-        if request.choice:
-            lines.append(f"  Chosen by auto. {request.choice}")
-        if request.part:
-            lines.append(f"  That is {request.part}. The site stays.")
-        if request.reference:
-            lines.append(f"  Reference: {printable(request.reference)}")
-        if request.collapse:
-            lines.append(f"  {request.collapse}{' The operator insisted.' * request.finished}")
-        if request.copies:
-            lines.append(f"  Copies of its images remained at {abridged(request.copies)}.")
-        if request.changed:
-            lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
-    for more in summary.further:
-        after = f", after the removal of {more.after}" if more.after else ""
-        lines.append(f"Further training to round {more.to_round}{after}: {_state(more, summary.busy)}")
-    lines += [] if summary.rows else absences(summary)
+        lines += _request_lines(request, summary.busy)
+    for further in summary.further:
+        after = f", after the removal of {further.after}" if further.after else ""
+        state = _describe_progress(further, summary.busy)
+        lines.append(f"Further training to round {further.to_round}{after}: {state}")
+    if not summary.rows:  # otherwise the table's footnotes name the absences
+        lines += absences(summary)
     if skipped := sum(site.skipped for site in summary.sites):
         lines.append(
             f"Unreadable images that were skipped: {skipped:,}. manifest.json or the site's log names them."
         )
     if summary.busy:
         lines.append("A job is working in this folder.")
-    sites = plain_table("Site", "Train", "Validation", "Test", "")
-    for site in summary.sites:
-        counts = (f"{count:,}" for count in (site.train, site.validation, site.test))
-        sites.add_row(Text(site.name), *counts, "removed" if site.removed else "")
-    return Group(Text("\n".join(lines)), sites, *([closing_table(summary)] if summary.rows else []))
+    return lines
+
+
+def _request_lines(request: RequestStatus, busy: bool) -> list[str]:
+    """Describe one `request` in a line, with its details indented below."""
+    state = _describe_progress(request, busy) if request.state == "open" else request.state
+    if request.verdict:
+        state += f", {request.verdict}"
+    if request.purged:
+        state += ", purged"
+    lines = [f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"]
+    if request.choice:
+        lines.append(f"  Chosen by auto. {request.choice}")
+    if request.part:
+        lines.append(f"  That is {request.part}. The site stays.")
+    if request.reference:
+        lines.append(f"  Reference: {printable(request.reference)}")
+    if request.collapse:
+        insisted = " The operator insisted." if request.finished else ""
+        lines.append(f"  {request.collapse}{insisted}")
+    if request.copies:
+        lines.append(f"  Copies of its images remained at {abridged(request.copies)}.")
+    if request.changed:
+        lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
+    return lines
 
 
 def as_text(summary: Summary) -> str:
+    """Return the closing table and the paths of `summary` as a string, for output that is no terminal."""
     text = io.StringIO()
     Console(file=text, width=100).print(closing_table(summary))
     return f"{text.getvalue()}{locations(summary)}"
 
 
 def plain_table(first: str, *others: str) -> Table:
+    """Return an empty table with a left-aligned column headed `first`, and right-aligned `others`."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column(first, overflow="fold")
     for header in others:
@@ -174,12 +227,17 @@ def plain_table(first: str, *others: str) -> Table:
     return table
 
 
-def _number(value: float | None, signed: bool = False) -> str:
-    return "-" if value is None else f"{value:{'+' if signed else ''}.1f}"
+def _format_number(value: float | None, signed: bool = False) -> str:
+    if value is None:
+        return "-"
+    return f"{value:+.1f}" if signed else f"{value:.1f}"
 
 
-def _state(checkpoint: TrainingStatus, busy: bool) -> str:
-    if checkpoint.finished:
+def _describe_progress(status: TrainingStatus, busy: bool) -> str:
+    """Say how far a job has come. An unfinished job counts as running if the run folder is `busy`."""
+    if status.finished:
         return "finished"
-    where = f"after round {checkpoint.rounds_done} of {checkpoint.rounds}"
-    return f"running, {where}" if busy else f"stopped {where}. To resume, repeat the command on this folder."
+    where = f"after round {status.rounds_done} of {status.rounds}"
+    if busy:
+        return f"running, {where}"
+    return f"stopped {where}. To resume, repeat the command on this folder."
