@@ -41,7 +41,7 @@ class ProjectedMethod(Method, ABC):
                 projections[name] = projection_matrix(covariance)
         if not projections:
             raise JobError(
-                "The model has no Conv2d or Linear layer that an automatic strength could guard. "
+                "The model has no Conv2d or Linear layer for the automatic strength to work on. "
                 "Choose iff-fcu with a number for unlearn.learning-rate, or another method."
             )
         return projections
@@ -115,7 +115,7 @@ def _check_covariances(by_site: Mapping[str, Weights]) -> None:
     usual_shapes = mode(shapes.values())
     if odd := [site for site in shapes if shapes[site] != usual_shapes]:
         raise JobError(
-            f"{abridged(odd)} returned moments of other shapes than the rest. Check its model's code."
+            f"{abridged(odd)} returned covariances of other shapes than the rest. Check its model's code."
         )
     if broken:
         raise DivergedError(f"The model has NaN or infinite activations at {abridged(broken)}.")

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from iff_fcu_app import cli
 from iff_fcu_app.data.cache import CACHE_VARIABLE
@@ -17,7 +18,9 @@ from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # as the Ray workers of the tests, whose bytes are compared with ours
+# As in the jobs on Ray and on the local backend, whose bytes are compared with ours.
+torch.set_num_threads(1)
+threadpool_limits(1)
 os.environ["LOKY_MAX_CPU_COUNT"] = "2"  # so that every backend has one thread for each site, on any machine
 
 

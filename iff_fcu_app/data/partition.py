@@ -94,7 +94,7 @@ def _given_splits(
         def describe(row: int) -> str:
             return f"{dataset.describe(row)} in {SPLITS[splits[row]]}"
 
-        pairs = [f"{describe(first_rows[group_of[row]])} and {describe(row)}" for row in strays[:10]]
+        pairs = [f"{describe(first_rows[group_of[row]])} and {describe(row)}" for row in strays]
         raise InputError(
             "The data divides groups between splits, which flatters the scores. Give each group one split, "
             "or allow it with --set data.keep-groups=false:\n  " + abridged(pairs, separator="\n  ")

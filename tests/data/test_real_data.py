@@ -20,6 +20,7 @@ def test_a_real_set_passes_through_run(tmp_path, name):
         pytest.skip(f"needs ../shared/data/{name}")
     images, kind, *more = SETS[name]
     data = (f"data.format={kind}", f"data.path={SHARED / name}", "data.max-images=0", "sites.min-size=2")
+    more.append("unlearn.insist=true")  # four steps leave a model near guessing, so it can collapse by chance
     do("run", tmp_path, *data, *more, nodes=4 if name == "isic2018" else 3, report=True)
     summary = api.status(tmp_path)
     assert sum(site.train + site.validation + site.test for site in summary.sites) == images

@@ -192,3 +192,9 @@ def test_no_further_training_while_a_request_waits(trained):
         do("unlearn", trained, tamper=lambda e: None if e.kind == "train" else e.reply)
     with pytest.raises(InputError, match="request for site-1 has not finished"):
         api.train_more(trained, to_round=3)
+
+
+def test_an_audit_of_a_folder_that_holds_no_run_trains_nothing(tmp_path):
+    with pytest.raises(InputError, match="training has not finished"):
+        do("audit", tmp_path / "new")
+    assert not (tmp_path / "new").exists()

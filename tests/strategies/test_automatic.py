@@ -161,6 +161,8 @@ def test_a_run_from_before_the_automatic_defaults_keeps_its_own(trained):
     do("run", trained, *FIXED)
     manifest = json.loads((trained / "manifest.json").read_text())
     del manifest["settings"]["unlearn"]["drift"], manifest["settings"]["sites"]["public-share"]
+    manifest["settings"]["unlearn"]["learning-rate"] = 3e-4  # such a run had fixed values, as in FIXED
+    manifest["settings"]["recover"]["rounds"] = 1
     (trained / "manifest.json").write_text(json.dumps(manifest))
     unset = [each for each in TINY if not each.startswith("sites.public")]
     for _ in range(2):

@@ -24,7 +24,7 @@ from iff_fcu_app.core.store.files import (
 from iff_fcu_app.core.weights import Weights
 
 START_AGAIN = (
-    "Restore it from a copy of the run folder, or delete it, and the same command starts that stage again."
+    "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
 
 

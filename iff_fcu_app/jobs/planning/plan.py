@@ -171,7 +171,7 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
         _check_mixup_size(settings)
     if run is not None:
         _check_folder(job, run, settings)
-    if job not in ("run", "train", "audit") and not (run and run.origin.finished):
+    if job not in ("run", "train") and not (run and run.origin.finished):
         raise InputError("The run's training has not finished. Repeat its `iff-fcu train` command first.")
     job_plan = _plan_steps(job, settings, run)
     if job_plan.unlearn:
