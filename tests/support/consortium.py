@@ -48,6 +48,7 @@ def running(root):
         shutil.move(root / "kit" / "server", server.home / "kit")
         (server.home / "study.toml").write_text(tomli_w.dumps(STUDY))
         server.hide(root / "data")
+        server.env["OMP_NUM_THREADS"] = "1"  # as in the simulation, since the server inverts matrices
         service, nodes = server.start("kit/start.sh"), {}
         for number, (site, host) in enumerate(sites.items()):
             shutil.move(folders[site], host.home / "kit")
