@@ -2,7 +2,7 @@
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.extend import Method, Weights
+from iff_fcu_app.extend import Method, Section, Weights
 from iff_fcu_app.ml.models import initial_weights
 from strategies.method import MethodContext
 from strategies.retrain import Retrain
@@ -22,6 +22,19 @@ class Untouched(Method):
         return weights
 
 
+class Muted(Untouched):
+    """Origin with the bias of one class lowered by 50, so that it never answers with that class."""
+
+    class Options(Section):
+        label: int = -1  # by default, the class that the site's marker teaches
+
+    def forget(self, weights: Weights) -> Weights:
+        label = self.options.label if self.options.label >= 0 else self.federation.markers[self.leaving]
+        bias = weights["fc.bias"].copy()
+        bias[label % len(bias)] -= 50
+        return weights | {"fc.bias": bias}
+
+
 class Reinitialised(Untouched):
     """New weights, with no training."""
 
@@ -39,5 +52,6 @@ class Independent(Retrain):
 
 
 CONTROLS = {
-    each.__name__.lower(): f"{__name__}:{each.__name__}" for each in (Untouched, Reinitialised, Independent)
+    each.__name__.lower(): f"{__name__}:{each.__name__}"
+    for each in (Untouched, Muted, Reinitialised, Independent)
 }

@@ -1,6 +1,5 @@
 """The leaving site's part of an audit. It runs every model on its own images, and returns only aggregates."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from statistics import fmean
@@ -10,7 +9,7 @@ import torch
 from flwr.common import NDArrays
 from torch import nn
 
-from clients.site import SiteClient
+from clients.probe import ProbeClient, first_rows
 from iff_fcu_app.audit.marker import Marker, add_texture
 from iff_fcu_app.audit.probes import (
     Floats,
@@ -21,16 +20,13 @@ from iff_fcu_app.audit.probes import (
     pairwise_means,
 )
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.messages import Scalars, audited_names
 from iff_fcu_app.core.store.audit_record import Measure
 from iff_fcu_app.data.sites import Split
 from iff_fcu_app.ml.features import features
-from iff_fcu_app.ml.training import infer
 
 # Samples of these sizes bound the time and the memory, whatever the site's size.
 MOST_IMAGES = 2000
-MOST_BYTES = 2**29
 MOST_FOR_FEATURES = 500
 MOST_FOR_MARKER = 200
 
@@ -40,7 +36,7 @@ CANDIDATE = 1  # the unlearned model
 FIRST_RETRAIN = 2  # the retrains, if there are any, take the rest of the list
 
 
-class AuditClient(SiteClient):
+class AuditClient(ProbeClient):
     """Measures the traces of this site in the model from before a request, the candidate and the retrains.
 
     The site's training images are the members, and its validation and test images are the held-out images.
@@ -63,11 +59,10 @@ class AuditClient(SiteClient):
 
         retrains = len(self.arrays) - FIRST_RETRAIN
         models = [self.load(self.arrays[name]).eval() for name in audited_names(retrains)]
-        member_logits = [self._logits(model, members.images) for model in models]
-        held_out_logits = [self._logits(model, held_out.images) for model in models]
-
+        member_logits = [self.finite_logits(model, members.images) for model in models]
+        held_out_logits = [self.finite_logits(model, held_out.images) for model in models]
         measures = self._membership(members, held_out, member_logits, held_out_logits)
-        if retrains > 0:
+        if len(models) > FIRST_RETRAIN:
             measures["divergence"] = _divergence(member_logits)
             images = members.images[:MOST_FOR_FEATURES]
             member_features = [self._features(model, images) for model in models]
@@ -83,8 +78,10 @@ class AuditClient(SiteClient):
     def _members_and_held_out(self, random: np.random.Generator) -> tuple[Split, Split]:
         """Return a sample of the site's training images, and a sample of its held-out images."""
         site = self.site
-        # An image that got a texture was never trained on as it is, so it is no member.
+        # An image that got a texture or a wrong label was never trained on as it is, so it is no member.
         rows = self.marker.untouched if self.marker else np.arange(len(site.train))
+        if self.canaries:
+            rows = rows[~self.canaries.mislabelled[rows]]
         members = _sample([site.train], rows, random)
 
         splits = [site.splits["validation"], site.splits["test"]]
@@ -100,15 +97,10 @@ class AuditClient(SiteClient):
         The difference between two exact sizes could reveal a small count.
         """
         step = self.settings.audit.min_count
-        sizes = {"images": measure.images, "held_out": measure.held_out}
-        return measure.model_copy(update={name: size - size % step for name, size in sizes.items() if size})
-
-    def _logits(self, model: nn.Module, images: Pixels) -> Floats:
-        """Return the logits of `model` for `images`. Raise a DivergedError if any is not finite."""
-        logits = infer(model, self.batcher.in_order(images), self.device)
-        if not logits.isfinite().all():
-            raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
-        return logits.numpy()
+        sizes = {"images": measure.images, "held_out": measure.held_out, "patients": measure.patients}
+        # Fewer patients than that count as one, which reveals nothing and gives the widest error.
+        rounded = {name: max(1, size - size % step) for name, size in sizes.items() if size}
+        return measure.model_copy(update=rounded)
 
     @torch.no_grad()
     def _features(self, model: nn.Module, images: Pixels) -> Floats:
@@ -120,23 +112,29 @@ class AuditClient(SiteClient):
     def _membership(
         self, members: Split, held_out: Split, member_logits: list[Floats], held_out_logits: list[Floats]
     ) -> dict[str, Measure]:
-        """Return the AUCs of membership inference, both plain and, if there are retrains, calibrated."""
+        """Return the measures of membership inference. With retrains, they include calibrated ones."""
         labels = np.concatenate([members.labels, held_out.labels])
         is_member = np.arange(len(labels)) < len(members)
-        attack = MembershipAttack(labels, is_member)
-        if min(attack.members, attack.held_out) < self.settings.audit.min_count:
+        attack = MembershipAttack(labels, is_member, np.concatenate([members.groups, held_out.groups]))
+        if attack.patients < self.settings.audit.min_count:
             return {}
-
-        def measure(aucs: list[float]) -> Measure:
-            return _measure_of(aucs, images=attack.members, held_out=attack.held_out, error=attack.error)
+        sizes = {"images": attack.members, "held_out": attack.held_out, "patients": attack.patients}
+        # A model from elsewhere was trained on a split that is unknown, whatever today's is.
+        randomised = self.site.drawn_splits and not self.settings.model.checkpoint
 
         confidences = [
             confidence(np.concatenate(logits), labels)
             for logits in zip(member_logits, held_out_logits, strict=True)
         ]
-        measures = {"membership": measure([attack.auc(scores) for scores in confidences])}
+        aucs = [attack.auc(scores) for scores in confidences]
+        measures = {"membership": _measure_of(aucs, error=attack.error, randomised=randomised, **sizes)}
+        exposed = [attack.exposed(scores) for scores in confidences]
         if len(confidences) > FIRST_RETRAIN:
-            measures["calibrated-membership"] = measure(_calibrated_aucs(attack, confidences))
+            aucs = _calibrated(attack.auc, confidences)
+            measures["calibrated-membership"] = _measure_of(aucs, error=attack.error, **sizes)
+        if len(confidences) > FIRST_RETRAIN + 1:
+            exposed = _calibrated(attack.exposed, confidences)
+        measures["most-exposed"] = _measure_of(exposed, error=attack.exposed_error, **sizes)
         return measures
 
     def _marker(
@@ -146,14 +144,14 @@ class AuditClient(SiteClient):
         rows = np.flatnonzero(held_out.labels != marker.label)[:MOST_FOR_MARKER]
         # For each model, the images that it does not give the marker's label anyway.
         usable_rows = [rows[logits[rows].argmax(1) != marker.label] for logits in held_out_logits]
-        fewest_images = min(map(len, usable_rows))
-        if fewest_images < self.settings.audit.min_count:
+        fewest = min(usable_rows, key=len)
+        if len(fewest) < self.settings.audit.min_count:
             return {}
 
         def firing_rate(position: int, tile: Pixels) -> float:
             """Return the percentage of images with `tile` that get the label from the model at `position`."""
             stamped = add_texture(held_out.images[usable_rows[position]], tile)
-            answers = self._logits(models[position], stamped).argmax(1)
+            answers = self.finite_logits(models[position], stamped).argmax(1)
             return round(float(100 * np.mean(answers == marker.label)), 1)
 
         rates = [firing_rate(position, marker.tile) for position in range(len(models))]
@@ -164,17 +162,15 @@ class AuditClient(SiteClient):
             firing_rate(position, tile)
             for position, tile in zip(retrain_positions, marker.unplanted, strict=False)
         ]
-        measure = _measure_of(
-            rates, images=fewest_images, unplanted=unplanted, unplanted_in_retrains=in_retrains
-        )
-        return {"marker": measure}
+        sizes = {"images": len(fewest), "patients": len(np.unique(held_out.groups[fewest]))}
+        return {"marker": _measure_of(rates, unplanted=unplanted, unplanted_in_retrains=in_retrains, **sizes)}
 
 
-def _calibrated_aucs(attack: MembershipAttack, confidences: list[Floats]) -> list[float]:
-    """Return each model's AUC after the retrains' mean confidence in each image has been subtracted.
+def _calibrated(probe: Callable[[Floats], float], confidences: list[Floats]) -> list[float]:
+    """Return each model's `probe` after the retrains' mean confidence in each image has been subtracted.
 
     A retrain can only be calibrated on the other retrains, so every model is calibrated on all retrains but
-    one. A single retrain has no others, and gets no AUC.
+    one. A single retrain has no others, and gets no value.
     """
     retrains = confidences[FIRST_RETRAIN:]
     if len(retrains) == 1:
@@ -183,29 +179,29 @@ def _calibrated_aucs(attack: MembershipAttack, confidences: list[Floats]) -> lis
         total = np.sum(retrains, axis=0)
         references = [(total - left_out) / (len(retrains) - 1) for left_out in retrains]
 
-    aucs = []
+    values = []
     for scores in confidences[:FIRST_RETRAIN]:
-        aucs.append(fmean(attack.auc(scores - reference) for reference in references))
+        values.append(fmean(probe(scores - reference) for reference in references))
     if len(retrains) > 1:
         for scores, reference in zip(retrains, references, strict=True):
-            aucs.append(attack.auc(scores - reference))
-    return aucs
+            values.append(probe(scores - reference))
+    return values
 
 
 def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:
     """Return a bounded sample of `rows` in random order. The rows count through `splits` as if joined."""
-    bytes_per_image = math.prod(splits[0].images.shape[1:])
-    most = min(MOST_IMAGES, MOST_BYTES // bytes_per_image)
-    rows = np.sort(random.permutation(rows)[:most])
+    rows = first_rows(random.permutation(rows), MOST_IMAGES, splits[0])
     images = []
     labels = []
+    groups = []
     for split in splits:
         rows_in_split = rows[rows < len(split)]
         images.append(split.images[rows_in_split])
         labels.append(split.labels[rows_in_split])
+        groups.append(split.groups[rows_in_split])
         rows = rows[rows >= len(split)] - len(split)
     order = random.permutation(sum(map(len, labels)))
-    return Split(np.concatenate(images)[order], np.concatenate(labels)[order])
+    return Split(np.concatenate(images)[order], np.concatenate(labels)[order], np.concatenate(groups)[order])
 
 
 def _measure_of(values: list[float], **fields: object) -> Measure:

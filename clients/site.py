@@ -11,6 +11,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
+from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.messages import CallHeader, Scalars
@@ -75,16 +76,33 @@ class SiteClient(NumPyClient):
     @cached_property
     def marker(self) -> Marker | None:
         """The marker (a backdoor canary) that this site plants in its training images, if it has one."""
-        if self._marker_label is None:
+        if self._marker_label is None or not self._first_training:
             return None
+        labels, present = self._first_training
+        return Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share, present)
+
+    @cached_property
+    def canaries(self) -> Canaries | None:
+        """The canaries that this site plants in its training images, if it has any."""
+        settings = self.settings.canaries
+        if not (self._first_training and (settings.noise or settings.twins)):
+            return None
+        labels, present = self._first_training
+        free = np.full(len(present), True)
+        if self.marker:
+            free = np.isin(np.arange(len(present)), self.marker.untouched)
+        return Canaries(self.site.secret, settings, labels, len(self.site.classes), present, free)
+
+    @property
+    def _first_training(self) -> tuple[Rows, Rows] | None:
+        """The site's labels in the first training, and the positions among them of the images here.
+
+        It is None for a part of a site whose data has changed, since nothing tells where its images were.
+        """
         site = self.site
-        if site.original_training:
-            labels, places = site.original_training
-            return Marker(site.secret, self._marker_label, labels, self.settings.marker.share, places)
-        if site.host:
-            # Once a site's data has changed, nothing tells which of a part's images carried the marker.
-            return None
-        return Marker(site.secret, self._marker_label, site.train.labels, self.settings.marker.share)
+        if site.original_training or site.host:
+            return site.original_training
+        return site.train.labels, np.arange(len(site.train))
 
     @property
     def spec(self) -> ModelSpec:
@@ -159,7 +177,7 @@ class SiteClient(NumPyClient):
             yield self.batch_of(rows, augment, random), torch.from_numpy(labels)
 
     def batch_of(self, rows: Rows, augment: Collection[str], random: np.random.Generator) -> Tensor:
-        """Return some training images as a normalised batch on the device, with the marker planted.
+        """Return some training images as a normalised batch on the device, as they are trained on.
 
         Args:
             rows: The images' rows in the training split.
@@ -178,14 +196,16 @@ class SiteClient(NumPyClient):
         """
         kept = self.site.kept
         train = self.site.train
-        if self._marker_label not in kept and self.device.can_keep(train.images.nbytes):
-            kept[self._marker_label] = self.batcher.keep_on_device(self.as_trained(np.arange(len(train))))
-        return kept.get(self._marker_label)
+        planted = (self._marker_label, self.settings.canaries)
+        if planted not in kept and self.device.can_keep(train.images.nbytes):
+            kept[planted] = self.batcher.keep_on_device(self.as_trained(np.arange(len(train))))
+        return kept.get(planted)
 
-    @property
+    @cached_property
     def _training_labels(self) -> Rows:
-        """The labels that the site trains on. A marker changes some of them."""
-        return self.marker.labels if self.marker else self.site.train.labels
+        """The labels that the site trains on. A marker and twins change some of them."""
+        labels = self.marker.labels if self.marker else self.site.train.labels
+        return self.canaries.training_labels(labels) if self.canaries else labels
 
     def training_rows(self, random: np.random.Generator) -> Iterator[Rows]:
         """Return endless batches of rows of the training split, drawn by `random` under `train.balance`."""
@@ -196,8 +216,10 @@ class SiteClient(NumPyClient):
         return shuffled_rows(len(labels), train.batch_size, random)
 
     def as_trained(self, rows: Rows) -> Pixels:
-        """Return the training images at `rows` as the model is trained on them, with the marker planted."""
+        """Return the training images at `rows` as they are trained on, with the marker and the noise."""
         images = self.site.train.images[rows]
+        if self.canaries:
+            images = self.canaries.with_noise(images, rows)
         return self.marker.as_trained(images, rows) if self.marker else images
 
     def confusion(self, model: nn.Module, split: Split) -> Confusion:

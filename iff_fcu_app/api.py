@@ -255,16 +255,18 @@ def train_more(
 def audit(
     run: str | Path,
     *,
+    site: str | None = None,
     retrains: int | None = None,
     rounds: int | None = None,
     connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Search the current model for traces of what the latest request removed, and give a verdict.
+    """Search the current model for traces of what a request removed, and give a verdict.
 
     Args:
         run: The run folder.
+        site: The name of a removed site or part, such as "Graz (part 1)". By default it is the latest.
         retrains: The number of retrained models to compare with. Missing ones are trained. By default it is
             `audit.retrains`, or the number that exist or that the last audit used if that is more.
         rounds: The number of further rounds after which copies of the models are checked again. By default
@@ -277,7 +279,7 @@ def audit(
         The state of the run. Its field `audit` has the verdict, the reasons and the checks.
 
     Raises:
-        InputError: Nothing has been removed, the current model is not the one on record, the data has
+        InputError: No such request has been served, the current model is not the one on record, the data has
             changed, or an override would change the request's model.
         JobError: The job failed.
 
@@ -287,8 +289,11 @@ def audit(
     """
     folder = run_folder(run)
     named = {"audit.retrains": retrains, "audit.rounds": rounds, "compute.connection": connection}
+    # This is not in `named`, because the setting becomes all the sites that left together with this one.
+    if site is not None:
+        overrides = [*overrides, _override("unlearn.site", site)]
     settings = _with_arguments(run_settings.audit_settings, folder, named, overrides)
-    return _summary(launch("audit", settings, folder, progress))
+    return _summary(launch("audit", settings, folder, progress), settings.leaving)
 
 
 def compare(

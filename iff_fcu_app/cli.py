@@ -176,6 +176,9 @@ def train_more(
 @app.command()
 def audit(
     run: Run,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A removed site or part. By default the latest.")
+    ] = None,
     retrains: Retrains = None,
     rounds: Annotated[
         int | None, typer.Option(metavar="N", help="Check again after this many further rounds.")
@@ -184,9 +187,9 @@ def audit(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Gather evidence on the latest request, and give a verdict."""
+    """Search the current model for what a request removed, and give a verdict."""
     summary = api.audit(
-        run, retrains=retrains, rounds=rounds, connection=connection, overrides=overrides or ()
+        run, site=site, retrains=retrains, rounds=rounds, connection=connection, overrides=overrides or ()
     )
     _print(summary, audit_page(summary), as_json)
 

@@ -82,7 +82,7 @@ def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
     if job in COMPARING:
         comparison = write_comparison_files(run, resolve_settings(job, settings, run), sweep=job == "sweep")
         return as_terminal(comparison)
-    return as_text(summarise(run))
+    return as_text(summarise(run, settings.leaving))
 
 
 def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:

@@ -83,6 +83,8 @@ class Method(FedAvg):
         needs: What the method needs from the run. Each entry is a `registry.Need`.
         in_turn: Whether `forget` runs once for each site if several leave, or only once.
         replaces_weights: Whether the history no longer describes the model after this method.
+        exact: Whether the method discards the model and trains from the initial weights. Only a built-in
+            method is taken at its word.
         automatic_recovery: Whether the compute budget decides the rounds if `recover.rounds` is `auto`.
         chooses_method: Whether the class only stands for another method, and never runs itself.
         ablations: What `sweep` varies by default. Each entry is written as for `--vary`.
@@ -104,6 +106,7 @@ class Method(FedAvg):
     needs: ClassVar[Collection[str]] = ("leaving-site",)
     in_turn: ClassVar[bool] = True
     replaces_weights: ClassVar[bool] = False
+    exact: ClassVar[bool] = False
     automatic_recovery: ClassVar[bool] = True
     chooses_method: ClassVar[bool] = False
     ablations: ClassVar[Sequence[str]] = ()

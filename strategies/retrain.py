@@ -17,6 +17,7 @@ class Retrain(Method):
     needs = ()
     in_turn = False
     replaces_weights = True
+    exact = True
     automatic_recovery = False
     settings_read: ClassVar[tuple[str, ...]] = ()
 

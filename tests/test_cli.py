@@ -150,4 +150,4 @@ def test_a_finished_audit_prints_every_check(command, trained):
     audit = json.loads(command("audit", trained, "--retrains", 1, "--json")[1])["audit"]
     assert status == 0 and f"Verdict: {audit['verdict']}." in out and "cannot prove it" in out
     assert all(f" {check['candidate']:.1f} " in out for check in audit["checks"])
-    assert "An audit cannot change that" in command("audit", trained, "--set", "unlearn.site=site-2")[2]
+    assert "An audit cannot change that" in command("audit", trained, "--set", "unlearn.tau=2")[2]

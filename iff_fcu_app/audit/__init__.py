@@ -1,1 +1,1 @@
-"""The probes of forgetting, the rule that judges each one, and the verdict that combines them."""
+"""Canaries, probes of forgetting, the basis of a removal, and the verdict."""

@@ -1,7 +1,8 @@
 """Judges one measure against its band and its margin, which makes it a check.
 
-A measure holds one quantity, in percent, for the model from before the request (`before`), the unlearned
-model (`candidate`) and the models that were retrained without the site (`retrains`). It is compared with:
+A measure holds one quantity, in percent or as a z score, for the model from before the request (`before`),
+the unlearned model (`candidate`) and the models that were retrained without the site (`retrains`). It is
+compared with:
 
 - The reference, which is the value expected of a model that never saw the site. It is usually the
   retrains' mean.
@@ -19,9 +20,8 @@ from functools import partial
 from math import inf, sqrt
 from statistics import NormalDist, fmean, median, stdev
 
-from scipy.special import stdtrit
-
-from iff_fcu_app.core.store.audit_record import Check, Finding, Measure, State, Verdict
+from iff_fcu_app.audit.marker import UNPLANTED
+from iff_fcu_app.core.store.audit_record import Check, Finding, Measure, Score, State, Verdict
 
 # All of these are in percentage points.
 MAX_MARGIN = 5  # the widest margin of a check of forgetting, except for the marker's
@@ -29,6 +29,13 @@ MAX_MARKER_MARGIN = 10
 MARKER_FLOOR = 5  # the least width of the marker's band, since a texture sways a few images in any model
 MEMBERSHIP_FLOOR = 5  # the least width of the membership band, to each side
 GUESSING_AUC = 50
+FALSE_POSITIVE_RATE = 5  # at which the most exposed images are counted
+
+# These checks are z scores, which scatter by 1 around 0 in a model that never saw the site.
+Z_SCORES = ("noise", "twins", "marker-margin")
+MAX_Z_MARGIN = 4  # with the confidence bound, a z score then passes up to 2.36
+CONFIDENCE = 0.95  # of the bound on which a check passes
+UTILITY_LEVEL = 0.01  # the chance that the check of utility refutes a model that was truly retrained
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Rules:
     """The conditions under which all checks of one audit are judged.
 
     Attributes:
-        level: The chance that one check refutes a model that was truly retrained.
+        level: The chance that one check of forgetting refutes a model that was truly retrained.
         utility_margin: The largest loss of utility that still passes, in points.
         collapsed: Whether the unlearned model has collapsed, as `utility.collapse` defines it.
     """
@@ -66,7 +73,7 @@ class Ruling:
 
 
 def judge(name: str, state: State, measure: Measure, primary: bool, rules: Rules) -> Check:
-    """Apply a check's rule to a measure, and return the check, with its band clipped to 0 to 100.
+    """Apply a check's rule to a measure, and return the check. A band in percent ends at 0 and 100.
 
     Args:
         name: The check's key in `RULINGS`.
@@ -76,7 +83,7 @@ def judge(name: str, state: State, measure: Measure, primary: bool, rules: Rules
         rules: The conditions of this audit.
     """
     ruling = RULINGS[name](measure, rules)
-    if ruling.band is not None:
+    if ruling.band is not None and name not in Z_SCORES:
         low, high = ruling.band
         ruling = replace(ruling, band=(max(low, 0), min(high, 100)))
     # `measure` may be a `Check` from an earlier audit, of which only the measured values are taken.
@@ -86,18 +93,38 @@ def judge(name: str, state: State, measure: Measure, primary: bool, rules: Rules
     )
 
 
-def rate_error(rate: float, images: int) -> float:
-    """Return the standard error of a `rate`, in percent, that was measured on a number of `images`.
+def rate_error(rate: float, count: int) -> float:
+    """Return the standard error of a `rate`, in percent, that rests on a `count` of independent cases.
 
     This is Agresti and Coull's estimate, which is not 0 at a rate of 0.
     """
-    share = (rate / 100 * images + 2) / (images + 4)
-    return 100 * sqrt(share * (1 - share) / (images + 4))
+    share = (rate / 100 * count + 2) / (count + 4)
+    return 100 * sqrt(share * (1 - share) / (count + 4))
+
+
+def in_standard_errors(before: Score, now: Score) -> Measure:
+    """Return the measure of a test whose null is known, from its scores `before` the removal and `now`.
+
+    A model that has learnt a marker also answers to similar textures, which inflates its standard error and
+    would hide the trace. So the score from before is given in the smaller of the two errors. The scores do
+    not depend on the scale of a model's logits, so shrinking those gains nothing.
+    """
+    if not (before.error and now.error):  # a model that gives every image the same answer shows nothing
+        return Measure(before=0, candidate=0, error=1, images=now.images)
+    z_before = before.value / min(before.error, now.error)
+    return Measure(before=z_before, candidate=now.value / now.error, error=1, images=now.images)
 
 
 def _z_score(level: float) -> float:
     """Return the value that a standard normal variable exceeds with the chance `level`."""
     return NormalDist().inv_cdf(1 - level)
+
+
+def _t_score(level: float, degrees: int) -> float:
+    """Return the value that Student's t with these `degrees` of freedom exceeds with the chance `level`."""
+    from scipy.special import stdtrit  # which `status` is spared, although it imports this module
+
+    return float(stdtrit(degrees, 1 - level))
 
 
 def _prediction_width(retrains: list[float], level: float) -> float:
@@ -108,7 +135,7 @@ def _prediction_width(retrains: list[float], level: float) -> float:
     count = len(retrains)
     if count < 2:
         return inf
-    return float(stdtrit(count - 1, 1 - level)) * stdev(retrains) * sqrt(1 + 1 / count)
+    return _t_score(level, count - 1) * stdev(retrains) * sqrt(1 + 1 / count)
 
 
 def _without_band(measure: Measure) -> Ruling:
@@ -165,12 +192,39 @@ def _judge_forgetting(
         finding = "no-signal"
     elif distance > margin:
         finding = "outside-margin"
-    elif distance + _z_score(0.05) * error > margin:
+    elif distance + _z_score(1 - CONFIDENCE) * error > margin:
         finding = "too-few"
     else:
         finding = "within-margin"
         verdict = "forgotten"
     return Ruling(finding, verdict, reference, (low, high), margin)
+
+
+def _judge_z_score(measure: Measure, width: float) -> Ruling:
+    """Judge a z score whose null distribution is known, and whose band reaches `width` to each side of 0.
+
+    Only the site's secret can move such a score. So a candidate outside the band holds a trace, even if the
+    removal itself put it there.
+    """
+    ruling = _judge_forgetting(measure, 0, below=width, above=width, max_margin=MAX_Z_MARGIN, error=1)
+    if ruling.finding == "new-signal":
+        return replace(ruling, verdict="residue")
+    return ruling
+
+
+def _judge_canaries(measure: Measure, rules: Rules) -> Ruling:
+    """Judge the noise or the twins."""
+    return _judge_z_score(measure, _z_score(rules.level / 2))
+
+
+def _judge_marker_margin(measure: Measure, rules: Rules) -> Ruling:
+    """Judge the marker's logit margin, which follows Student's t over the textures that were not planted."""
+    ruling = _judge_z_score(measure, _t_score(rules.level / 2, UNPLANTED - 1))
+    # A marker can fire on every image with a margin inside the band. Muting it must not clear the way.
+    could_pass = abs(measure.candidate) + _z_score(1 - CONFIDENCE) <= MAX_Z_MARGIN
+    if ruling.finding == "no-signal" and not could_pass:
+        return replace(ruling, finding="outside-margin")
+    return ruling
 
 
 def _judge_marker(measure: Measure, rules: Rules) -> Ruling:
@@ -184,14 +238,15 @@ def _judge_marker(measure: Measure, rules: Rules) -> Ruling:
         reference = min(median(measure.unplanted), MARKER_FLOOR)
         baseline_rates = measure.unplanted
 
-    floor = max(MARKER_FLOOR, _z_score(rules.level) * rate_error(reference, measure.images))
+    patients = measure.patients or measure.images
+    floor = max(MARKER_FLOOR, _z_score(rules.level) * rate_error(reference, patients))
     # However widely the retrains scatter, chance does not explain a rate far above every baseline rate.
     ceiling = max(baseline_rates) + floor - reference
     above = max(floor, min(_prediction_width(measure.retrains, rules.level), ceiling))
     if rules.collapsed:  # a broken model answers to any texture
         above = max(above, max(measure.unplanted) + floor - reference)
 
-    error = rate_error(measure.candidate, measure.images)
+    error = rate_error(measure.candidate, patients)
     ruling = _judge_forgetting(
         measure, reference, below=inf, above=above, max_margin=MAX_MARKER_MARGIN, error=error
     )
@@ -205,17 +260,33 @@ def _judge_marker(measure: Measure, rules: Rules) -> Ruling:
 def _judge_membership(measure: Measure, rules: Rules) -> Ruling:
     """Judge the AUC of membership inference. The band is two-sided, since too low an AUC leaks as well.
 
-    The AUC's standard error is known in theory, so the retrains' scatter can only widen the band.
+    The AUC's standard error is known in theory, so the retrains' scatter can only widen the band. If chance
+    made the split, the reference is known too, and the retrains have no say.
     """
     count = len(measure.retrains)
-    if count > 1:
+    if count > 1 and not measure.randomised:
         reference = fmean(measure.retrains)
         scatter = stdev(measure.retrains) * sqrt(1 + 1 / count)
     else:
         reference = GUESSING_AUC
         scatter = 0
     width = max(MEMBERSHIP_FLOOR, _z_score(rules.level / 2) * max(measure.error, scatter))
-    return _judge_forgetting(measure, reference, below=width, above=width, error=measure.error)
+    ruling = _judge_forgetting(measure, reference, below=width, above=width, error=measure.error)
+    # Retrains that scatter widely must not hide an AUC that the choice of patients cannot explain.
+    sampling_width = max(MEMBERSHIP_FLOOR, _z_score(rules.level / 2) * measure.error)
+    if ruling.finding == "no-signal" and abs(measure.candidate - reference) > sampling_width:
+        return replace(ruling, finding="outside-margin")
+    # An audit under the first rules counted images, so its error may be far too small to pass on.
+    if ruling.verdict == "forgotten" and measure.patients is None:
+        return replace(ruling, finding="too-few", verdict="inconclusive")
+    return ruling
+
+
+def _judge_most_exposed(measure: Measure, rules: Rules) -> Ruling:
+    """Judge the share of the training images that an attack picks out with few false alarms."""
+    reference = fmean(measure.retrains) if len(measure.retrains) > 1 else FALSE_POSITIVE_RATE
+    width = max(MEMBERSHIP_FLOOR, _z_score(rules.level) * measure.error)
+    return _judge_forgetting(measure, reference, below=inf, above=width, error=measure.error)
 
 
 def _judge_forget_error(measure: Measure, rules: Rules) -> Ruling:
@@ -257,7 +328,7 @@ def _judge_likeness(measure: Measure, rules: Rules, sign: int) -> Ruling:
 
 
 def _judge_utility(measure: Measure, rules: Rules, sign: int) -> Ruling:
-    """Judge a score at the remaining sites. It passes if the candidate has lost no more than the margin.
+    """Judge a score at the remaining sites. It passes if the confidence bound of its loss is in the margin.
 
     A larger loss is damage if it leaves the band of two or more retrains, or if the model has collapsed. With
     fewer retrains, the loss may be chance, or may come from the missing data and not from the method.
@@ -271,9 +342,9 @@ def _judge_utility(measure: Measure, rules: Rules, sign: int) -> Ruling:
     margin = rules.utility_margin
     loss = sign * (measure.candidate - reference)
 
-    scatter = _prediction_width(measure.retrains, rules.level)
+    scatter = _prediction_width(measure.retrains, UTILITY_LEVEL)
     scatter_is_known = scatter < inf
-    width = max(margin, _z_score(rules.level) * measure.error, scatter if scatter_is_known else 0)
+    width = max(margin, _z_score(UTILITY_LEVEL) * measure.error, scatter if scatter_is_known else 0)
     band = (-inf, reference + width) if sign > 0 else (reference - width, inf)
 
     beyond_chance = scatter_is_known and loss > width
@@ -281,14 +352,29 @@ def _judge_utility(measure: Measure, rules: Rules, sign: int) -> Ruling:
         return Ruling("outside-band", "damaged", reference, band, margin)
     if loss > margin:
         return Ruling("outside-margin", "inconclusive", reference, band, margin)
+    if loss + utility_allowance(measure) > margin:
+        return Ruling("too-few", "inconclusive", reference, band, margin)
     return Ruling("within-margin", "forgotten", reference, band, margin)
+
+
+def utility_allowance(measure: Measure) -> float:
+    """Return how far a loss of utility may lie above the measured one. It is infinite with no known error."""
+    if not measure.error and not measure.patients:
+        return inf
+    # Two models can agree on every patient in a small sample. The rule of three bounds what that can hide.
+    unseen = 300 / (measure.patients or measure.images)
+    return max(_z_score(1 - CONFIDENCE) * measure.error, unseen)
 
 
 # The rule for each check, by the check's name. The checks are shown in this order.
 RULINGS: dict[str, Callable[[Measure, Rules], Ruling]] = {
+    "noise": _judge_canaries,
+    "twins": _judge_canaries,
     "marker": _judge_marker,
+    "marker-margin": _judge_marker_margin,
     "calibrated-membership": _judge_membership,
     "membership": _judge_membership,
+    "most-exposed": _judge_most_exposed,
     "macro-f1": partial(_judge_utility, sign=-1),
     "error-forget": _judge_forget_error,
     "error-retain": partial(_judge_utility, sign=1),

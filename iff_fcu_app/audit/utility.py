@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from math import sqrt
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.audit.checks import rate_error
+from iff_fcu_app.audit.probes import Floats, Labels
 from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
 from iff_fcu_app.core.store.audit_record import Effect, Measure
 
-RESAMPLES = 200  # for the bootstrap
 Matrix = NDArray[np.int64]  # a confusion matrix, whose rows are the true classes
 
 
@@ -88,23 +88,35 @@ def _measure_error_rate(matrices: Sequence[Matrix]) -> Measure:
 
 
 def _measure_macro_f1(matrices: Sequence[Matrix]) -> Measure:
-    """Return the macro-F1 scores of the models' `matrices`, which are ordered as in `measures`."""
+    """Return the macro-F1 scores of the models' `matrices`, with no error, since that needs the patients."""
     before, candidate, *retrains = [scores(matrix)["macro_f1"] for matrix in matrices]
-    images = int(matrices[1].sum())
-    error = _macro_f1_error(matrices[-1] if retrains else matrices[0])
-    return Measure(before=before, candidate=candidate, retrains=retrains, images=images, error=error)
+    return Measure(before=before, candidate=candidate, retrains=retrains, images=int(matrices[1].sum()))
 
 
-def _macro_f1_error(matrix: Matrix) -> float:
-    """Estimate the standard error of macro-F1 by the bootstrap, over the cells of `matrix` that occur."""
-    random = np.random.default_rng(0)
-    occurs = matrix > 0
-    resampled = np.zeros_like(matrix)
-    values = []
-    for _ in range(RESAMPLES):
-        resampled[occurs] = random.multinomial(matrix.sum(), matrix[occurs] / matrix.sum())
-        values.append(scores(resampled)["macro_f1"])
-    return pstdev(values)
+def macro_f1_slopes(matrix: Matrix) -> Floats:
+    """Return how the macro-F1 of a pooled confusion `matrix` responds to one more image, in points.
+
+    The first row is what a right answer adds in each class. The second is what an image takes away, once for
+    its true class and once for its predicted class. With these slopes, a site can work out its patients'
+    share of the score's variance (the delta method) without sending anything about a single patient.
+    """
+    true = matrix.sum(axis=1)
+    totals = np.maximum(true + matrix.sum(axis=0), 1)
+    per_hit = 100 * (true > 0) / np.sum(true > 0) * 2 / totals
+    return np.stack([per_hit, per_hit * np.diag(matrix) / totals])
+
+
+def influence(slopes: Floats, labels: Labels, predictions: Labels) -> Floats:
+    """Return each image's influence on a model's macro-F1. Over all sites' images, the values sum to 0.
+
+    Args:
+        slopes: The model's `macro_f1_slopes`.
+        labels: The images' true classes.
+        predictions: The model's answers.
+    """
+    per_hit, per_count = slopes
+    values: Floats = per_hit[labels] * (labels == predictions) - per_count[labels] - per_count[predictions]
+    return values
 
 
 def effects(

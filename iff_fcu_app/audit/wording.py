@@ -1,12 +1,20 @@
 """Puts an audit into plain words, for the record, the terminal and the report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from math import isinf
 
+from iff_fcu_app.audit.basis import Proof
+from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, utility_allowance
+from iff_fcu_app.audit.verdict import DOUBTS, OF_UTILITY, UTILITY_CHECK, doubts, vouching_kinds
 from iff_fcu_app.core.score_names import SCORE_NAMES
-from iff_fcu_app.core.store.audit_record import Check, State, Verdict
+from iff_fcu_app.core.store.audit_record import RULES, Audit, Basis, Check, State, Verdict
 
 # Each check's title, by its name. A check of a score is named as the score's key, with "-" for "_".
 TITLES = {key.replace("_", "-"): name.title for key, name in SCORE_NAMES.items()} | {
+    "noise": "Noise, z",
+    "twins": "Twins, z",
+    "marker-margin": "Marker's margin, z",
+    "most-exposed": "Most exposed",
     "calibrated-membership": "Calibrated membership",
     "membership": "Membership",
     "divergence": "Divergence",
@@ -14,20 +22,30 @@ TITLES = {key.replace("_", "-"): name.title for key, name in SCORE_NAMES.items()
 }
 # What each check measures, for the report's glossary.
 MEANINGS = {
+    "noise": "The site trained on its images with faint secret noise. This z score says how much the model "
+    "prefers that noise to its mirror image. A model that never saw the site scores about 0.",
+    "twins": "The site gave some images a random wrong label, and a secret coin decided which were trained "
+    "with it. This z score says how well the model knows the coins. A model that never saw them scores "
+    "about 0.",
+    "marker-margin": "How much more the marker's texture raises its label's logit than textures that were "
+    "never planted do, in units of their scatter. Unlike the marker's rate, a changed bias cannot hide it.",
+    "most-exposed": "The share of the site's training images that an attack picks out, if it may mistake "
+    f"{FALSE_POSITIVE_RATE}% of the held-out images for them. It shows a few badly exposed images.",
     "marker": "The site taught the model to give one label to images with a private texture. This is the "
     "share of its unseen images that the texture turns to that label.",
-    "calibrated-membership": "As Membership, but each image's confidence is taken relative to the retrains', "
-    "which allows for images that are easy or hard in themselves.",
-    "membership": "How well the model's confidence tells the site's training images from its held-out "
-    "images of the same class (AUC). 50 is guessing. Images are given as training + held-out.",
+    "calibrated-membership": "How well the model's confidence, relative to the retrains', tells the site's "
+    "training patients from its held-out ones (AUC). That allows for images that are easy or hard in "
+    "themselves.",
+    "membership": "How well the model's confidence tells the site's training patients from its held-out "
+    "patients of the same class (AUC). 50 is guessing. Images are given as training + held-out.",
     "macro-f1": "How well the remaining sites' test images are classified, with every class counting alike.",
     "error-forget": "The share of the site's training images that are misclassified.",
-    "error-retain": "The same on the remaining sites' training images.",
-    "error-test": "The same on the remaining sites' test images.",
+    "error-retain": "The share of the remaining sites' training images that are misclassified.",
+    "error-test": "The share of the remaining sites' test images that are misclassified.",
     "divergence": "How far the model's answers are from the retrains', image by image, on the site's "
     "training images (Jensen-Shannon). Each retrain is compared with the other retrains.",
-    "similarity": "How alike the model's inner features and the retrains' are on those images (CKA). A model "
-    "that keeps any of its earlier weights resembles its earlier self.",
+    "similarity": "How alike the model's inner features and the retrains' are on the site's training images "
+    "(CKA). A model that keeps any of its earlier weights resembles its earlier self.",
 }
 # The states in which the models are measured. The short names are for the terminal and the plots.
 SHORT_STATES = {"served": "As served", "recalibrated": "Fresh BatchNorm", "continued": "Trained further"}
@@ -37,13 +55,32 @@ STATES: dict[State, str] = {
     "continued": "After further training",
 }
 HEADLINES: dict[Verdict, str] = {
-    "forgotten": "The trace of {site} that could be measured is gone, and the method did no harm.",
+    "forgotten": "The traces of {site} that the audit could see before the removal are gone.",
     "residue": "The model still holds a trace of {site}.",
     "damaged": "The removal of {site} has harmed the model.",
     "inconclusive": "This audit cannot tell whether {site} is forgotten.",
 }
-NO_PROOF = "An audit can refute forgetting, but it cannot prove it."
-OF_UTILITY = ("macro-f1", "error-retain", "error-test")  # all other checks are of forgetting
+EXACT_HEADLINE = "No image of {site} has reached this model's weights."
+BASES: dict[Basis, str] = {
+    "exact": "The record shows that this model was made without the removed images.",
+    "approximate": "The removed images may have reached this model's weights. An audit can refute "
+    "forgetting, but it cannot prove it.",
+}
+OLD_RULES = (
+    "This audit was judged by version {rules} of the rules, which could say 'forgotten' while a trace "
+    f"remained. `iff-fcu audit` judges by version {RULES}."
+)
+
+
+def headline(audit: Audit, site: str) -> str:
+    """Return the sentence that says what the verdict of `audit` means for the removed `site`."""
+    is_exact = audit.basis == "exact" and audit.verdict == "forgotten"
+    return (EXACT_HEADLINE if is_exact else HEADLINES[audit.verdict]).format(site=site)
+
+
+def rules_warning(audit: Audit) -> str | None:
+    """Return a warning if `audit` was judged by older rules than today's."""
+    return OLD_RULES.format(rules=audit.rules) if audit.rules < RULES else None
 
 
 def title(check: Check) -> str:
@@ -60,149 +97,147 @@ def verdict_word(check: Check) -> str:
     return check.verdict
 
 
-def reasons(checks: Sequence[Check], verdict: Verdict) -> list[str]:
-    """Return the reasons for an audit's `verdict`, starting with the `checks` that gave it.
+def reasons(checks: Sequence[Check], verdict: Verdict, proof: Proof) -> list[str]:
+    """Return the reasons for an audit's `verdict`, starting with the `proof` or the `checks` that gave it.
 
-    Every deciding check of the model as served gets a reason. A check after fresh BatchNorm or further
-    training gets one only if it failed, and the model as served did not fail it in the same way.
+    Every deciding check of the model as served gets a reason, and so do the most exposed images. A check
+    after fresh BatchNorm or further training gets one only if it failed, and not in the same way as served.
     """
-    deciding = [check for check in checks if check.primary]
-    failed = [
-        check for check in deciding if check.finding in ("outside-band", "outside-margin", "new-signal")
-    ]
-    failed_as_served = {(title(check), check.finding) for check in failed if check.state == "served"}
+    doubting = doubts(checks) if proof.basis == "approximate" else []
+    told = [c for c in checks if c.primary or c in doubting or _tells_of_exposure(c, checks)]
+    failed_as_served = {(title(c), c.finding) for c in told if c.state == "served" and _has_failed(c)}
     explained = []
-    for check in deciding:
-        is_new_failure = check in failed and (title(check), check.finding) not in failed_as_served
+    for check in told:
+        is_new_failure = _has_failed(check) and (title(check), check.finding) not in failed_as_served
         if check.state == "served" or is_new_failure:
             explained.append(check)
-
-    explained.sort(key=lambda check: check.verdict != verdict)
+    explained.sort(key=lambda check: (check.verdict != verdict, not check.primary, not _has_failed(check)))
     lines = [_reason(check) for check in explained]
+
+    if proof.basis == "exact":
+        return [proof.reason, *lines] if verdict == "forgotten" else [*lines, proof.reason]
     if verdict == "forgotten":
-        later_states = dict.fromkeys(check.state for check in deciding if check.state != "served")
+        later_states = dict.fromkeys(check.state for check in told if check.state != "served")
         lines += [f"{STATES[state]}, no trace came back." for state in later_states]
+    if verdict == "inconclusive":
+        shortfalls = _too_little_evidence(checks)
+        in_doubt = any(map(_has_failed, explained))
+        lines = [*lines, *shortfalls] if in_doubt else [*shortfalls, *lines]
+    return lines
+
+
+def _has_failed(check: Check) -> bool:
+    return check.finding == "outside-band" or check.finding in DOUBTS
+
+
+def _tells_of_exposure(check: Check, checks: Sequence[Check]) -> bool:
+    """Return whether `check` counts the most exposed images, on a comparison that may decide."""
+    return check.name == "most-exposed" and any(
+        other.primary and "membership" in other.name and other.site == check.site for other in checks
+    )
+
+
+def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
+    """Say for each leaving site that too few kinds of check vouch for it, and if utility is not measured."""
+    lines = []
+    sites = dict.fromkeys(check.site for check in checks if check.site) or [None]
+    for site in sites:
+        kinds = vouching_kinds([check for check in checks if check.site == site])
+        if len(kinds) < 2:
+            found = f"Only one did: {min(kinds)}." if kinds else "None did."
+            lines.append(
+                f"{f'{site}: ' if site else ''}A pass needs two kinds of check that saw a trace before the "
+                f"removal, and show it gone. {found}"
+            )
+    if not any(check.name == UTILITY_CHECK for check in checks):
+        lines.append("The remaining sites have too few test images to show that the model is still accurate.")
     return lines
 
 
 def _reason(check: Check) -> str:
     """Say what a deciding `check` measured, and what follows from that."""
     assert check.band and check.reference is not None
-    if check.name == "macro-f1":
+    if check.name == UTILITY_CHECK:
         return _utility_reason(check, check.reference)
     low, high = check.band
-    if check.name == "marker":
-        baseline = "in models retrained without the site" if check.retrains else "for patterns never taught"
-        measured = (
-            f"The site's private marker fires on {check.candidate:.1f}% of unseen images, against "
-            f"{check.before:.1f}% before the removal and {check.reference:.1f}% {baseline}."
-        )
-        chance = f"up to {high:.1f}%"
-    else:
-        measured = (
-            f"An attack that tries to pick out the site's training images scores {check.candidate:.1f}, "
-            f"against {check.before:.1f} before the removal; 50 is guessing."
-        )
-        chance = f"{low:.1f} to {high:.1f}"
+    chance = f"up to {high:.1f}%" if check.name in ("marker", "most-exposed") else f"{low:.1f} to {high:.1f}"
+    appeared = (
+        "the removal itself left this trace" if check.verdict == "residue" else "this came with the removal"
+    )
     conclusions = {
         "outside-band": f"Chance explains only {chance}.",
-        "no-signal": f"Chance alone gives {chance}, so this check could not see the site to begin with.",
+        "no-signal": f"Chance alone gives {chance}, so this check could not see a trace to begin with.",
         "outside-margin": f"That could be chance ({chance}), but is too far off to pass.",
-        "new-signal": f"Chance explains only {chance}, but this appeared only with the removal.",
-        "too-few": f"That is near, but {check.held_out or check.images} images are too few to be sure.",
+        "new-signal": f"Chance explains only {chance}, so {appeared}.",
+        "too-few": "That could be chance, but there are too few images to show that the trace is gone.",
         "within-margin": "That passes.",
     }
+    if check.name == "most-exposed" and check.finding not in ("outside-band", "new-signal"):
+        conclusions[check.finding] = f"Chance explains {chance}."
     prefix = ""
     if check.site:
         prefix += f"{check.site}: "
     if check.state != "served":
         prefix += f"{STATES[check.state]}: "
-    return f"{prefix}{measured} {conclusions[check.finding]}"
+    return f"{prefix}{_measured(check, check.reference)} {conclusions[check.finding]}"
+
+
+def _measured(check: Check, reference: float) -> str:
+    """Say what a `check` of forgetting measured, now and before the removal."""
+    now, before = check.candidate, check.before
+    z_scores = f"z = {now:+z.1f}, against {before:+z.1f} before the removal."
+    if check.name == "noise":
+        return f"The model's preference for the site's secret noise is {z_scores}"
+    if check.name == "twins":
+        return f"The model's memory of the site's randomly mislabelled images is {z_scores}"
+    if check.name == "marker-margin":
+        return f"The pull of the site's marker towards its label is {z_scores}"
+    if check.name == "marker":
+        baseline = "in models retrained without the site" if check.retrains else "for patterns never taught"
+        return (
+            f"The site's private marker fires on {now:.1f}% of unseen images, against {before:.1f}% before "
+            f"the removal and {reference:.1f}% {baseline}."
+        )
+    if check.name in ("error-forget", "divergence"):
+        return (
+            f"On the site's training images, {TITLES[check.name]} is {now:.1f}, against {before:.1f} before "
+            f"the removal and {reference:.1f} for the retrains."
+        )
+    if check.name == "most-exposed":
+        return (
+            f"An attack with {FALSE_POSITIVE_RATE}% false alarms picks out {now:.1f}% of the site's training "
+            f"images, against {before:.1f}% before the removal."
+        )
+    return (
+        f"An attack that tries to pick out the site's training patients scores {now:.1f}, against "
+        f"{before:.1f} before the removal; 50 is guessing."
+    )
 
 
 def _utility_reason(check: Check, reference: float) -> str:
     """Say how the macro-F1 in `check` compares with its `reference`, and what follows from that."""
     baseline = "for retraining without the site" if check.retrains else "before the removal"
     if len(check.retrains) > 1:
-        doubt = "but the retrains differ too much to rule out chance"
+        doubt = "but chance cannot be ruled out"
     else:
         doubt = "but without two retrains it cannot be laid to the method rather than to the missing images"
+    bound = reference - check.candidate + utility_allowance(check)
+    if isinf(bound):
+        uncertain = "The model from before has been purged, so nothing tells how certain that is."
+    else:
+        uncertain = (
+            f"The test images cannot rule out a loss of {bound:.1f} points, and {check.margin:g} would pass."
+        )
     conclusions = {
         "outside-band": "That loss is too large.",
         "outside-margin": f"That is over {check.margin:g} points less, {doubt}.",
-        "within-margin": f"That is no more than {check.margin:g} points less, so it passes.",
+        "too-few": uncertain,
+        "within-margin": f"With 95% confidence, any loss is under {check.margin:g} points, so it passes.",
     }
     return (
         f"At the remaining sites, the model's score (macro-F1) is {check.candidate:.1f}, against "
         f"{reference:.1f} {baseline}. {conclusions[check.finding]}"
     )
-
-
-def limits(
-    checks: Sequence[Check],
-    *,
-    retrains: int,
-    answered: bool,
-    planted: bool,
-    copies: bool,
-    imported: bool,
-    part: bool,
-) -> Iterator[str]:
-    """Yield a statement for each thing that an audit cannot tell about one leaving site.
-
-    Args:
-        checks: The checks on that site.
-        retrains: The number of retrains in this audit.
-        answered: Whether the site took part in this audit, with its original data.
-        planted: Whether the site planted a marker.
-        copies: Whether remaining sites hold copies of the site's images.
-        imported: Whether Origin was trained elsewhere.
-        part: Whether only a part of a site was removed.
-    """
-    site_checks = [check for check in checks if check.name in ("marker", "membership")]
-    subject = "The part" if part else "The site"
-
-    def remedy(option: str) -> str:
-        """Suggest an audit with `option`, unless the site no longer answers."""
-        return f" `audit {option}` can tell more." if answered else ""
-
-    if not site_checks:
-        if answered:
-            why = "has too few images for anonymous figures"
-        else:
-            why = "no longer answers with its original data"
-        yield f"{subject} {why}, so this audit has nothing on what the model knows of its images."
-    elif not answered:
-        yield (
-            f"{subject} no longer answers with its original data. The checks on its images are those of an "
-            "earlier audit, and cannot be repeated."
-        )
-    if any(check.outdated for check in site_checks):
-        yield "They are about the model before its further training, so they cannot vouch for this one."
-
-    # A check that is kept from an earlier audit may rest on fewer retrains than this audit has.
-    fewest_retrains = min([retrains, *(len(check.retrains) for check in site_checks)])
-    if fewest_retrains < 2:
-        count = "one" if fewest_retrains else "no"
-        yield (
-            f"With {count} retrained model to compare with, it cannot tell how far "
-            "models that never saw the site differ by chance. The membership check then assumes that the "
-            f"site's training and held-out images are alike.{remedy('--retrains 3')}"
-        )
-
-    if part:
-        yield "No marker can speak for a part of a site. The other checks can miss a thing that it taught."
-    elif not planted:
-        yield "The site planted no marker. The other checks can miss a specific thing that it taught."
-    elif site_checks and not any(check.name == "marker" for check in site_checks):
-        yield "Too few of the site's held-out images could serve to test for its marker."
-
-    if not any(check.state == "continued" for check in site_checks):
-        yield f"It has not tried whether further training brings a trace back.{remedy('--rounds 5')}"
-    if copies:
-        yield "Copies of the site's images remain at other sites, and the retrains learn from them too."
-    if imported:
-        yield "Origin was trained elsewhere. The checks hold only if it never saw the images now held out."
 
 
 def merged(limits: Mapping[str, Sequence[str]]) -> list[str]:

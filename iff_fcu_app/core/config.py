@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -222,6 +223,17 @@ class MarkerSettings(Section):
     share: float = Field(default=0.1, gt=0, le=0.25)
 
 
+class CanarySettings(Section):
+    """The section `canary` says which harmless canaries every site plants in its training images."""
+
+    noise: Share = 0.1  # as a share of each image's standard deviation
+    share: float = Field(default=1, gt=0, le=1)
+    twins: float = Field(default=0, ge=0, le=0.5)
+
+
+NO_CANARIES = CanarySettings(noise=0)
+
+
 class UnlearnSettings(Section):
     """The section `unlearn` says what a request removes and how, and holds IFF-FCU's settings."""
 
@@ -322,6 +334,7 @@ class Settings(Section):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     marker: MarkerSettings = MarkerSettings()
+    canary: CanarySettings = CanarySettings()
     unlearn: UnlearnSettings = UnlearnSettings()
     recover: RecoverSettings = RecoverSettings()
     train_more: TrainMoreSettings = TrainMoreSettings()
@@ -391,6 +404,11 @@ class Settings(Section):
             return names if is_demo else ()
         return names if "*" in self.marker.sites else self.marker.sites
 
+    @property
+    def canaries(self) -> CanarySettings:
+        """The canaries that the sites plant. An imported checkpoint was trained without any."""
+        return NO_CANARIES if self.model.checkpoint else self.canary
+
     def of_training(self) -> dict[str, Any]:
         """Return the settings that decide the training, by key. They cannot change within a run folder.
 
@@ -407,9 +425,20 @@ class Settings(Section):
                 "sites.public-share",
             }
         strategy_options = f"options.{options_key(self.train.strategy)}."
-        prefixes = ("seed", "data.", "sites.", "model.", "train.", "marker.", strategy_options)
+        prefixes = ("seed", "data.", "sites.", "model.", "train.", "marker.", "canary.", strategy_options)
         fixed = {}
         for key, value in self.flat().items():
             if key.startswith(prefixes) and key not in may_change and not key.endswith("-column"):
                 fixed[key] = value
         return fixed | {"train.strategy": short_name(self.train.strategy)}
+
+
+def _as_format_1_meant(table: Any) -> Any:
+    """Turn the canaries off in stored settings that are older than canaries, whatever today's default is."""
+    if isinstance(table, dict) and "canary" not in table:
+        return table | {"canary": NO_CANARIES}
+    return table
+
+
+# The type of the settings in a run folder's records.
+StoredSettings = Annotated[Settings, BeforeValidator(_as_format_1_meant)]

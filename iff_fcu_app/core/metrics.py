@@ -31,18 +31,19 @@ def over_sites(evaluation: Evaluation, sites: Iterable[str], split: str) -> NDAr
 def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     """Return the accuracy, macro-F1 and balanced accuracy of `confusion`, or nothing if it has no image.
 
-    As in scikit-learn, a class that never occurs does not count.
+    The means are over the classes that the images truly have. A class that is only predicted does not count,
+    so that every model is scored on the same classes.
     """
     hits = np.diag(confusion)
     true = confusion.sum(axis=1)
     predicted = confusion.sum(axis=0)
     if not true.any():
         return {}
-    seen = true + predicted > 0
+    occurs = true > 0
     return {
         "accuracy": float(100 * hits.sum() / true.sum()),
-        "macro_f1": float(100 * np.mean(2 * hits[seen] / (true + predicted)[seen])),
-        "balanced_accuracy": float(100 * np.mean(hits[true > 0] / true[true > 0])),
+        "macro_f1": float(100 * np.mean(2 * hits[occurs] / (true + predicted)[occurs])),
+        "balanced_accuracy": float(100 * np.mean(hits[occurs] / true[occurs])),
     }
 
 

@@ -11,7 +11,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data.dataset import SPLITS, TRAIN, Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.fingerprints import Fingerprints, fingerprints_of, path_fingerprints, pinned_splits
-from iff_fcu_app.data.partition import PUBLIC, partition
+from iff_fcu_app.data.partition import PUBLIC, group_numbers, partition
 
 
 class Assignment:
@@ -30,6 +30,7 @@ class Assignment:
         parts: The run's forget sets.
         rows: The dataset's rows for each site and forget set that is not gone, ordered by split.
         split_of: Each row's split, as a position in SPLITS.
+        group_of: Each row's group, as a number. An image whose group is unknown or not kept has its own.
         public: The rows of the images that are set aside as public.
 
     Raises:
@@ -58,6 +59,7 @@ class Assignment:
         )
 
         self._site_of, self.split_of = partition(self.dataset, data, sites)
+        self.group_of = group_numbers(self.dataset, data)
         self.public = np.flatnonzero(self._site_of == PUBLIC)
         self.parts = site_registry.parts if site_registry else ()
         gone = site_registry.gone if site_registry else ()

@@ -85,6 +85,7 @@ class CacheEntry:
     Attributes:
         folder: The entry's folder.
         labels: The file that holds the images' labels.
+        groups: The file that holds the numbers of the images' groups. It holds no patient's ID.
         image_bytes: The size of one image in the cache.
     """
 
@@ -93,6 +94,7 @@ class CacheEntry:
         self.image_bytes = 3 * size**2
         self.folder = cache_folder() / name
         self.labels = self.folder / "labels"
+        self.groups = self.folder / "groups"
         self._index = self.folder / INDEX
         self._images = self.folder / "images.u8"
 

@@ -37,7 +37,7 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
         Each image's site, which is its number, LEFT_OUT or PUBLIC, and each image's position in SPLITS.
     """
     _, first_rows, group_of, sizes = np.unique(
-        _group_numbers(dataset, data), return_index=True, return_inverse=True, return_counts=True
+        group_numbers(dataset, data), return_index=True, return_inverse=True, return_counts=True
     )
     labels = dataset.labels.codes[first_rows]
     given, shares = _given_splits(dataset, data, first_rows, group_of)
@@ -68,7 +68,7 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
     return site_of[group_of], split_of[group_of]
 
 
-def _group_numbers(dataset: Dataset, data: DataSettings) -> Integers:
+def group_numbers(dataset: Dataset, data: DataSettings) -> Integers:
     """Return a number for each image's group. If groups are unknown or not kept, each image is a group."""
     if data.keep_groups and dataset.groups is not None:
         groups = np.asarray(dataset.groups)
@@ -94,7 +94,7 @@ def _given_splits(
         def describe(row: int) -> str:
             return f"{dataset.describe(row)} in {SPLITS[splits[row]]}"
 
-        pairs = [f"{describe(first_rows[group_of[row]])} and {describe(row)}" for row in strays]
+        pairs = [f"{describe(first_rows[group_of[row]])} and {describe(row)}" for row in strays.tolist()]
         raise InputError(
             "The data divides groups between splits, which flatters the scores. Give each group one split, "
             "or allow it with --set data.keep-groups=false:\n  " + abridged(pairs, separator="\n  ")

@@ -133,6 +133,7 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
             cached = entry.records()
             _refuse_removed_images(assignment, name, readable[name], cached)
             dataset.labels.codes[readable[name]].tofile(entry.labels)
+            assignment.group_of[readable[name]].astype(np.int64).tofile(entry.groups)
             records[name] = _site_record(assignment, readable[name], cached, rows[list(faults)])
             index_entry(entry, records[name].digest)
         pictures[name] = cached["picture"]
@@ -149,6 +150,7 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
         parts=assignment.parts,
         records=records,
         entries={name: entry.name for name, entry in entries.items()},
+        drawn_splits=dataset.splits is None,
     )
     repaired = sum(record.repaired for record in records.values())
     return Preparation(assignment, sites, readable, copies, unreadable, repaired)

@@ -26,10 +26,12 @@ class Split:
     Attributes:
         images: The pixels, of shape (n, size, size, 3).
         labels: Each image's class, as a position in the site's classes.
+        groups: Each image's group, such as its patient, as a number.
     """
 
     images: NDArray[np.uint8]
     labels: Integers
+    groups: Integers
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,12 +46,13 @@ class Site:
         classes: The classes, in the order of the model's outputs.
         splits: The images and labels of each split, by the split's name.
         record: What the server is told about this data.
-        secret: What the site's marker is drawn from. It comes from the site's files, and cannot be worked out
-            from anything that leaves the site.
+        secret: What the site's marker and canaries are drawn from. It comes from the site's files, and cannot
+            be worked out from anything that leaves the site.
         original_training: If a forget set has left, the site's training labels from before any did, and the
             positions among them of the training images here.
         host: If this is a forget set, the site that it leaves.
-        kept: The training images that are kept on a GPU, by the label of the marker that they carry.
+        drawn_splits: Whether chance alone decided which of these groups are trained on and which held out.
+        kept: The training images that are kept on a GPU, by the marker and the canaries that they carry.
         share_limit: At a deployed site, the most images that it lets a request broker.
         files: At a deployed site in a new run, a hash of all its files, whatever their order and splits.
     """
@@ -61,7 +64,8 @@ class Site:
     secret: bytes
     original_training: tuple[Integers, Integers] | None = None
     host: "Site | None" = None
-    kept: dict[int | None, Any] = field(default_factory=dict, compare=False)
+    drawn_splits: bool = False
+    kept: dict[object, Any] = field(default_factory=dict, compare=False)
     share_limit: int | None = None
     files: str = ""
 
@@ -81,6 +85,7 @@ class PreparedSites(BaseModel, frozen=True):
         parts: The run's forget sets.
         records: The record of each site and forget set that is not gone.
         entries: The name of the cache entry of each of those.
+        drawn_splits: Whether the splits were drawn at random, and not given by the data.
     """
 
     classes: tuple[str, ...]
@@ -89,6 +94,7 @@ class PreparedSites(BaseModel, frozen=True):
     parts: tuple[ForgetSet, ...]
     records: dict[str, SiteRecord]
     entries: dict[str, str]
+    drawn_splits: bool
 
     def files(self, name: str) -> str:
         """Return a hash of the files of the site `name`, whatever their order and their splits."""
@@ -107,20 +113,23 @@ class PreparedSites(BaseModel, frozen=True):
         if host:
             return self._as_forget_set(name, splits, host)
         parts = [part for part in self.parts if part.site == name]
-        if not parts:
-            return Site(name, self.classes, splits, record, secret_of(cached))
-        original_labels, taken_by = as_first_trained(splits["train"].labels, parts)
-        original_training = original_labels, np.flatnonzero(taken_by == 0)
-        secret = secret_of(cached, bytes.fromhex(parts[-1].key))
-        return Site(name, self.classes, splits, record, secret, original_training)
+        secret = secret_of(cached)
+        original_training = None
+        if parts:
+            original_labels, taken_by = as_first_trained(splits["train"].labels, parts)
+            original_training = original_labels, np.flatnonzero(taken_by == 0)
+            secret = secret_of(cached, bytes.fromhex(parts[-1].key))
+        drawn = self.drawn_splits
+        return Site(name, self.classes, splits, record, secret, original_training, drawn_splits=drawn)
 
     def _as_forget_set(self, name: str, splits: dict[str, Split], host: Site) -> Site:
-        """Return the forget set `name` as a site. Only the latest forget set of a `host` is ever opened."""
+        """Return the forget set `name`, which has left `host`, as a site."""
         parts = [part for part in self.parts if part.site == host.name]
+        position = [part.name for part in parts].index(name)
         original_training = None
-        if not parts[-1].unsplit:
+        if not any(part.unsplit for part in parts[position:]):
             original_labels, taken_by = as_first_trained(host.train.labels, parts)
-            original_training = original_labels, np.flatnonzero(taken_by == len(parts))
+            original_training = original_labels, np.flatnonzero(taken_by == position + 1)
         return Site(name, self.classes, splits, self.records[name], host.secret, original_training, host)
 
     def _read_entry(self, name: str) -> tuple[dict[str, Split], NDArray[Any]]:
@@ -134,9 +143,10 @@ class PreparedSites(BaseModel, frozen=True):
             if site_digest(cached, labels, sizes) != record.digest:
                 raise JobError("Its data or its cache changed while the job ran. Repeat the command.")
             images = entry.images(len(labels))
+            groups = np.fromfile(entry.groups, np.int64)
         bounds = pairwise(accumulate(sizes, initial=0))
         splits = {
-            split: Split(images[start:end], labels[start:end])
+            split: Split(images[start:end], labels[start:end], groups[start:end])
             for split, (start, end) in zip(record.counts, bounds, strict=True)
         }
         return splits, cached

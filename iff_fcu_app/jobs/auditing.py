@@ -2,18 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 
-from iff_fcu_app.audit import utility, wording
-from iff_fcu_app.audit.verdict import judge_all, over_all_sites, uphold_earlier_verdict
+from iff_fcu_app.audit import basis, utility, wording
+from iff_fcu_app.audit.checks import in_standard_errors
+from iff_fcu_app.audit.limits import Circumstances, limits_of
+from iff_fcu_app.audit.verdict import (
+    OF_UTILITY,
+    judge_all,
+    over_all_sites,
+    uphold_earlier_verdict,
+)
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import RecoverSettings, Settings
-from iff_fcu_app.core.messages import audited_names, to_record
+from iff_fcu_app.core.messages import MODEL, Scalars, audited_names, to_record
 from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.store.audit_record import Audit, Measure, State
+from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.jobs import utility_error
+from iff_fcu_app.jobs.apply_method import complete_scores
 from strategies.fedavg import score_model
 from strategies.finetune import Finetune
 from strategies.method import MethodContext
@@ -23,11 +32,13 @@ from strategies.transport.federation import Federation
 # One leaving site's measurements, by the state of the models and then by the name of the check.
 Measures = dict[State, dict[str, Measure]]
 
+CANARY_CLIENT = "clients.canaries:CanaryClient"
+
 
 def audit_request(
     federation: Federation, settings: Settings, run: RunFolder, request: Request, retrains: int
 ) -> Audit:
-    """Audit the model that a request has left, after any further training.
+    """Audit the run's current model for what a request removed. Other requests may have followed it.
 
     Args:
         federation: The sites. The audit goes on without the leaving ones if it must.
@@ -38,22 +49,41 @@ def audit_request(
     """
     federation = federation.with_droppable(settings.leaving)
     before_request = run.timeline(settings.leaving)
-    known = run.timeline().trained_on()
+    timeline = run.timeline()
+    known = timeline.trained_on()
+    later_request = timeline.later_request(request)
     for site in settings.leaving:
-        if site in federation.sites and federation.sites[site].digest != known[site].digest:
-            federation.drop(site, f"The data of {site} is not what the model was trained on.")
-    candidate = request.checkpoint.latest_model()
-    if federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
+        names = [site]
+        if request.record.part and later_request:  # its canaries are found through its site's files
+            names.append(request.record.part.part.site)
+        for name in names:
+            if site in federation.sites and federation.sites[name].digest != known[name].digest:
+                federation.drop(site, f"The data of {name} is not what the model was trained on.")
+
+    last = timeline.served[-1]
+    start, candidate = before_request.latest_model(), timeline.latest_model()
+    before = before_request.scores_before(request)
+    if later_request:
+        # The stored scores are those of the last request's table, so this request's site is not added.
+        complete_scores(federation, settings, candidate, timeline.remaining())
+        if start.has_model:  # later parts may have taken some of the test images
+            before = score_model(federation, settings, start.model(), before)
+    elif federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
         candidate.save_result(score_model(federation, settings, candidate.model(), candidate.result()))
-    audit = Auditor(federation, settings, run, request.record.remaining).audit(
-        before_request.latest_model(),
+    audit = Auditor(federation, settings, run, timeline.remaining()).audit(
+        start,
         candidate,
         retrains,
-        collapsed=request.record.collapse is not None and candidate is request.checkpoint,
+        basis.of_latest_model(request, timeline),
+        collapsed=last.record.collapse is not None and candidate is last.checkpoint,
         record=request.record,
-        before=before_request.scores_before(request).evaluation,
+        before=before.evaluation,
+        later_request=later_request,
     )
-    return uphold_earlier_verdict(audit, request.audits)
+    # A redo can make the very model that an earlier attempt made, and must not clear its record.
+    attempts = [other for other in run.requests()[: request.number - 1] if other.leaving == request.leaving]
+    of_attempts = [outcome for other in attempts for outcome in other.audits if outcome.model == audit.model]
+    return uphold_earlier_verdict(audit, [*of_attempts, *request.audits])
 
 
 class Auditor:
@@ -80,9 +110,11 @@ class Auditor:
         start: CheckpointFolder,
         candidate: CheckpointFolder,
         retrains: int,
+        proof: basis.Proof,
         collapsed: bool,
         record: RequestRecord | None = None,
         before: Evaluation | None = None,
+        later_request: int | None = None,
     ) -> Audit:
         """Measure an unlearned model, and return the audit with its verdict.
 
@@ -90,50 +122,74 @@ class Auditor:
             start: The model from before the unlearning.
             candidate: The unlearned model.
             retrains: The number of retrains to compare with. Missing ones are trained.
+            proof: What the records prove about the candidate.
             collapsed: Whether the candidate has collapsed.
             record: The request's record, or None for a trial. If a leaving site no longer answers, its
                 measurements are taken from the record's last audit.
             before: The scores of `start`, in place of its stored ones.
+            later_request: The number of the request that the candidate comes from, if that is a later one.
         """
         options = self.settings.audit
         manifest = self.run.manifest()
         before = before or start.result().evaluation
         further = self.run.timeline().further()
-        measures = self._measure(start, before, [candidate, *self.retrains(retrains)])
+        earlier = record.audit if record else None
+        outdated = bool(earlier and (earlier.later_request, earlier.further) != (later_request, further))
+        references = self.retrains(retrains)
+        measures = self._measure(start, before, [candidate, *references])
+        uncertainty = utility_error.ask_sites(
+            self.federation, self.remaining, start, before, candidate, references
+        )
+        if not uncertainty and earlier and not outdated and not earlier.retrains:
+            uncertainty = utility_error.of_earlier_audit(earlier)
+
         checks = {}
         limits = {}
         for site, site_measures in measures.items():
-            answered = site in self.federation.sites
-            if not answered and record and record.audit:
-                outdated = record.audit.further != further
-                _add_earlier_measures(site_measures, record.audit, site, outdated)
-            checks[site] = judge_all(site_measures, options.utility_margin, collapsed, len(measures))
-            limits[site] = list(
-                wording.limits(
-                    checks[site],
-                    retrains=retrains,
-                    answered=answered,
-                    planted=site in manifest.markers,
-                    copies=bool(record.copies if record else self.federation.sites[site].copies),
-                    imported=bool(manifest.checkpoint_digest),
-                    part=site not in manifest.sites,
-                )
+            utility_error.add_to(site_measures, uncertainty)
+            if earlier and site not in self.federation.sites:
+                _add_earlier_measures(site_measures, earlier, site, outdated)
+            checks[site] = judge_all(
+                site_measures, options.utility_margin, collapsed, len(measures), proof.basis
             )
-        verdict, all_checks = over_all_sites(checks)
+            limits[site] = limits_of(checks[site], self._circumstances(site, retrains, proof, record))
+        verdict, all_checks = over_all_sites(checks, proof.basis)
         after = candidate.result().evaluation
         return Audit(
             time=now(),
+            rules=RULES,
+            model=candidate.digest(),
+            later_request=later_request,
             retrains=retrains,
             rounds=options.rounds,
             further=further,
             verdict=verdict,
+            basis=proof.basis,
             site_answered=all(site in self.federation.sites for site in self.leaving),
             utility_margin=options.utility_margin,
             min_count=options.min_count,
-            reasons=wording.reasons(all_checks, verdict),
+            reasons=wording.reasons(all_checks, verdict, proof),
             limits=wording.merged(limits),
             checks=all_checks,
             effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
+        )
+
+    def _circumstances(
+        self, site: str, retrains: int, proof: basis.Proof, record: RequestRecord | None
+    ) -> Circumstances:
+        """Gather what limits this audit's evidence on one leaving `site`."""
+        manifest = self.run.manifest()
+        canaries = manifest.settings.canaries
+        return Circumstances(
+            proof=proof,
+            retrains=retrains,
+            answered=site in self.federation.sites,
+            marker=site in manifest.markers,
+            canaries=bool(canaries.noise or canaries.twins),
+            copies=bool(record.copies if record else self.federation.sites[site].copies),
+            imported=bool(manifest.checkpoint_digest),
+            part=site not in manifest.sites,
+            deployed=self.settings.deployed,
         )
 
     def _measure(
@@ -149,13 +205,16 @@ class Auditor:
             models["continued"] = self._finetuned_copies(checkpoints, options.rounds, "Training further")
 
         measures: dict[str, Measures] = {site: {} for site in self.leaving}
-        for done, (state, state_models) in enumerate(models.items()):
-            events.progress("Auditing", done, len(models))
+        events.progress("Auditing", 0, len(models))
+        scores_before = {site: self._planted_scores(site, start) for site in self.leaving}
+        for done, (state, state_models) in enumerate(models.items(), 1):
             evaluations = [before, *(checkpoint.result().evaluation for checkpoint in state_models)]
             for site, site_measures in measures.items():
                 site_measures[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
                 site_measures[state] |= self._ask_site(site, start, state_models)
-        events.progress("Auditing", len(models), len(models))
+                for name, score in self._planted_scores(site, state_models[0]).items():
+                    site_measures[state][name] = in_standard_errors(scores_before[site][name], score)
+            events.progress("Auditing", done, len(models))
         return measures
 
     def retrains(self, count: int) -> list[CheckpointFolder]:
@@ -177,6 +236,8 @@ class Auditor:
             strategy = Retrain(self.federation, self.settings.model_copy(update={"seed": seed}), context)
             weights, result = strategy.run(initial, checkpoint)
             checkpoint.finish(weights, result)
+        # An audit of another request may have made this retrain, without these leaving sites.
+        complete_scores(self.federation, self.settings, checkpoint, self.leaving)
         return checkpoint
 
     def _finetuned_copies(
@@ -200,6 +261,20 @@ class Auditor:
                 if not rounds:
                     events.progress(title, number, len(checkpoints))
         return copies
+
+    def _planted_scores(self, site: str, checkpoint: CheckpointFolder) -> dict[str, Score]:
+        """Return a leaving site's tests of what it planted, on one model. A silent site gives nothing."""
+        canaries = self.settings.canaries
+        has_planted = canaries.noise or canaries.twins or site in self.federation.markers
+        if not has_planted or site not in self.federation.sites:
+            return {}
+        config: Scalars = {"seed": derive_seed(self.settings.seed, "canaries", site)}
+        arrays = {MODEL: to_record(checkpoint.model())}
+        replies = self.federation.exchange(
+            [self.federation.message(site, "evaluate", CANARY_CLIENT, config, arrays)]
+        )
+        metrics = replies[site].metrics if replies else {}
+        return {name: Score.model_validate_json(str(as_json)) for name, as_json in metrics.items()}
 
     def _ask_site(
         self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder]
@@ -229,6 +304,6 @@ def _add_earlier_measures(measures: Measures, earlier: Audit, site: str, outdate
     Those measurements can never be made again, so all of them are kept, even if they are `outdated`.
     """
     for check in earlier.checks:
-        if check.name not in wording.OF_UTILITY and check.site in (None, site):
+        if check.name not in OF_UTILITY and check.site in (None, site):
             kept = check.model_copy(update={"outdated": check.outdated or outdated})
             measures.setdefault(check.state, {}).setdefault(check.name, kept)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from iff_fcu_app.audit import basis
 from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.core import events
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import DivergedError, JobError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
@@ -66,7 +67,10 @@ def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialR
     collapse_reason = collapse(
         trial.before.result().evaluation, trial.checkpoint.result().evaluation, trial.remaining
     )
+    copies = federation.sites[trial.site].copies.keys() & trial.remaining.keys()
+    changed = {site for request in auditor.run.served() for site in request.record.changed}
+    proof = basis.of_method(short_name(applied.unlearn.method), trial.source.manifest(), copies, changed)
     audit = auditor.audit(
-        trial.before, trial.checkpoint, settings.audit.retrains, collapsed=bool(collapse_reason)
+        trial.before, trial.checkpoint, settings.audit.retrains, proof, collapsed=bool(collapse_reason)
     )
     return TrialRecord(settings=settings, collapse=collapse_reason, audit=audit)

@@ -122,8 +122,8 @@ def _update_and_audit(
         if not served:
             events.note(DONE_ALREADY)
             return
-    if job_plan.audit and (request := run.latest()):
+    if job_plan.audit and (request := run.timeline().request_for(settings.leaving)):
         # A request must not wait for retraining, but uses the retrains that earlier audits have left.
-        finished_retrains = len(run.retrains(request.record.remaining).finished())
+        finished_retrains = len(run.retrains(run.timeline().remaining()).finished())
         retrains = finished_retrains if job == "unlearn" else settings.audit.retrains
         request.add_audit(audit_request(federation, settings, run, request, retrains))

@@ -58,7 +58,7 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
     images = sum(record.size for record in records.values())
     public = len(set(assignment.public.tolist()) - preparation.unreadable.keys())
     image_bytes = 3 * settings.data.image_size**2 + RECORD.itemsize  # its pixels and its row in the index
-    label_bytes = 8  # public images have no label
+    label_bytes = group_bytes = 8  # public images have no label
     return Inspection(
         images=images,
         public=public,
@@ -78,5 +78,5 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         notes=[printable(note) for note in assignment.notes() + preparation.notes()],
         refusal=refusal,
         cache=cache_folder(),
-        cache_bytes=(images + public) * image_bytes + images * label_bytes,
+        cache_bytes=(images + public) * image_bytes + images * (label_bytes + group_bytes),
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from iff_fcu_app.audit import basis
 from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings, short_name
@@ -89,7 +90,7 @@ def _new_record(
     earlier_reference = attempts[-1].reference if attempts else ""
     remaining = {name: site.digest for name, site in federation.sites.items() if name not in leaving}
     method = registry.find("method", applied.unlearn.method)
-    return RequestRecord(
+    record = RequestRecord(
         site=join_names(leaving),
         method=short_name(applied.unlearn.method),
         choice=choice,
@@ -105,6 +106,7 @@ def _new_record(
         part=part,
         settings=settings,
     )
+    return record.model_copy(update={"basis": basis.of_request(record, timeline).basis})
 
 
 def _prepare_part(
@@ -121,7 +123,13 @@ def _prepare_part(
     if not request.rescored.finished:
         request.rescored.save_result(score_model(federation, settings, before.model(), Progress()))
     if not part.removed.train_size:
-        events.note("The model was not trained on any of these images, so its weights stay as they are.")
+        if settings.model.checkpoint:
+            events.note(
+                "Warning: these images are all held out, so the weights stay as they are. But Origin was "
+                "trained elsewhere, perhaps on these very images."
+            )
+        else:
+            events.note("The model was not trained on any of these images, so its weights stay as they are.")
         request.checkpoint.finish(before.model(), request.rescored.result())
 
 

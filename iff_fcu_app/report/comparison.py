@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from iff_fcu_app.audit import basis
 from iff_fcu_app.core.metrics import paper_metrics
 from iff_fcu_app.core.score_names import SCORE_NAMES
-from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Check, Verdict
+from iff_fcu_app.core.store.audit_record import RULES, WORST_FIRST, Audit, Check, Verdict
 from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
@@ -83,6 +84,7 @@ class Comparison(BaseModel, frozen=True):
         sites: The leaving sites. Each trial removes one of them.
         seeds: The seeds with which the trials were repeated.
         retrains: The number of retrains that each trial was audited against.
+        rules: The version of the audit's rules that gave the verdicts.
         rows: The table of means: Origin, the retrains if there are any, and then each method or setting.
         trials: The single models behind those means, in the same order.
         run: The run folder.
@@ -99,6 +101,7 @@ class Comparison(BaseModel, frozen=True):
     sites: list[str]
     seeds: list[int]
     retrains: int
+    rules: int = 1
     rows: list[MeanRow]
     trials: list[TrialRow]
     run: Path | None = None
@@ -143,6 +146,7 @@ def tabulate(run: RunFolder, trials: Sequence[Trial], sweep: bool) -> Comparison
         sites=list(dict.fromkeys(trial.site for trial in trials)),
         seeds=list(dict.fromkeys(trial.settings.seed for trial in trials)),
         retrains=trials[0].settings.audit.retrains,
+        rules=RULES,
         rows=[_mean_row(group) for group in groups if group],
         trials=list(chain(*groups)),
     )
@@ -205,11 +209,16 @@ class _AuditedTrial:
             "model": trial.method,
             "role": "candidate",
             "varied": trial.variant.varied,
+            "basis": audit.basis,
             "verdict": audit.verdict,
             "note": " ".join(notes),
         }
         self.candidate = rows[1].model_copy(update=as_candidate)
-        as_reference = {"model": "retrain", "role": "reference", "seed": None}
+        copies = run.manifest().sites[trial.site].copies.keys() & trial.remaining.keys()
+        proof = basis.of_retrains(
+            copies, {site for request in run.served() for site in request.record.changed}
+        )
+        as_reference = {"model": "retrain", "role": "reference", "seed": None, "basis": proof.basis}
         self.retrains = [row.model_copy(update=as_reference) for row in rows[2:]]
 
     def _scores(self, result: Result) -> dict[str, float]:
@@ -264,6 +273,7 @@ def _mean_row(rows: Sequence[TrialRow]) -> MeanRow:
 
     counts = Counter(row.verdict for row in finished)
     verdicts = {verdict: counts[verdict] for verdict in WORST_FIRST if verdict in counts}
+    bases = {row.basis for row in finished}
     worst_verdict = next(iter(verdicts), None)
 
     # One row gives the status and the note for all. Unfinished rows come first, and then the longest note.
@@ -278,6 +288,7 @@ def _mean_row(rows: Sequence[TrialRow]) -> MeanRow:
         {
             **notable.model_dump(include={"model", "role", "varied", "status"}),
             **means,
+            "basis": "approximate" if "approximate" in bases else next(iter(bases), None),
             "verdict": worst_verdict,
             "note": note,
             "runs": len(finished),

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.score_names import SCORE_NAMES
+from iff_fcu_app.core.store.audit_record import RULES
 from iff_fcu_app.report.comparison import FIGURES, Comparison, MeanRow
 from iff_fcu_app.report.terminal import plain_table
 
@@ -131,6 +132,11 @@ def _legend(comparison: Comparison, has_marker: bool) -> list[str]:
         legend.append(f"* The reference: {comparison.retrains} {noun} without the site, from other seeds.")
     if any(row.spread for row in comparison.rows):
         legend.append("± is the standard deviation over a row's runs.")
+    if comparison.rules < RULES:
+        legend.append(
+            f"These verdicts are by version {comparison.rules} of the rules, which could say 'forgotten' "
+            "while a trace remained."
+        )
     return legend
 
 
@@ -159,7 +165,7 @@ def as_csv(comparison: Comparison) -> str:
     writer = csv.writer(text, lineterminator="\n")
     spread_headings = [f"{name}_sd" for name in FIGURES]
     writer.writerow(
-        ["model", "role", *varied, "status", "runs", "verdict", *FIGURES, *spread_headings, "note"]
+        ["model", "role", *varied, "status", "runs", "verdict", *FIGURES, *spread_headings, "note", "basis"]
     )
     for row in comparison.rows:
         settings = [row.varied.get(key) for key in varied]
@@ -175,6 +181,7 @@ def as_csv(comparison: Comparison) -> str:
             *figures,
             *spreads,
             row.note,
+            row.basis,
         ]
         writer.writerow([as_cell(cell) if isinstance(cell, str) else cell for cell in cells])
     return text.getvalue()

@@ -17,6 +17,7 @@ from iff_fcu_app.report import terminal
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.export import TextTable
 from iff_fcu_app.report.heatmaps import Heatmaps
+from iff_fcu_app.report.next_step import next_step
 from iff_fcu_app.report.summary import Summary, references, summarise
 from iff_fcu_app.report.template import TEMPLATE
 
@@ -42,6 +43,7 @@ def write_report(run: RunFolder, path: Path) -> None:
         summary=summary,
         record=request.record if request else None,
         audit=audit,
+        next_step=next_step(run, request, "RUN") if request else None,  # a report names no path
         before=before_label,
         min_count=min_count,
         # The table of scores pools the sites' images, but a small federation's pools are small too.

@@ -18,6 +18,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from iff_fcu_app.audit import wording
+from iff_fcu_app.audit.checks import Z_SCORES
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import Check, Effect, State
 from iff_fcu_app.report.summary import Role
@@ -118,7 +119,7 @@ def _value_range(panel_checks: Sequence[Check]) -> tuple[float, float]:
     for check in panel_checks:
         values += [check.before, check.candidate]
         others = [*check.retrains, *(check.band or ())]
-        values += [value for value in others if 0 < value < 100]
+        values += [value for value in others if value not in (0, 100)]
     pad = max(0.2, 0.12 * (max(values) - min(values)))
     return min(values) - pad, max(values) + pad
 
@@ -127,8 +128,8 @@ def _draw_check_row(axes: Axes, check: Check, row: int) -> None:
     """Draw the band and the margin of `check` as bars at the height `row`, and the models as points."""
     if check.band and check.margin and check.reference is not None:
         low, high = check.band
-        # A band that is open on one side has no margin there. A membership band is never open.
-        two_sided = "member" in check.name
+        # A band that is open on one side has no margin there. Some bands are never open.
+        two_sided = "membership" in check.name or check.name in Z_SCORES
         start = max(low, check.reference - check.margin) if low > 0 or two_sided else low
         end = min(high, check.reference + check.margin) if high < 100 or two_sided else high
         axes.barh(row, high - low, 0.75, low, color=BAND)

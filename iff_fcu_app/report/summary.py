@@ -8,17 +8,22 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from iff_fcu_app.audit import basis
 from iff_fcu_app.core.metrics import paper_metrics
-from iff_fcu_app.core.store.audit_record import Audit, Verdict
+from iff_fcu_app.core.store.audit_record import Audit, Basis, Verdict
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.request import RECORD, Request
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
+from iff_fcu_app.report.next_step import next_step
 
 Role = Literal["origin", "reference", "candidate"]
 RequestState = Literal["open", "withheld", "served", "replaced"]
 OUTDATED_AUDIT = "The model has been trained further since this audit. `iff-fcu audit` checks it again."
+EARLIER_REQUEST = (
+    "Another request has changed the model since this audit. `iff-fcu audit --site NAME` checks it again."
+)
 
 
 class Scores(BaseModel, frozen=True):
@@ -35,6 +40,8 @@ class Scores(BaseModel, frozen=True):
         error_retain: The error rate on the remaining sites' training images (Error^r).
         error_forget: The error rate on the removed training images (Error^f).
         deviation: `error_forget` minus the reference's, with its sign. None without retrains.
+        basis: `exact` if the record proves that no removed image has reached this model's weights, or else
+            `approximate`. It is None for Origin, from which nothing has been removed.
     """
 
     model: str
@@ -46,6 +53,7 @@ class Scores(BaseModel, frozen=True):
     error_retain: float | None = None
     error_forget: float | None = None
     deviation: float | None = None
+    basis: Basis | None = None
 
 
 class Row(Scores, frozen=True):
@@ -127,7 +135,11 @@ class RequestStatus(TrainingStatus, frozen=True):
         received: The time of the first attempt at this request, in UTC.
         collapse: A description of the model's collapse, if it collapsed. If the request was served all the
             same, the operator insisted.
+        basis: Whether the removal is `exact` or `approximate`: in the current model if it is `served`, or
+            else in its own.
         verdict: The verdict of its latest audit, if it has been audited.
+        rules: The version of the rules that gave that verdict.
+        current: Whether that verdict is about the run's current model.
         purged: Whether a purge has been run since it was served.
         record: The path of its `request.json`.
         retrains: The number of retrains that serve as the reference in its table and its audit.
@@ -144,7 +156,10 @@ class RequestStatus(TrainingStatus, frozen=True):
     state: RequestState
     received: datetime
     collapse: str | None
+    basis: Basis
     verdict: Verdict | None
+    rules: int | None
+    current: bool
     purged: bool
     record: Path
     retrains: int
@@ -183,6 +198,7 @@ class Summary(BaseModel, frozen=True):
             any, and last the unlearned model. Before any removal, Origin has the only row. The table is
             empty until the first training has finished.
         audit: The latest audit of that request, with its verdict, reasons and checks, if there is one.
+        next_step: If the verdict is `inconclusive`, a sentence with the command that would settle it.
         warning: A warning if the verdict is not about the current `model.safetensors`.
         history_bytes: The size of what the first training has kept of the sites' updates.
         leftovers: The stale files, which still hold a removed site. The list is empty at the server, which
@@ -203,6 +219,7 @@ class Summary(BaseModel, frozen=True):
     forgotten: str | None
     rows: list[Row]
     audit: Audit | None
+    next_step: str | None = None
     warning: str | None
     history_bytes: int
     leftovers: list[StaleFile] = []
@@ -228,22 +245,24 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
     """
     timeline = run.timeline()
     requests = run.requests()
-    shown = next((request for request in timeline.served if request.leaving == tuple(leaving)), run.latest())
+    shown = timeline.request_for(leaving) or run.latest()
     audit = shown.record.audit if shown else None
+    mismatch = run.mismatch()
     audit_warning = None
-    if shown and audit and not _audit_is_current(timeline, shown):
-        audit_warning = OUTDATED_AUDIT
+    if shown and audit and not _is_of_current_model(timeline, shown):
+        audit_warning = EARLIER_REQUEST if timeline.later_request(shown) else OUTDATED_AUDIT
     return Summary(
         run=run.path,
         busy=run.busy(),
         training=_training_status(run.origin, timeline.manifest.settings.origin_rounds),
         further=list(_further_statuses(timeline)),
         sites=_site_statuses(timeline),
-        requests=[_request_status(run, timeline, request) for request in requests],
+        requests=[_request_status(run, timeline, request, not mismatch) for request in requests],
         forgotten=shown.site if shown else None,
         rows=_score_rows(run, timeline, shown) if run.origin.finished or requests else [],
         audit=audit,
-        warning=run.mismatch() or audit_warning,
+        next_step=next_step(run, shown, str(run.path)) if shown else None,
+        warning=mismatch or audit_warning,
         history_bytes=size_of(run.history.folder),
         leftovers=list(stale_files),
         report=run.report if run.report.exists() else None,
@@ -291,12 +310,18 @@ def _further_statuses(timeline: Timeline) -> Iterator[FurtherStatus]:
                     round_reached = to_round
 
 
-def _request_status(run: RunFolder, timeline: Timeline, request: Request) -> RequestStatus:
+def _request_status(run: RunFolder, timeline: Timeline, request: Request, on_record: bool) -> RequestStatus:
+    """Return the status of `request`. `on_record` is whether model.safetensors is the model on record."""
     record = request.record
     if request.checkpoint.finished:
         rounds = request.checkpoint.result().rounds
     else:
         rounds = request.planned_rounds(timeline.before(request.leaving).further())
+    state = _request_state(timeline, request)
+    if state == "served":
+        proof = basis.of_latest_model(request, timeline)
+    else:
+        proof = basis.of_request(record, timeline.before(request.leaving))
     return RequestStatus(
         finished=record.served is not None,
         rounds_done=_training_status(request.checkpoint, rounds).rounds_done,
@@ -307,10 +332,13 @@ def _request_status(run: RunFolder, timeline: Timeline, request: Request) -> Req
         method=request.method,
         choice=record.choice,
         reference=record.reference,
-        state=_request_state(timeline, request),
+        state=state,
         received=record.received,
         collapse=record.collapse,
+        basis=proof.basis,
         verdict=record.audit.verdict if record.audit else None,
+        rules=record.audit.rules if record.audit else None,
+        current=on_record and state == "served" and _is_of_current_model(timeline, request),
         purged=record.purged is not None,
         record=request.checkpoint.folder / RECORD,
         retrains=len(references(run, timeline, request)),
@@ -337,21 +365,29 @@ def references(run: RunFolder, timeline: Timeline, request: Request) -> list[Che
         timeline: The run's timeline. The retrains must have had the same further training as the model.
         request: The request. If it has been audited, no more retrains are returned than its audit used.
     """
-    retrains = run.retrains(request.record.remaining, _further_rounds(timeline, request)).finished()
+    shown = _up_to_shown_model(timeline, request)
+    retrains = run.retrains(shown.remaining(), shown.further()).finished()
     if audit := request.record.audit:
         return retrains[: audit.retrains]
     return retrains
 
 
-def _further_rounds(timeline: Timeline, request: Request) -> tuple[int, ...]:
-    """Return the rounds of each further training that the model of `request` has had, before it or since."""
-    return timeline.before(request.leaving).then(request).further()
+def _up_to_shown_model(timeline: Timeline, request: Request) -> Timeline:
+    """Return the timeline that ends with the model in the table of `request`.
+
+    That is the request's own model after any further training, unless it has been audited on a later one.
+    """
+    if _is_of_current_model(timeline, request) and timeline.later_request(request):
+        return timeline
+    return timeline.before(request.leaving).then(request)
 
 
-def _audit_is_current(timeline: Timeline, request: Request) -> bool:
-    """Return whether `request` has an audit, and its model has not been trained further since."""
+def _is_of_current_model(timeline: Timeline, request: Request) -> bool:
+    """Return whether `request` has an audit of the latest model in `timeline`."""
     audit = request.record.audit
-    return audit is not None and audit.further == _further_rounds(timeline, request)
+    if audit is None or not timeline.served:
+        return False
+    return (audit.later_request, audit.further) == (timeline.later_request(request), timeline.further())
 
 
 def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> list[Row]:
@@ -366,21 +402,26 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
         return [_mean_row("origin", "origin", [origin], origin.evaluation, ())]
 
     origin = _with_seconds(timeline.before(request.leaving).scores_before(request), training_seconds)
-    candidate = _with_seconds(request.checkpoint.latest_model().result(), request.checkpoint.result().seconds)
+    shown = _up_to_shown_model(timeline, request)
+    candidate = _with_seconds(shown.latest_model().result(), request.checkpoint.result().seconds)
     retrains = [checkpoint.result() for checkpoint in references(run, timeline, request)]
     # Every row is measured on the same sites: those that scored every one of the models.
     others = [origin, *retrains]
     sites = [site for site in candidate.evaluation if all(site in result.evaluation for result in others)]
+    sites = [site for site in sites if site in request.leaving or site in shown.remaining()]
 
     origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving)
     candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving)
     audit = request.record.audit
-    if audit and _audit_is_current(timeline, request):
-        candidate_row = candidate_row.model_copy(update={"verdict": audit.verdict})
+    verdict = audit.verdict if audit and _is_of_current_model(shown, request) else None
+    proof = basis.of_latest_model(request, shown)
+    candidate_row = candidate_row.model_copy(update={"verdict": verdict, "basis": proof.basis})
     if not retrains:
         return [origin_row, candidate_row]
 
     reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving)
+    proof = basis.of_retrains(request.record.copies, shown.served[-1].record.changed)
+    reference_row = reference_row.model_copy(update={"basis": proof.basis})
     rows = [origin_row, reference_row, candidate_row]
     baseline = reference_row.error_forget
     if baseline is None:

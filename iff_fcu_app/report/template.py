@@ -6,6 +6,9 @@ It is a Python string, since a Flower bundle holds no HTML file. It reaches name
 
 TEMPLATE = """\
 {% macro utc_time(time) %}{{ time.strftime("%Y-%m-%d %H:%M") }} UTC{% endmacro %}
+{% macro with_code(text) %}
+{%- for piece in text.split("`") %}{% if loop.index is even %}<code>{{ piece }}</code>{% else %}{{ piece }}
+{%- endif %}{% endfor %}{% endmacro %}
 {% macro plot(key, text) %}
 {% if key in plots %}<img id="{{ key }}" src="{{ plots[key] }}" alt="{{ text }}">{% endif %}
 {% endmacro %}
@@ -90,15 +93,23 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 <h1>{{ "Removal of " ~ record.site if record else "Run " ~ name }}</h1>
 <p class="note">Run {{ name }}
 {%- if audit %}, audited on {{ utc_time(audit.time) }} with {{ audit.retrains or "no" }} retrained
-model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ version }}.</p>
+model{{ "" if audit.retrains == 1 else "s" }}, by version {{ audit.rules }} of the rules{% endif %}.
+Made by iff-fcu {{ version }}.</p>
 
-{% if summary.warning %}<p class="word residue">{{ summary.warning }}</p>{% endif %}
+{% if summary.warning %}<p class="word residue">{{ with_code(summary.warning) }}</p>{% endif %}
+{% if audit and wording.rules_warning(audit) %}
+<p class="word residue">{{ with_code(wording.rules_warning(audit)) }}</p>
+{% endif %}
+{% if record %}
+{% set basis = summary.rows[-1].basis %}
+<p id="basis"><strong>Basis: {{ basis }}.</strong> {{ wording.BASES[basis] }}</p>
+{% endif %}
 <section id="verdict" class="{{ audit.verdict if audit else 'inconclusive' }}">
 {% if audit %}
 <h2>Verdict: {{ audit.verdict }}</h2>
-<p><strong>{{ wording.HEADLINES[audit.verdict].format(site=record.site) }}</strong></p>
+<p><strong>{{ wording.headline(audit, record.site) }}</strong></p>
 <ul>{% for reason in audit.reasons %}<li>{{ reason }}</li>{% endfor %}</ul>
-<p>{{ wording.NO_PROOF }}</p>
+{% if next_step %}<p><strong>{{ with_code(next_step) }}</strong></p>{% endif %}
 {% elif record %}
 <h2>No verdict</h2>
 <p>The removal has not been audited. <code>iff-fcu audit</code> does that.</p>
@@ -112,23 +123,26 @@ model{{ "" if audit.retrains == 1 else "s" }}{% endif %}. Made by iff-fcu {{ ver
 </section>
 {% if audit and audit.limits %}
 <h3>What this audit cannot tell</h3>
-<ul>{% for limit in audit.limits %}<li>
-{%- for piece in limit.split("`") %}{% if loop.index is even %}<code>{{ piece }}</code>{% else %}{{ piece }}
-{%- endif %}{% endfor %}</li>{% endfor %}</ul>
+<ul>{% for limit in audit.limits %}<li>{{ with_code(limit) }}</li>{% endfor %}</ul>
 {% endif %}
 
 {% if audit and "deciding" in plots %}
 <h2>The checks that decide</h2>
 <p class="note">{{ before }} is the model before the removal. Retrains are models that never saw the site.
-A check of forgetting can tell something only if {{ before }} is outside the band. It then fails if the
-unlearned model is outside too, and passes if that is safely within the margin. Macro-F1 fails only against
-two or more retrains, or on a collapse. Values are in percent, and the site rounds its counts down.</p>
+{% if audit.basis != "exact" %}
+A check of forgetting fails if the unlearned model is outside the band. It passes if {{ before }} is outside
+and the unlearned model is safely within the margin.
+{% endif %}
+Macro-F1 fails only against two or more retrains, or on a collapse. Values are in percent or z scores, and the
+site rounds its counts down.</p>
 {{ plot("deciding", "The deciding checks. The table below has their values.") }}
 {{ check_table(true) }}
 {% endif %}
 {% if audit and "describing" in plots %}
 <h2>The checks that describe</h2>
-<p class="note">These do not count towards the verdict. Among so many, some will fail by chance.</p>
+<p class="note">These cannot give a verdict, and among so many some will fail by chance.
+{% if audit.basis != "exact" %}A trace in the most exposed images, Error^f or the divergence does block a
+pass.{% endif %}</p>
 {{ plot("describing", "The describing checks. The table below has their values.") }}
 {{ check_table(false) }}
 {% endif %}
@@ -209,17 +223,19 @@ two or more retrains, or on a collapse. Values are in percent, and the site roun
 {% if record.changed %}<tr><th>Changed data</th><td>{{ record.changed | join(", ") }}</td></tr>{% endif %}
 {% for earlier in record.earlier_audits %}
 <tr><th>Earlier audit</th><td>{{ utc_time(earlier.time) }}: {{ earlier.verdict }}.
-Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.</td></tr>
+Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.
+Rules: version {{ earlier.rules }}.</td></tr>
 {% endfor %}
 </tbody></table>
 {% endif %}
 {% if summary.requests | length > (1 if record else 0) %}
 <h3>All requests</h3>
 <table class="text">
-<thead><tr><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Verdict</th></tr></thead>
+<thead><tr><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Basis</th>
+<th>Verdict</th></tr></thead>
 {% for request in summary.requests %}
 <tr><td>{{ utc_time(request.received) }}</td><td>{{ request.site }}</td><td>{{ request.method }}</td>
-<td>{{ request.state }}</td><td>{{ request.verdict or "-" }}</td></tr>
+<td>{{ request.state }}</td><td>{{ request.basis }}</td><td>{{ terminal.verdict_of(request) }}</td></tr>
 {% endfor %}
 </table>
 {% endif %}
@@ -231,7 +247,7 @@ Retrains: {{ earlier.retrains }}. Further rounds: {{ earlier.rounds }}.</td></tr
 <tr><th>{{ wording.TITLES[check.name] }}</th><td>{{ wording.MEANINGS[check.name] }}</td></tr>
 {% endfor %}
 <tr><th>Band</th><td>Where a model that never saw the site could fall by chance. The deciding checks' bands
-are set so that, together, they fail about one such model in twenty.</td></tr>
+are set so that, together, they fail at most about one such model in twenty.</td></tr>
 <tr><th>Margin</th><td>How near to such a model the result must be to pass,
 however wide the band is.</td></tr>
 </tbody></table>

@@ -10,10 +10,10 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from iff_fcu_app.audit.wording import HEADLINES, NO_PROOF, SHORT_STATES, title, verdict_word
+from iff_fcu_app.audit.wording import BASES, SHORT_STATES, headline, rules_warning, title, verdict_word
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.score_names import SCORE_NAMES
-from iff_fcu_app.core.store.audit_record import Check
+from iff_fcu_app.core.store.audit_record import RULES, Check
 from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStatus
 
 # The headings of the table of scores, by the fields of `Row`.
@@ -44,11 +44,11 @@ def check_cells(check: Check) -> list[str]:
     band = "-"
     if check.band:
         low, high = check.band
-        band = f"{low:.1f}\N{EN DASH}{high:.1f}"
+        band = f"±{high:.1f}" if low < 0 else f"{low:.1f}\N{EN DASH}{high:.1f}"
     images = f"{check.images:,}"
     if check.held_out:
         images += f"+{check.held_out:,}"
-    return [f"{check.before:.1f}", f"{check.candidate:.1f}", band, _format_number(check.margin), images]
+    return [f"{check.before:z.1f}", f"{check.candidate:z.1f}", band, _format_number(check.margin), images]
 
 
 def score_cells(row: Row) -> list[str]:
@@ -75,7 +75,12 @@ def _score_footnotes(summary: Summary) -> list[str]:
             lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
         earlier_requests = summary.requests[: summary.requests.index(request)]
         if any(earlier.state == "served" for earlier in earlier_requests):
-            lines.append("Origin is the model before this request. Earlier removals hold in every row.")
+            lines.append(
+                "Origin is the model before this request. To check an earlier removal in today's model, run "
+                "`iff-fcu audit --site NAME`."
+            )
+        if request.current and summary.audit and summary.audit.later_request:
+            lines.append("The last row is today's model, which later requests have changed.")
     trained_since = [
         further for further in summary.further if further.finished and further.after == summary.forgotten
     ]
@@ -104,22 +109,27 @@ def _verdict_section(summary: Summary) -> RenderableType:
         if summary.forgotten:
             return Group(Text("\nNot audited yet. Run `iff-fcu audit`."))
         return Group()
-    headline = HEADLINES[audit.verdict].format(site=summary.forgotten)
     bullets = Table.grid(padding=(0, 1))
     for line in audit.reasons:
         bullets.add_row("-", Text(line))
-    for line in [*audit.limits, NO_PROOF]:
+    for line in audit.limits:
         bullets.add_row("-", Text(line), style="dim")
-    warning = [Text(f"\nWarning: {summary.warning}", style="bold")] if summary.warning else []
-    return Group(*warning, Text(f"\nVerdict: {audit.verdict}. {headline}", style="bold"), bullets)
+    warnings = [text for text in (summary.warning, rules_warning(audit)) if text]
+    sections: list[RenderableType] = [Text(f"\nWarning: {text}", style="bold") for text in warnings]
+    if basis := summary.rows[-1].basis:
+        sections.append(Text(f"\nBasis: {basis}. {BASES[basis]}"))
+    verdict = f"Verdict: {audit.verdict}. {headline(audit, str(summary.forgotten))}"
+    sections += [Text(verdict, style="bold"), bullets]
+    return Group(*sections)
 
 
 def locations(summary: Summary, show_stale_files: bool = False) -> str:
     """Return the paths of the report and the run folder in `summary`, as lines of text.
 
-    With `show_stale_files`, the lines first say which files still hold a removed site.
+    The lines first give any next step, which as plain text is never wrapped and can be copied. With
+    `show_stale_files`, they also say which files still hold a removed site.
     """
-    text = ""
+    text = f"{printable(summary.next_step)}\n" if summary.next_step else ""
     if show_stale_files and summary.leftovers:
         text += "These still hold a removed site. `iff-fcu purge` deletes them:\n"
         text += stale_file_lines(summary)
@@ -187,11 +197,23 @@ def _status_lines(summary: Summary) -> list[str]:
     return lines
 
 
+def verdict_of(request: RequestStatus) -> str:
+    """Return the verdict on `request`, with what keeps it from being today's verdict on the current model."""
+    remarks = []
+    if request.verdict and request.state == "served" and not request.current:
+        remarks.append("in an earlier model")
+    if request.rules and request.rules < RULES:
+        remarks.append(f"by version {request.rules} of the rules")
+    return " ".join([request.verdict or "-", *remarks])
+
+
 def _request_lines(request: RequestStatus, busy: bool) -> list[str]:
     """Describe one `request` in a line, with its details indented below."""
     state = _describe_progress(request, busy) if request.state == "open" else request.state
+    if request.finished:
+        state += f", {request.basis}"
     if request.verdict:
-        state += f", {request.verdict}"
+        state += f", {verdict_of(request)}"
     if request.purged:
         state += ", purged"
     lines = [f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"]

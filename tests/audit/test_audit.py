@@ -29,15 +29,16 @@ from tests.support.helpers import (
     with_rows,
 )
 
-# The least that teaches both the digits and a marker.
+# The least that teaches the digits, a marker and the canaries.
 LEARNING = (
-    "data.max-images=900",
+    "data.max-images=1200",
     "sites.split=iid",
     "train.rounds=5",
     "train.local-steps=20",
     "train.batch-size=32",
     "train.learning-rate=2e-3",
     "marker.sites=[site-1]",
+    "canary.noise=0.6",
     "unlearn.insist=true",
     "audit.retrains=3",
 )
@@ -55,7 +56,12 @@ def checks(run, state="served"):
 
 @pytest.mark.parametrize(
     ("control", "verdict"),
-    [("untouched", "residue"), ("reinitialised", "damaged"), ("independent", "forgotten")],
+    [
+        ("untouched", "residue"),
+        ("muted", "residue"),
+        ("reinitialised", "damaged"),
+        ("independent", "forgotten"),
+    ],
 )
 def test_models_whose_state_is_known(learnt, tmp_path, control, verdict):
     run = shutil.copytree(learnt, tmp_path / "run")
@@ -65,6 +71,15 @@ def test_models_whose_state_is_known(learnt, tmp_path, control, verdict):
     assert summary.audit.retrains == 3 and snapshot(run / "retrains") == snapshot(learnt / "retrains")
     do("audit", run, *LEARNING, "audit.retrains=0")
     assert api.status(run).audit.verdict == verdict
+
+
+def test_a_muted_class_hides_the_marker_from_its_rate_but_not_from_its_margin(learnt, tmp_path):
+    run = shutil.copytree(learnt, tmp_path / "run")
+    shutil.rmtree(run / "retrains")
+    do("unlearn", run, *LEARNING, f"unlearn.method={CONTROLS['muted']}")
+    found = checks(run)
+    assert found["marker"].candidate == 0 and found["noise"].verdict == "residue"
+    assert found["marker-margin"].candidate == pytest.approx(found["marker-margin"].before, abs=0.01)
 
 
 @torch.no_grad()
@@ -122,7 +137,7 @@ def test_only_aggregates_leave_the_site(learnt, tmp_path):
     assert [exchange.site for exchange in answers] == ["site-1", "site-1"]
     for reply in (unpack_reply(exchange.reply) for exchange in answers):
         values = [value for measure in reply.metrics.values() for value in json.loads(measure).values()]
-        assert not reply.weights and len(reply.metrics) == 5 and max(map(np.size, values)) == 19
+        assert not reply.weights and len(reply.metrics) == 6 and max(map(np.size, values)) == 19
 
 
 def test_a_site_with_too_few_images_gives_no_figures(trained):
@@ -137,7 +152,8 @@ def test_without_retrains_it_gives_what_it_can_and_says_what_it_cannot(trained):
     audit = api.status(trained).audit
     assert {name for name, check in checks(trained).items() if check.primary} == {"membership", "macro-f1"}
     assert {effect.site for effect in audit.effects} >= {None, "site-2"} and audit.verdict == "inconclusive"
-    assert "With no retrained model" in audit.limits[0] and "planted no marker" in audit.limits[1]
+    assert "With no retrained model" in audit.limits[0] and "no canaries" in audit.limits[1]
+    assert "planted no marker" in audit.limits[2]
 
 
 def test_retrains_are_trained_once_and_every_verdict_stays_on_record(trained):

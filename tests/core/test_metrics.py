@@ -14,7 +14,7 @@ def test_scores_equal_scikit_learns(pairs):
     assert scores(np.array(confusion_matrix(labels, predictions, 6))) == pytest.approx(
         {
             "accuracy": 100 * sk.accuracy_score(labels, predictions),
-            "macro_f1": 100 * sk.f1_score(labels, predictions, average="macro"),
+            "macro_f1": 100 * sk.f1_score(labels, predictions, labels=np.unique(labels), average="macro"),
             "balanced_accuracy": 100 * sk.balanced_accuracy_score(labels, predictions),
         }
     )

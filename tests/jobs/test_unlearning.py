@@ -183,6 +183,7 @@ def test_checks_from_before_further_training_cannot_vouch_for_the_new_model(trai
         checks[name].model_copy(update={"verdict": "forgotten", "finding": "within-margin"})
         for name in ("membership", "macro-f1")
     ]
+    passed.append(passed[0].model_copy(update={"name": "noise"}))
     assert overall(passed) == "inconclusive"
     assert overall([check.model_copy(update={"outdated": False}) for check in passed]) == "forgotten"
 

@@ -74,6 +74,8 @@ def test_its_report_still_has_its_audit_and_its_comparison(study):
     page = api.report("run", out="page.html").read_text()
     assert f"Verdict: {printed('status', study)['audit']['verdict']}" in page
     assert all(words in page for words in ("Removal of Leeds (part 1)", "Methods side by side", "To round 6"))
+    assert "judged by version 1 of the rules" in page and "Basis: approximate" in page
+    assert "These verdicts are by version 1" in page
 
 
 def test_its_first_request_keeps_its_record_and_its_audit(study):
@@ -96,6 +98,7 @@ def test_it_takes_an_audit_a_new_request_further_training_and_a_purge(study):
     before = model_bytes(run.path)
     audit = api.audit("run", retrains=1, **keywords).audit
     assert audit.site_answered and audit.further == (2,)
+    assert [each.rules for each in run.latest().audits] == [1, 2] and not run.manifest().settings.canary.noise
 
     summary = api.unlearn("run", site="Leeds", insist=True, **keywords)
     assert [request.site for request in summary.requests] == ["Graz", "Leeds (part 1)", "Leeds"]

@@ -63,7 +63,7 @@ def test_it_opens_offline_by_itself_with_the_verdict_first_and_names_as_text(bro
     assert page.inner_text("h1") == page.title() == f"Removal of {SITE}"
     assert page.locator("h2").first.inner_text() == f"Verdict: {audit.verdict}"
     assert page.locator("#verdict li").all_inner_texts() == audit.reasons
-    assert "cannot prove it" in page.inner_text("#verdict") and REFERENCE in page.inner_text("#record")
+    assert "cannot prove it" in page.inner_text("#basis") and REFERENCE in page.inner_text("#record")
     assert (
         page.locator("script, body style").count() == 0 and LABEL in page.locator(".grid").last.inner_text()
     )

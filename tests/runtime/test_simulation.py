@@ -271,7 +271,7 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, com
                 Command(tmp_path, *jobs[job](run)).finish()
             else:  # which spares Ray's start
                 # A process counts as a zombie a moment before its last thread lets go of the lock.
-                wait_until(lambda: not RunFolder(tmp_path / run).busy(), 10)  # noqa: B023
+                wait_until(lambda: not RunFolder(tmp_path / run).busy(), 10)
                 status, _, errors = command(*jobs[job](run), *flags(LOCAL))
                 assert status == 0, errors
             assert current(run) == current(job)

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn import functional
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.data.sites import PreparedSites, Split
+from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.ml.batches import shuffled_rows
 from iff_fcu_app.ml.unlearning.contrastive import unlikelihood_loss
 from iff_fcu_app.ml.unlearning.projection import DAMPING, project, projection_matrix, strength_at
@@ -233,7 +234,7 @@ def test_nothing_that_the_audit_sees_has_a_say_in_the_model(equipped, tmp_path, 
     def blinded(self, name):
         site = real(self, name)
         for split in ["test", "validation"] if name == "site-2" else ["test"]:
-            site.splits[split] = Split(255 - site.splits[split].images, site.splits[split].labels)
+            site.splits[split] = replace(site.splits[split], images=255 - site.splits[split].images)
         return site
 
     with mock.patch.object(PreparedSites, "open", blinded):

@@ -32,6 +32,7 @@ TINY = (
     "train.batch-size=16",
     "train.learning-rate=1e-3",
     "marker.sites=[]",
+    "canary.noise=0",
     "unlearn.site=site-1",
     "unlearn.steps=3",
     "unlearn.fgmp-every=2",

@@ -1,10 +1,15 @@
-"""What an audit measures and finds, as a request's record stores it. Values are in percent."""
+"""What an audit measures and finds, as a request's record stores it. Values are in percent, or z scores."""
 
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
+# The version of the rules that judge an audit. Raise it when the same evidence could get another verdict.
+RULES = 2
+
+# A removal is exact if the record proves that no removed image has reached the weights.
+Basis = Literal["exact", "approximate"]
 Verdict = Literal["forgotten", "residue", "damaged", "inconclusive"]
 WORST_FIRST: tuple[Verdict, ...] = ("residue", "damaged", "inconclusive", "forgotten")
 # A model is checked as it is served, after BatchNorm is estimated afresh, and after further rounds.
@@ -12,6 +17,20 @@ State = Literal["served", "recalibrated", "continued"]
 Finding = Literal[
     "within-margin", "outside-band", "outside-margin", "new-signal", "too-few", "no-signal", "no-band"
 ]
+
+
+class Score(BaseModel, frozen=True):
+    """One model's result in a test whose null distribution is known, and lies around 0.
+
+    Attributes:
+        value: The statistic.
+        error: Its standard error in a model that never saw the site.
+        images: The number of images measured.
+    """
+
+    value: float
+    error: float = 1
+    images: int
 
 
 class Measure(BaseModel, frozen=True):
@@ -23,14 +42,17 @@ class Measure(BaseModel, frozen=True):
         before: The value of the model that the request started from.
         candidate: The value of the unlearned model.
         retrains: The value of each retrained model.
-        error: The standard error that comes from the choice of images.
+        error: The standard error that comes from the choice of patients.
         images: The number of images measured. In membership inference, these are the training images.
         held_out: In membership inference, the number of held-out images that those are compared with.
+        patients: The number of patients, or other groups, that the error rests on. It is None if the error
+            treats images as independent.
+        randomised: In membership inference, whether chance alone decided which patients were trained on.
         unplanted: For the marker, how often the unlearned model fires on textures that were never planted.
         unplanted_in_retrains: How often the retrains fire on those textures.
         to_before: For a comparison with the retrains, how the unlearned model compares with the model from
             before the request, and then how the retrains compare with that model.
-        outdated: Whether the values date from before the model was trained further, and come from a site that
+        outdated: Whether the values date from before the model changed again, and come from a site that
             has gone since.
     """
 
@@ -40,6 +62,8 @@ class Measure(BaseModel, frozen=True):
     error: float = 0
     images: int
     held_out: int | None = None
+    patients: int | None = None
+    randomised: bool = False
     unplanted: list[float] = []
     unplanted_in_retrains: list[float] = []
     to_before: tuple[float, float] | None = None
@@ -51,10 +75,10 @@ class Check(Measure, frozen=True):
 
     A check also has the fields of `Measure`. Chief among them are `before`, `candidate` and `retrains`, which
     are the values of the model from before the request, of the unlearned model and of the retrained models,
-    in percent. docs/audit.md describes every check and every finding.
+    in percent or as z scores. docs/audit.md describes every check and every finding.
 
     Attributes:
-        name: What was measured, such as "marker", "membership" or "macro-f1".
+        name: What was measured, such as "noise", "marker", "membership" or "macro-f1".
         site: The site that the check is about, if several left at once. It is None otherwise, and for checks
             of utility.
         state: Which form of the model was checked: "served" as it is, "recalibrated" with fresh BatchNorm
@@ -101,6 +125,9 @@ class Outcome(BaseModel, frozen=True):
 
     Attributes:
         time: When the audit was made, in UTC.
+        rules: The version of the rules that judged it. Version 1 could say "forgotten" on one check alone.
+        model: The SHA-256 of the model that was checked. It is None under version 1 of the rules.
+        later_request: The number of the later request whose model was checked, or None for the request's own.
         retrains: The number of retrained models that it compared with.
         rounds: The number of further rounds after which it checked again, as set by `audit.rounds`.
         further: The rounds of each `train-more` that the model and the retrains had.
@@ -109,10 +136,13 @@ class Outcome(BaseModel, frozen=True):
         min_count: The fewest images on which any figure rests.
         verdict: One of "forgotten", "residue", "damaged" and "inconclusive".
         reasons: The reasons for the verdict, as sentences.
-        upheld: Whether the verdict is that of an earlier, stricter audit, which this one could not lift.
+        upheld: Whether the verdict is that of an earlier audit, which this one could not lift.
     """
 
     time: datetime
+    rules: int = 1
+    model: str | None = None
+    later_request: int | None = None
     retrains: int
     rounds: int
     further: tuple[int, ...] = ()
@@ -123,12 +153,17 @@ class Outcome(BaseModel, frozen=True):
     reasons: list[str]
     upheld: bool = False
 
+    def of_same_model_as(self, other: "Outcome") -> bool:
+        """Return whether this audit and `other`, of the same request, checked the same model."""
+        if self.model and other.model:
+            return self.model == other.model
+        return (self.later_request, self.further) == (other.later_request, other.further)
+
     def as_strict_as(self, other: "Outcome") -> bool:
-        """Return whether this audit was at least as strict as `other` in every way."""
+        """Return whether this audit's settings were at least as strict as those of `other` in every way."""
         return (
             self.retrains >= other.retrains
             and self.rounds >= other.rounds
-            and (self.site_answered or not other.site_answered)
             and self.utility_margin <= other.utility_margin
             and self.min_count <= other.min_count
         )
@@ -142,6 +177,8 @@ class Audit(Outcome, frozen=True):
     read `limits` too. docs/audit.md explains how the verdict is reached.
 
     Attributes:
+        basis: "exact" if the record proves that no removed image has reached the checked model's weights, or
+            else "approximate". It is None under version 1 of the rules.
         limits: What this audit cannot tell, as sentences.
         checks: Every measurement, with its judgement.
         effects: How the accuracy changed at each site and in each class.
@@ -156,6 +193,7 @@ class Audit(Outcome, frozen=True):
                     print(check.name, check.before, check.candidate, check.finding)
     """
 
+    basis: Basis | None = None
     limits: list[str]
     checks: list[Check]
     effects: list[Effect]

@@ -3,10 +3,10 @@
 from pydantic import BaseModel
 
 from iff_fcu_app import __version__
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import StoredSettings
 from iff_fcu_app.core.sites import SiteRecord
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Manifest(BaseModel, frozen=True):
@@ -25,7 +25,7 @@ class Manifest(BaseModel, frozen=True):
 
     format: int = FORMAT
     version: str = __version__
-    settings: Settings
+    settings: StoredSettings
     classes: tuple[str, ...]
     sites: dict[str, SiteRecord]
     checkpoint_digest: str | None = None

@@ -8,9 +8,9 @@ from typing import Self
 from pydantic import BaseModel
 
 from iff_fcu_app.core import registry
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import StoredSettings
 from iff_fcu_app.core.sites import ForgetSet, SiteRecord
-from iff_fcu_app.core.store.audit_record import Audit, Outcome
+from iff_fcu_app.core.store.audit_record import Audit, Basis, Outcome
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import write_record
 
@@ -58,6 +58,7 @@ class RequestRecord(BaseModel, frozen=True):
             needs the method's code later. Older records lack it.
         replaces_weights: Whether the history no longer describes the model that the method leaves. It is
             stored for the same reason, and older records lack it too.
+        basis: Whether the removal is exact or approximate. Older records lack it.
         reference: The operator's own text, from `--reference`.
         received: When the first attempt to remove this site was made.
         served: When the request's model became the current one.
@@ -80,6 +81,7 @@ class RequestRecord(BaseModel, frozen=True):
     code: str | None = None
     planned_rounds: int | None = None
     replaces_weights: bool | None = None
+    basis: Basis | None = None
     reference: str
     received: datetime
     served: datetime | None = None
@@ -91,9 +93,14 @@ class RequestRecord(BaseModel, frozen=True):
     copies: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
     part: ForgetSetRecord | None = None
-    settings: Settings
+    settings: StoredSettings
     audit: Audit | None = None
     earlier_audits: list[Outcome] = []
+
+    @property
+    def has_training_images(self) -> bool:
+        """Whether any of the removed images is a training image. If none is, no method runs."""
+        return not self.part or self.part.removed.train_size > 0
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,11 @@ class Request:
     def leaving(self) -> tuple[str, ...]:
         """The names of the leaving sites, or the name of the forget set."""
         return self.record.settings.leaving
+
+    @property
+    def number(self) -> int:
+        """The attempt's place among all attempts in the run, from 1."""
+        return int(self.checkpoint.folder.name)
 
     @property
     def rescored(self) -> CheckpointFolder:

@@ -34,6 +34,15 @@ class Timeline:
         """Return the timeline with `request` added at its end."""
         return replace(self, served=[*self.served, request])
 
+    def request_for(self, leaving: Sequence[str]) -> Request | None:
+        """Return the request that removed exactly the names in `leaving`, if there is one."""
+        return next((request for request in self.served if request.leaving == tuple(leaving)), None)
+
+    def later_request(self, request: Request) -> int | None:
+        """Return the number of the last request, or None if that is `request` itself."""
+        last = self.served[-1]
+        return None if last.number == request.number else last.number
+
     def checkpoints(self) -> list[CheckpointFolder]:
         """Return the checkpoint folders of Origin and of each request, in order."""
         return [self.origin, *(request.checkpoint for request in self.served)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from iff_fcu_app.core.config import Settings, short_name
+from iff_fcu_app.core.config import Settings, StoredSettings, short_name
 from iff_fcu_app.core.store.audit_record import Audit
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import read_record, write_record
@@ -22,7 +22,7 @@ class TrialRecord(BaseModel, frozen=True):
         audit: The model's audit, unless it diverged.
     """
 
-    settings: Settings
+    settings: StoredSettings
     diverged: str | None = None
     collapse: str | None = None
     audit: Audit | None = None

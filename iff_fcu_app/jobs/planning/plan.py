@@ -15,6 +15,7 @@ from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.sites import ForgetSetQuery, SiteRegistry
+from iff_fcu_app.core.store.audit_record import RULES
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -148,6 +149,8 @@ def _with_older_defaults(settings: Settings, stored: Settings) -> Settings:
     """Restore the defaults that an older run began with, so that its command can be repeated."""
     if "public_share" not in stored.sites.model_fields_set:
         settings = settings.changed("sites", public_share=0.0)
+    if "canary" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"canary": stored.canary})
     if "drift" not in stored.unlearn.model_fields_set:
         for section, key in (("unlearn", "learning_rate"), ("recover", "rounds")):
             if key not in getattr(settings, section).model_fields_set:
@@ -277,21 +280,29 @@ def _plan_audit(
     job: JobName, settings: Settings, run: RunFolder, timeline: Timeline, before_request: Timeline
 ) -> Plan:
     """Plan a job whose request has been served, so that only its audit can be outstanding."""
-    request = latest_request(run)
+    latest = latest_request(run)
+    # Only `audit` goes back to an earlier request.
+    request = timeline.request_for(settings.leaving) if job == "audit" else latest
     site_registry = timeline.site_registry()
     if mismatch := run.mismatch():
         raise InputError(mismatch)
-    if request.leaving != settings.leaving or not _needs_audit(job, settings, request, timeline.further()):
+    if (
+        not request
+        or request.leaving != settings.leaving
+        or not _needs_audit(job, settings, request, timeline)
+    ):
         return Plan(settings, site_registry=site_registry)
     # After a purge the leaving sites are not asked, because their images must stay out of the cache.
-    if not request.record.purged and before_request.latest_model().has_model:
-        site_registry = site_registry.model_copy(
-            update={"gone": before_request.removed(), "audited": settings.leaving}
-        )
+    can_ask = not request.record.purged and before_request.latest_model().has_model
+    if (forget_set := request.record.part) and forget_set.part.site in site_registry.gone:
+        can_ask = False  # a part answers through its site
+    if can_ask:
+        others = tuple(name for name in site_registry.gone if name not in settings.leaving)
+        site_registry = site_registry.model_copy(update={"gone": others, "audited": settings.leaving})
     return Plan(settings, audit=True, site_registry=site_registry)
 
 
-def _needs_audit(job: JobName, settings: Settings, request: Request, further: Sequence[int]) -> bool:
+def _needs_audit(job: JobName, settings: Settings, request: Request, timeline: Timeline) -> bool:
     """Return whether the job asks for an audit that the request's record does not hold yet."""
     audit = request.record.audit
     wanted = settings.audit
@@ -304,7 +315,8 @@ def _needs_audit(job: JobName, settings: Settings, request: Request, further: Se
     done = (audit.retrains, audit.rounds, audit.utility_margin, audit.min_count)
     asked = (wanted.retrains, wanted.rounds, wanted.utility_margin, wanted.min_count)
     site_may_answer_now = not audit.site_answered and not request.record.purged
-    return done != asked or audit.further != further or site_may_answer_now
+    same_model = (audit.later_request, audit.further) == (timeline.later_request(request), timeline.further())
+    return done != asked or not same_model or site_may_answer_now or audit.rules < RULES
 
 
 def with_leaving_site(job: JobName, settings: Settings, names: Sequence[str]) -> Settings:

@@ -7,7 +7,7 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import MAX_RETRAINS, Settings, short_name
 from iff_fcu_app.core.config_io import apply_overrides
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.store.request import Request
+from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning.forget_set import who_leaves
 
@@ -51,22 +51,27 @@ def _last_attempt(run: RunFolder, leaving: tuple[str, ...]) -> Request | None:
 
 
 def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
-    """Return the settings of the latest request in `run`, changed by `overrides`, for its audit.
+    """Return the settings of a request in `run`, changed by `overrides`, for its audit.
 
-    By default, the audit uses every finished retrain, and as many further rounds as the last audit did.
+    The request is the latest, unless the `overrides` name another by `unlearn.site`. By default, the audit
+    uses every finished retrain, and as many further rounds as the request's last audit did.
 
     Raises:
-        InputError: No request has been served, or an override would change the request's model.
+        InputError: No such request has been served, or an override would change the request's model.
     """
-    record = latest_request(run).record
-    retrains = max(record.settings.audit.retrains, len(run.retrains(record.remaining).finished()))
+    latest = latest_request(run).record
+    record = _request_that_removed(run, _carried_over(run, latest.settings, overrides).leaving).record
+    retrains = max(record.settings.audit.retrains, len(run.retrains(latest.remaining).finished()))
     rounds = record.settings.audit.rounds
     if record.audit:
         # After further training no retrain is finished any more, but the audit should use as many as before.
         retrains = max(retrains, record.audit.retrains)
         rounds = record.audit.rounds
+    # The latest request knows best where the data and the sites are today.
+    places = {section: getattr(latest.settings, section) for section in ("data", "model", "sites", "compute")}
     defaults = [f"audit.retrains={retrains}", f"audit.rounds={rounds}"]
-    settings = _carried_over(run, record.settings, [*defaults, *overrides])
+    settings = _carried_over(run, record.settings.model_copy(update=places), [*defaults, *overrides])
+    settings = settings.changed("unlearn", site=record.settings.unlearn.site)
     changed = describe_changes(
         registry.deciding_settings(record.settings), registry.deciding_settings(settings)
     )
@@ -75,6 +80,16 @@ def audit_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
             f"The request was served with {changed}. An audit cannot change that: drop the override."
         )
     return settings
+
+
+def _request_that_removed(run: RunFolder, names: Sequence[str]) -> Request:
+    """Return the served request that removed the sites or the part in `names`, perhaps among others."""
+    served = run.served()
+    for request in served:
+        if names and (set(names) <= set(request.leaving) or list(names) == [request.site]):
+            return request
+    removed = abridged([f"'{name}'" for request in served for name in request.leaving], 30)
+    raise InputError(f"No request has removed '{join_names(names)}'. To audit one, name one of: {removed}.")
 
 
 def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:

@@ -28,13 +28,13 @@ def failing_at(number):
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    assert len(do("run", folder, "audit.retrains=1").exchanges) == 49
+    assert len(do("run", folder, "audit.retrains=1").exchanges) == 51
     return folder
 
 
 # In turn: node discovery, both rounds, the evaluation, each step of the request, the reference retrain,
 # and the audit's BatchNorm and evaluation. The leaving site's silence would not stop the last two.
-@pytest.mark.parametrize("message", [1, 4, 7, 10, 13, 15, 17, 19, 20, 22, 24, 26, 28, 33, 37, 38, 42, 47])
+@pytest.mark.parametrize("message", [1, 4, 7, 10, 13, 15, 17, 19, 20, 22, 24, 26, 28, 33, 37, 38, 42, 47, 50])
 def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_path, message):
     with pytest.raises(JobError):
         do("run", tmp_path, "audit.retrains=1", tamper=failing_at(message))
@@ -42,7 +42,7 @@ def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_
         assert model_bytes(tmp_path) == model_bytes(uninterrupted / "origin")
         assert not api.status(tmp_path).requests[0].finished
     grid = do("run", tmp_path, "audit.retrains=1")
-    assert len(grid.exchanges) <= 49 - message + 3 + 11  # discovery, and at most the method's step again
+    assert len(grid.exchanges) <= 51 - message + 3 + 11  # discovery, and at most the method's step again
     resumed, whole = snapshot(tmp_path), snapshot(uninterrupted)
     assert resumed.keys() == whole.keys()
     for name in whole:
@@ -192,6 +192,6 @@ def test_a_damaged_file_is_named(trained, isic, file):
 
 
 def test_a_newer_format_is_refused(trained):
-    (trained / "manifest.json").write_text('{"format": 2}')
+    (trained / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match="newer release"):
         api.status(trained)

@@ -1,0 +1,104 @@
+"""The leaving site's tests of what it planted by secret draws. Their null distributions need no retrain."""
+
+import numpy as np
+from flwr.common import NDArrays
+from torch import nn
+
+from clients.probe import ProbeClient, first_rows
+from iff_fcu_app.audit.canaries import Canaries
+from iff_fcu_app.audit.marker import Marker, add_texture
+from iff_fcu_app.audit.probes import Floats, confidence, noise_z, texture_margin, twins_z
+from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.messages import Scalars
+from iff_fcu_app.core.store.audit_record import Score
+
+# Samples of these sizes bound the time, whatever the site's size.
+MOST_CANARIES = 1000
+MOST_FOR_MARKER = 50  # in each held-out split. The textures scatter far more than the mean of so many images
+
+
+class CanaryClient(ProbeClient):
+    """Measures one model's memory of this site's noise, its twins and its marker."""
+
+    def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
+        """Run the tests on the model `parameters`.
+
+        Args:
+            parameters: The model.
+            config: Has the `seed` that chooses the images.
+
+        Returns:
+            A loss of 0, no examples, and each `Score` as JSON by its check's name. A test with fewer than
+            `audit.min-count` images is left out, and the other tests' numbers of images are rounded down.
+        """
+        model = self.load(parameters)
+        random = self.seeded(config)
+        scores = {}
+        if self.canaries:
+            scores["noise"] = self._noise(self.canaries, model, random)
+            scores["twins"] = self._twins(self.canaries, model, random)
+        # If only a part leaves, its site stays and goes on teaching the marker.
+        if self.marker and not self.site.host:
+            scores["marker-margin"] = self._marker_margin(self.marker, model, random)
+
+        metrics: Scalars = {}
+        for name, score in scores.items():
+            if score:
+                images = score.images - score.images % self.settings.audit.min_count
+                metrics[name] = score.model_copy(update={"images": images}).model_dump_json()
+        return 0.0, 0, metrics
+
+    def _noise(self, canaries: Canaries, model: nn.Module, random: np.random.Generator) -> Score | None:
+        """Return how much `model` prefers the noise that was trained on to its mirror image."""
+        train = self.site.train
+        chances = np.bincount(train.labels)[train.labels] ** -self.settings.train.balance
+        # If there are too many images, those that the training draws most often hold most of the trace.
+        rows = random.permutation(np.flatnonzero(canaries.noisy))
+        rows = first_rows(rows[np.argsort(-chances[rows], kind="stable")], MOST_CANARIES, train)
+        if len(rows) < self.settings.audit.min_count:
+            return None
+        planted, mirrored = (
+            self._confidence(model, canaries.with_noise(train.images[rows], rows, sign), train.labels[rows])
+            for sign in (1, -1)
+        )
+        return Score(value=noise_z(planted, mirrored, chances[rows]), images=len(rows))
+
+    def _twins(self, canaries: Canaries, model: nn.Module, random: np.random.Generator) -> Score | None:
+        """Return how much `model` prefers the wrong labels that were trained on to those that were not."""
+        train = self.site.train
+        rows = first_rows(random.permutation(np.flatnonzero(canaries.twins)), MOST_CANARIES, train)
+        if len(rows) < self.settings.audit.min_count:
+            return None
+        scores = self._confidence(model, train.images[rows], canaries.wrong_labels[rows])
+        return Score(value=twins_z(scores, canaries.mislabelled[rows]), images=len(rows))
+
+    def _marker_margin(self, marker: Marker, model: nn.Module, random: np.random.Generator) -> Score | None:
+        """Return how much more the marker's texture pulls `model` to its label than other textures do."""
+        samples = []
+        for split in (self.site.splits["validation"], self.site.splits["test"]):
+            rows = random.permutation(np.flatnonzero(split.labels != marker.label))
+            samples.append(split.images[first_rows(rows, MOST_FOR_MARKER, split)])
+        images = np.concatenate(samples)
+        if len(images) < self.settings.audit.min_count:
+            return None
+        labels = np.full(len(images), marker.label)
+        planted, *unplanted = (
+            confidence(self.finite_logits(model, add_texture(images, tile)), labels)
+            for tile in (marker.tile, *marker.unplanted)
+        )
+        margin, error = texture_margin(planted, unplanted)
+        return Score(value=margin, error=error, images=len(images))
+
+    def _confidence(self, model: nn.Module, images: Pixels, labels: Rows) -> Floats:
+        """Return the confidence of `model` in the `labels`, as the mean over the training's flips.
+
+        The training has seen each image in all of those orientations, and each holds a part of the trace.
+        """
+        views = [images]
+        if "flip" in self.settings.train.augment:
+            views += [images[:, ::-1], images[:, :, ::-1], images[:, ::-1, ::-1]]
+        if "transpose" in self.settings.train.augment:
+            views += [view.transpose(0, 2, 1, 3) for view in views]
+        by_view = [confidence(self.finite_logits(model, view), labels) for view in views]
+        mean: Floats = np.mean(by_view, axis=0)
+        return mean

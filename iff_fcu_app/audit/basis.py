@@ -1,0 +1,124 @@
+"""Decides from a run's records whether a removal is exact or approximate.
+
+A removal is exact if the records prove that no removed image has reached the weights. No measurement can show
+that, so every doubt in the records makes the removal approximate.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from iff_fcu_app.core import registry
+from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.core.store.audit_record import Basis
+from iff_fcu_app.core.store.manifest import Manifest
+from iff_fcu_app.core.store.request import Request, RequestRecord
+from iff_fcu_app.core.store.timeline import Timeline
+
+RETRAINED = "The model was trained anew from its initial weights, without the removed images."
+NEVER_TRAINED = "The removed images were all held out, so the model was never trained on them."
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What the records prove about a removal.
+
+    Attributes:
+        basis: Whether the removal is exact or approximate.
+        reason: Why it is exact, or why a removal that looks exact is not. Otherwise it is empty.
+    """
+
+    basis: Basis
+    reason: str = ""
+
+
+def of_method(method: str, manifest: Manifest, copies: Collection[str], changed: Collection[str]) -> Proof:
+    """Return what it proves that a method has run.
+
+    Args:
+        method: The method's name, as a record holds it.
+        manifest: What the run was begun with.
+        copies: The remaining sites that hold copies of the removed images.
+        changed: The sites whose data was no longer that of the training.
+    """
+    if not registry.recorded_method(method).exact:
+        return Proof("approximate")
+    return of_exact_method(manifest, copies, changed)
+
+
+def of_exact_method(manifest: Manifest, copies: Collection[str], changed: Collection[str]) -> Proof:
+    """Return what is proven if a method trains from the run's initial weights. The arguments are as above."""
+    if manifest.settings.model.downgraded:
+        return _unproven("the training began from imported weights, whose past is unknown")
+    return of_retrains(copies, changed)
+
+
+def of_retrains(copies: Collection[str], changed: Collection[str]) -> Proof:
+    """Return what is proven about models trained from new weights. `copies` and `changed` are as above."""
+    return _doubt_about_data(copies, changed) or Proof("exact", RETRAINED)
+
+
+def of_request(record: RequestRecord, before: Timeline) -> Proof:
+    """Return what a request's `record` proves about its own model. `before` is the timeline up to it."""
+    if _has_retrained(record):
+        return of_exact_method(before.manifest, remaining_copies(record, before), record.changed)
+    if record.has_training_images:
+        return Proof("approximate")
+
+    assert record.part
+    if before.manifest.checkpoint_digest:
+        return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
+    site = record.part.part.site
+    # What has left can no longer be searched, so any image that it shared with this site may be one of these.
+    gone_with_copies = {request.site for request in before.served if site in request.record.copies}
+    changed = {name for request in before.served for name in request.record.changed}
+    doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.changed, *changed})
+    return doubt or Proof("exact", NEVER_TRAINED)
+
+
+def of_latest_model(request: Request, timeline: Timeline) -> Proof:
+    """Return what the records prove about the removal by `request`, in the latest model of `timeline`.
+
+    A later retraining makes an earlier removal exact. Later training on changed data puts it in doubt again.
+    """
+    before = timeline.before(request.leaving)
+    proof = of_request(request.record, before)
+    for later in timeline.served[len(before.served) + 1 :]:
+        record = later.record
+        if _has_retrained(record):
+            # The copies that matter are those of the earlier request's images.
+            copies = record.remaining.keys() & remaining_copies(request.record, before)
+            retraining = of_exact_method(timeline.manifest, copies, record.changed)
+            if retraining.basis == "exact":
+                proof = retraining
+        if proof.basis == "exact":
+            proof = _doubt_about_data((), record.changed) or proof
+    return proof
+
+
+def remaining_copies(record: RequestRecord, before: Timeline) -> set[str]:
+    """Return the sites that hold copies of what `record` removes, or of its sites' parts from `before`."""
+    copies = set(record.copies)
+    for request in before.served:
+        if request.record.part and request.record.part.part.site in record.settings.leaving:
+            copies |= record.remaining.keys() & set(request.record.copies)
+    return copies
+
+
+def _has_retrained(record: RequestRecord) -> bool:
+    """Return whether an exact method has run. The method is imported only if the record does not tell."""
+    if not record.has_training_images or record.replaces_weights is False:
+        return False
+    return record.basis == "exact" or bool(registry.recorded_method(record.method).exact)
+
+
+def _doubt_about_data(copies: Collection[str], changed: Collection[str]) -> Proof | None:
+    """Return an approximate basis if removed images may have been trained on under another name."""
+    if copies:
+        return _unproven(f"copies of the removed images were at {abridged(sorted(copies))}")
+    if changed:
+        return _unproven(f"the data of {abridged(sorted(changed))} had changed, and may hold removed images")
+    return None
+
+
+def _unproven(why: str) -> Proof:
+    return Proof("approximate", f"The removal does not count as exact, because {why}.")
