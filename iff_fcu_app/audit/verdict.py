@@ -122,16 +122,24 @@ def doubts(checks: Sequence[Check]) -> list[Check]:
     for check in checks:
         # The bands of these checks are only rough, so they can block a pass but never refute.
         if check.name == "most-exposed":
-            in_doubt = membership_decides and check.finding in ("outside-band", "new-signal")
+            in_doubt = membership_decides and exposure_doubts(check)
         elif check.name == "membership" and not check.primary:
             in_doubt = _membership_doubts(check, membership_decides)
         elif check.name in ("error-forget", "divergence"):
-            in_doubt = check.verdict == "residue"
+            in_doubt = check.verdict == "residue" or check.finding == "outside-margin"
         else:
             in_doubt = check.primary and check.name not in OF_UTILITY and check.finding in DOUBTS
         if in_doubt:
             doubting.append(check)
     return doubting
+
+
+def exposure_doubts(check: Check) -> bool:
+    """Return whether the `check` of the most exposed images has seen a trace that it does not show gone."""
+    if check.finding in ("outside-band", "new-signal"):
+        return True
+    # Until retrains calibrate the scores, a few easy images can lift Origin's share by chance.
+    return len(check.retrains) > 1 and check.finding in DOUBTS
 
 
 def _membership_doubts(check: Check, calibrated_decides: bool) -> bool:

@@ -5,7 +5,14 @@ from math import isinf
 
 from iff_fcu_app.audit.basis import Proof
 from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, utility_allowance
-from iff_fcu_app.audit.verdict import DOUBTS, OF_UTILITY, UTILITY_CHECK, doubts, vouching_kinds
+from iff_fcu_app.audit.verdict import (
+    DOUBTS,
+    OF_UTILITY,
+    UTILITY_CHECK,
+    doubts,
+    exposure_doubts,
+    vouching_kinds,
+)
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Basis, Check, State, Verdict
 
@@ -111,7 +118,7 @@ def reasons(checks: Sequence[Check], verdict: Verdict, proof: Proof) -> list[str
         is_new_failure = _has_failed(check) and (title(check), check.finding) not in failed_as_served
         if check.state == "served" or is_new_failure:
             explained.append(check)
-    explained.sort(key=lambda check: (check.verdict != verdict, not check.primary, not _has_failed(check)))
+    explained.sort(key=lambda check: (not _has_failed(check), not check.primary, check.verdict != verdict))
     lines = [_reason(check) for check in explained]
 
     if proof.basis == "exact":
@@ -120,13 +127,14 @@ def reasons(checks: Sequence[Check], verdict: Verdict, proof: Proof) -> list[str
         later_states = dict.fromkeys(check.state for check in told if check.state != "served")
         lines += [f"{STATES[state]}, no trace came back." for state in later_states]
     if verdict == "inconclusive":
-        shortfalls = _too_little_evidence(checks)
-        in_doubt = any(map(_has_failed, explained))
-        lines = [*lines, *shortfalls] if in_doubt else [*shortfalls, *lines]
+        failures = sum(map(_has_failed, explained))
+        lines[failures:failures] = _too_little_evidence(checks)
     return lines
 
 
 def _has_failed(check: Check) -> bool:
+    if check.name == "most-exposed":
+        return exposure_doubts(check)
     return check.finding == "outside-band" or check.finding in DOUBTS
 
 
@@ -172,7 +180,7 @@ def _reason(check: Check) -> str:
         "too-few": "That could be chance, but there are too few images to show that the trace is gone.",
         "within-margin": "That passes.",
     }
-    if check.name == "most-exposed" and check.finding not in ("outside-band", "new-signal"):
+    if check.name == "most-exposed" and not _has_failed(check):
         conclusions[check.finding] = f"Chance explains {chance}."
     prefix = ""
     if check.site:

@@ -35,7 +35,7 @@ def audit_page(summary: Summary) -> RenderableType:
         for check in state_checks:
             name = f"{title(check)}*" if check.primary else title(check)
             table.add_row(Text(name), *check_cells(check), verdict_word(check))
-    footnote = Text("* Decides the verdict.", style="dim")
+    footnote = Text("* Decides the verdict. A trace in another check can only block a pass.", style="dim")
     return Group(_score_table(summary), table, footnote, _verdict_section(summary))
 
 

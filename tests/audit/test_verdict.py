@@ -85,6 +85,7 @@ def test_the_canaries_are_judged_on_both_sides(sign, before, now, finding, expec
     [
         {"membership": membership(75, 51, 6)},
         {"twins": z(3.1, 0)},
+        {"membership": membership(52, 52, 2), "most_exposed": measure(16, 10.5, [4, 5, 6], error=2)},
         {"membership": membership(90, 90, 2, randomised=False)},
         {"calibrated_membership": measure(68, 66, [46, 54], error=3)},  # the retrains' scatter hides nothing
         {

@@ -29,7 +29,7 @@ def consortium(tmp_path_factory, full_width):
 def simulated(consortium, tmp_path_factory):
     run = tmp_path_factory.mktemp("simulated")
     here(api.train, consortium.study, out=run)
-    here(api.unlearn, run, site="Graz")
+    here(api.unlearn, run, site="Graz", insist=True)  # a model of noise images can collapse by chance
     return run, here(api.audit, run, retrains=1)[0]
 
 
@@ -40,10 +40,11 @@ def test_three_sites_train_unlearn_and_audit_as_the_simulation_does(consortium, 
 
     server.run(*TRAIN, "run")
     assert model_bytes(run := server.home / "run") == model_bytes(twin / "origin")
-    server.run("iff-fcu", "unlearn", "run", "--site", "Graz")
+    server.run("iff-fcu", "unlearn", "run", "--site", "Graz", "--insist")
     assert model_bytes(run) == model_bytes(twin) != model_bytes(twin / "origin")
     summary = json.loads(server.run("iff-fcu", "audit", "run", "--retrains", "1", "--json").out)
     assert summary["audit"]["site_answered"] and len(summary["audit"]["checks"]) > 5
+    assert "noise" in [check["name"] for check in summary["audit"]["checks"]]
     assert summary["audit"]["checks"] == expected.audit.model_dump(mode="json")["checks"]
     assert "Graz" in (run / "report.html").read_text()
 
