@@ -29,7 +29,7 @@ def test_a_method_that_the_benchmark_shows_to_leave_a_trace_is_not_forgotten(ful
         "--requests",
         "site",
     ]
-    models = forgetting.main([*words, *THREE_SITES, *flags("train.rounds=12", "canary.noise=0.5")])["site"]
+    models = forgetting.main([*words, *THREE_SITES, "--memorise"])["site"]
     (origin,), (retrain,), (finetune,), (ledger,) = (
         models[n] for n in ("origin", "retrains", "finetune", "ledger")
     )

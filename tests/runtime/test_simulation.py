@@ -249,17 +249,23 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, com
         started.watch(until=lambda: "sites compute on" in started.err.read_text())
         return started
 
+    def lines_of(started):
+        return started.err.read_text().count("\n")
+
     def current(run):
         return model_bytes(tmp_path / run) if (tmp_path / run / "model.safetensors").exists() else None
 
     for job in jobs:
-        whole, began = begun(job, job), time.monotonic()
+        whole = begun(job, job)
+        first = lines_of(whole)
         whole.finish()
-        seconds, cut_short = time.monotonic() - began, 0
+        steps, cut_short = lines_of(whole) - first, 0
         models.add(current(job))
         for number, share in enumerate(random.uniform(0, 0.9, 5)):
-            killed, deadline = begun(job, run := f"{job}-{number}"), time.monotonic() + share * seconds
-            killed.watch(until=lambda: time.monotonic() > deadline)  # noqa: B023
+            # The moment goes by the job's progress, so that a busy machine does not move it past the end.
+            killed = begun(job, run := f"{job}-{number}")
+            killed.watch(until=lambda: lines_of(killed) >= first + int(share * steps))  # noqa: B023
+            time.sleep(random.uniform(0, 0.2))
             # In turn the command alone, and every process at once, as when the power fails.
             for process in [killed.process, *(killed.survivors() if number % 2 else ())]:
                 with contextlib.suppress(psutil.NoSuchProcess):
