@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.errors import JobError
-from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.messages import Kind, Scalars, to_record
 from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.store.checkpoint_folder import Progress
+from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, Progress
 from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
@@ -202,6 +202,14 @@ class Method(FedAvg):
             calls.append(self.message(site, "train", RECALIBRATE_CLIENT, config, model=record))
         return self.average(self.gather(calls, weights))
 
+    def message(
+        self, site: str, kind: Kind, client: Client, config: Scalars, **arrays: ArrayRecord
+    ) -> Message:
+        """Return a call as `FedAvg.message` does, and note for the audit if a leaving site is to train."""
+        if kind == "train" and site in self.settings.leaving:
+            self.details[SITE_TRAINED] = 1
+        return super().message(site, kind, client, config, **arrays)
+
     def spend(self, steps: float) -> None:
         """Count the compute of `steps` training steps against the budget of an automatic recovery."""
         self.details["spent"] = self.details.get("spent", 0) + steps
@@ -345,6 +353,8 @@ class Method(FedAvg):
         sites = list(sites)
         if self.leaving in sites and "leaving-site" not in self.needs:
             raise self._undeclared("leaving-site")
+        if set(sites) & set(self.settings.leaving):  # the calls may be those of the run's training
+            self.details[SITE_TRAINED] = 1
         train = self.settings.train
         turn = f"forget {next(self._turns)}"
         # A client gets the options of the Strategy that it belongs to.

@@ -104,8 +104,15 @@ def overall(checks: Sequence[Check], basis: Basis = "approximate") -> Verdict:
 
 def forgetting_shown(checks: Sequence[Check]) -> bool:
     """Return whether two kinds of one site's `checks` vouch, one on memorised images, and none doubts."""
-    kinds = vouching_kinds(checks)
-    return len(kinds) >= 2 and bool(kinds & OF_MEMORISED_IMAGES) and not doubts(checks)
+    return len(vouching_kinds(checks)) >= 2 and memory_shown_gone(checks) and not doubts(checks)
+
+
+def memory_shown_gone(checks: Sequence[Check]) -> bool:
+    """Return whether one of a site's `checks` on memorised images vouches, and the method has not steered it.
+
+    A method that pushes against the noisy images can cancel their noise's score, and leave the images.
+    """
+    return bool(vouching_kinds([check for check in checks if not check.steered]) & OF_MEMORISED_IMAGES)
 
 
 def vouching_kinds(checks: Sequence[Check]) -> set[str]:

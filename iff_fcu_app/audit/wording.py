@@ -11,6 +11,7 @@ from iff_fcu_app.audit.verdict import (
     UTILITY_CHECK,
     doubts,
     exposure_doubts,
+    memory_shown_gone,
     vouching_kinds,
 )
 from iff_fcu_app.core.score_names import SCORE_NAMES
@@ -150,12 +151,19 @@ def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
     lines = []
     sites = dict.fromkeys(check.site for check in checks if check.site) or [None]
     for site in sites:
-        kinds = vouching_kinds([check for check in checks if check.site == site])
+        site_checks = [check for check in checks if check.site == site]
+        kinds = vouching_kinds(site_checks)
+        prefix = f"{site}: " if site else ""
         if len(kinds) < 2:
             found = f"Only one did: {min(kinds)}." if kinds else "None did."
             lines.append(
-                f"{f'{site}: ' if site else ''}A pass needs two kinds of check that saw a trace before the "
-                f"removal, and show it gone. {found}"
+                f"{prefix}A pass needs two kinds of check that saw a trace before the removal, and show it "
+                f"gone. {found}"
+            )
+        elif not memory_shown_gone(site_checks):
+            lines.append(
+                f"{prefix}The method trained on the noisy images, which can cancel the noise's score and "
+                "leave them memorised. Only twins or membership could show that they are forgotten."
             )
     if not any(check.name == UTILITY_CHECK for check in checks):
         lines.append("The remaining sites have too few test images to show that the model is still accurate.")

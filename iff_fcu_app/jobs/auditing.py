@@ -18,7 +18,7 @@ from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, CheckpointFolder
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs import utility_error
@@ -76,6 +76,7 @@ def audit_request(
         retrains,
         basis.of_latest_model(request, timeline),
         collapsed=last.record.collapse is not None and candidate is last.checkpoint,
+        steered=SITE_TRAINED in request.checkpoint.result().details,
         record=request.record,
         before=before.evaluation,
         later_request=later_request,
@@ -112,6 +113,7 @@ class Auditor:
         retrains: int,
         proof: basis.Proof,
         collapsed: bool,
+        steered: bool,
         record: RequestRecord | None = None,
         before: Evaluation | None = None,
         later_request: int | None = None,
@@ -124,6 +126,7 @@ class Auditor:
             retrains: The number of retrains to compare with. Missing ones are trained.
             proof: What the records prove about the candidate.
             collapsed: Whether the candidate has collapsed.
+            steered: Whether the method has had a leaving site train on the removed images.
             record: The request's record, or None for a trial. If a leaving site no longer answers, its
                 measurements are taken from the record's last audit.
             before: The scores of `start`, in place of its stored ones.
@@ -136,7 +139,7 @@ class Auditor:
         earlier = record.audit if record else None
         outdated = bool(earlier and (earlier.later_request, earlier.further) != (later_request, further))
         references = self.retrains(retrains)
-        measures = self._measure(start, before, [candidate, *references])
+        measures = self._measure(start, before, [candidate, *references], steered)
         uncertainty = utility_error.ask_sites(
             self.federation, self.remaining, start, before, candidate, references
         )
@@ -193,7 +196,7 @@ class Auditor:
         )
 
     def _measure(
-        self, start: CheckpointFolder, before: Evaluation, checkpoints: list[CheckpointFolder]
+        self, start: CheckpointFolder, before: Evaluation, checkpoints: list[CheckpointFolder], steered: bool
     ) -> dict[str, Measures]:
         """Return each leaving site's measurements. `checkpoints` are the candidate and then the retrains."""
         options = self.settings.audit
@@ -213,7 +216,9 @@ class Auditor:
                 site_measures[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
                 site_measures[state] |= self._ask_site(site, start, state_models)
                 for name, score in self._planted_scores(site, state_models[0]).items():
-                    site_measures[state][name] = in_standard_errors(scores_before[site][name], score)
+                    measure = in_standard_errors(scores_before[site][name], score)
+                    is_steered = steered and name == "noise"
+                    site_measures[state][name] = measure.model_copy(update={"steered": is_steered})
             events.progress("Auditing", done, len(models))
         return measures
 

@@ -7,6 +7,7 @@ from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import DivergedError, JobError
+from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
@@ -71,6 +72,11 @@ def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialR
     changed = {site for request in auditor.run.served() for site in request.record.changed}
     proof = basis.of_method(short_name(applied.unlearn.method), trial.source.manifest(), copies, changed)
     audit = auditor.audit(
-        trial.before, trial.checkpoint, settings.audit.retrains, proof, collapsed=bool(collapse_reason)
+        trial.before,
+        trial.checkpoint,
+        settings.audit.retrains,
+        proof,
+        collapsed=bool(collapse_reason),
+        steered=SITE_TRAINED in trial.checkpoint.result().details,
     )
     return TrialRecord(settings=settings, collapse=collapse_reason, audit=audit)

@@ -54,6 +54,8 @@ def verdict(later=None, collapsed=False, basis="approximate", **changes):
         ({"marker_margin": None, "twins": GONE}, "forgotten"),
         ({"noise": None, "membership": membership(75, 50, 1)}, "forgotten"),
         ({"noise": z(2.9, 0)}, "inconclusive"),  # it never saw the site
+        ({"noise": measure(9, 0, error=1, steered=True)}, "inconclusive"),
+        ({"noise": measure(9, 0, error=1, steered=True), "marker_margin": None, "twins": GONE}, "forgotten"),
         ({"macro_f1": None}, "inconclusive"),
     ],
 )

@@ -23,6 +23,8 @@ from iff_fcu_app.core.store.files import (
 )
 from iff_fcu_app.core.weights import Weights
 
+# This key is among a model's `details` if its method has had a leaving site train on the removed images.
+SITE_TRAINED = "leaving_site_trained"
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
