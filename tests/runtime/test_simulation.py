@@ -261,11 +261,10 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, com
         whole.finish()
         steps, cut_short = lines_of(whole) - first, 0
         models.add(current(job))
-        for number, share in enumerate(random.uniform(0, 0.9, 5)):
+        for number, share in enumerate(np.sort(random.uniform(0, 0.9, 5))):
             # The moment goes by the job's progress, so that a busy machine does not move it past the end.
             killed = begun(job, run := f"{job}-{number}")
             killed.watch(until=lambda: lines_of(killed) >= first + int(share * steps))  # noqa: B023
-            time.sleep(random.uniform(0, 0.2))
             # In turn the command alone, and every process at once, as when the power fails.
             for process in [killed.process, *(killed.survivors() if number % 2 else ())]:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -273,7 +272,7 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, com
             cut_short += killed.process.wait() == -signal.SIGKILL
             wait_until(lambda: not killed.survivors(), 30)  # noqa: B023
             assert current(run) in models
-            if number == 0:
+            if number == 0:  # the earliest kill, which leaves the most to do
                 Command(tmp_path, *jobs[job](run)).finish()
             else:  # which spares Ray's start
                 # A process counts as a zombie a moment before its last thread lets go of the lock.
