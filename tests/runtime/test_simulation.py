@@ -249,22 +249,27 @@ def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, com
         started.watch(until=lambda: "sites compute on" in started.err.read_text())
         return started
 
-    def lines_of(started):
-        return started.err.read_text().count("\n")
+    def under_way(job, run, share, seconds):
+        """The job after `share` of its time. If it ends sooner, because the load has fallen, try again."""
+        for _ in range(4):
+            shutil.rmtree(tmp_path / run, ignore_errors=True)
+            started, began = begun(job, run), time.monotonic()
+            started.watch(until=lambda: time.monotonic() > began + share * seconds)  # noqa: B023
+            if started.process.poll() is None:
+                break
+            seconds = time.monotonic() - began
+        return started
 
     def current(run):
         return model_bytes(tmp_path / run) if (tmp_path / run / "model.safetensors").exists() else None
 
     for job in jobs:
-        whole = begun(job, job)
-        first = lines_of(whole)
+        whole, began = begun(job, job), time.monotonic()
         whole.finish()
-        steps, cut_short = lines_of(whole) - first, 0
+        seconds, cut_short = time.monotonic() - began, 0
         models.add(current(job))
         for number, share in enumerate(np.sort(random.uniform(0, 0.9, 5))):
-            # The moment goes by the job's progress, so that a busy machine does not move it past the end.
-            killed = begun(job, run := f"{job}-{number}")
-            killed.watch(until=lambda: lines_of(killed) >= first + int(share * steps))  # noqa: B023
+            killed = under_way(job, run := f"{job}-{number}", share, seconds)
             # In turn the command alone, and every process at once, as when the power fails.
             for process in [killed.process, *(killed.survivors() if number % 2 else ())]:
                 with contextlib.suppress(psutil.NoSuchProcess):
