@@ -85,7 +85,7 @@ class SiteClient(NumPyClient):
     def canaries(self) -> Canaries | None:
         """The canaries that this site plants in its training images, if it has any."""
         settings = self.settings.canaries
-        if not (self._first_training and (settings.noise or settings.twins)):
+        if not (self._first_training and settings.planted):
             return None
         labels, present = self._first_training
         free = np.full(len(present), True)

@@ -21,7 +21,7 @@ from iff_fcu_app.core.messages import Kind, Scalars, to_record
 from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
-from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, Progress
+from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, UPDATES_READ, Progress
 from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
@@ -396,6 +396,8 @@ class Method(FedAvg):
         """The sites' updates from the first training. To use them, `needs` must have "history"."""
         if not ("history" in self.needs and self._context.history):
             raise self._undeclared("history")
+        if not self.replaces_weights:
+            self.details[UPDATES_READ] = 1
         return self._context.history
 
     def public_images(self) -> NDArray[np.uint8]:

@@ -95,13 +95,31 @@ def of_latest_model(request: Request, timeline: Timeline) -> Proof:
     return proof
 
 
+def of_references(request: Request, timeline: Timeline) -> Proof:
+    """Return what is proven about the retrains that `request` is compared with at the end of `timeline`."""
+    copies = remaining_copies(request.record, timeline.before(request.leaving)) & timeline.remaining().keys()
+    return of_retrains(copies, timeline.served[-1].record.changed)
+
+
+def doubts_of_trial(site: str, timeline: Timeline) -> tuple[set[str], set[str]]:
+    """Return the `copies` and `changed` of `of_method`, for a trial that removes `site` from `timeline`."""
+    holders = timeline.manifest.sites[site].copies.keys() | _holders_of_parts([site], timeline)
+    changed = {name for request in timeline.served for name in request.record.changed}
+    return holders & (timeline.remaining().keys() - {site}), changed
+
+
 def remaining_copies(record: RequestRecord, before: Timeline) -> set[str]:
     """Return the sites that hold copies of what `record` removes, or of its sites' parts from `before`."""
-    copies = set(record.copies)
-    for request in before.served:
-        if request.record.part and request.record.part.part.site in record.settings.leaving:
-            copies |= record.remaining.keys() & set(request.record.copies)
-    return copies
+    return {*record.copies, *(record.remaining.keys() & _holders_of_parts(record.settings.leaving, before))}
+
+
+def _holders_of_parts(sites: Collection[str], timeline: Timeline) -> set[str]:
+    """Return the sites that held copies of any part that has left one of `sites` in `timeline`."""
+    holders: set[str] = set()
+    for request in timeline.served:
+        if request.record.part and request.record.part.part.site in sites:
+            holders.update(request.record.copies)
+    return holders
 
 
 def _has_retrained(record: RequestRecord) -> bool:

@@ -230,6 +230,11 @@ class CanarySettings(Section):
     share: float = Field(default=1, gt=0, le=1)
     twins: float = Field(default=0, ge=0, le=0.5)
 
+    @property
+    def planted(self) -> bool:
+        """Whether there are canaries of any kind."""
+        return bool(self.noise or self.twins)
+
 
 NO_CANARIES = CanarySettings(noise=0)
 

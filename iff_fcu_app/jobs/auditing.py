@@ -18,7 +18,7 @@ from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
-from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs import utility_error
@@ -32,6 +32,7 @@ from strategies.transport.federation import Federation
 # One leaving site's measurements, by the state of the models and then by the name of the check.
 Measures = dict[State, dict[str, Measure]]
 
+AUDIT_CLIENT = "clients.audit:AuditClient"
 CANARY_CLIENT = "clients.canaries:CanaryClient"
 
 
@@ -76,7 +77,7 @@ def audit_request(
         retrains,
         basis.of_latest_model(request, timeline),
         collapsed=last.record.collapse is not None and candidate is last.checkpoint,
-        steered=SITE_TRAINED in request.checkpoint.result().details,
+        steered=request.checkpoint.result().steered,
         record=request.record,
         before=before.evaluation,
         later_request=later_request,
@@ -126,7 +127,7 @@ class Auditor:
             retrains: The number of retrains to compare with. Missing ones are trained.
             proof: What the records prove about the candidate.
             collapsed: Whether the candidate has collapsed.
-            steered: Whether the method has had a leaving site train on the removed images.
+            steered: Whether the method has pushed against the removed images at a strength of its own.
             record: The request's record, or None for a trial. If a leaving site no longer answers, its
                 measurements are taken from the record's last audit.
             before: The scores of `start`, in place of its stored ones.
@@ -182,13 +183,12 @@ class Auditor:
     ) -> Circumstances:
         """Gather what limits this audit's evidence on one leaving `site`."""
         manifest = self.run.manifest()
-        canaries = manifest.settings.canaries
         return Circumstances(
             proof=proof,
             retrains=retrains,
             answered=site in self.federation.sites,
             marker=site in manifest.markers,
-            canaries=bool(canaries.noise or canaries.twins),
+            canaries=manifest.settings.canaries.planted,
             copies=bool(record.copies if record else self.federation.sites[site].copies),
             imported=bool(manifest.checkpoint_digest),
             part=site not in manifest.sites,
@@ -269,38 +269,31 @@ class Auditor:
 
     def _planted_scores(self, site: str, checkpoint: CheckpointFolder) -> dict[str, Score]:
         """Return a leaving site's tests of what it planted, on one model. A silent site gives nothing."""
-        canaries = self.settings.canaries
-        has_planted = canaries.noise or canaries.twins or site in self.federation.markers
-        if not has_planted or site not in self.federation.sites:
+        if not (self.settings.canaries.planted or site in self.federation.markers):
             return {}
-        config: Scalars = {"seed": derive_seed(self.settings.seed, "canaries", site)}
-        arrays = {MODEL: to_record(checkpoint.model())}
-        replies = self.federation.exchange(
-            [self.federation.message(site, "evaluate", CANARY_CLIENT, config, arrays)]
-        )
-        metrics = replies[site].metrics if replies else {}
-        return {name: Score.model_validate_json(str(as_json)) for name, as_json in metrics.items()}
+        answers = self._answers(site, CANARY_CLIENT, "canaries", {MODEL: checkpoint})
+        return {name: Score.model_validate_json(as_json) for name, as_json in answers.items()}
 
     def _ask_site(
         self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder]
     ) -> dict[str, Measure]:
-        """Return what a leaving site measures on the models, or nothing if the site does not answer."""
+        """Return what a leaving site measures on the models. A silent site gives nothing."""
+        models = dict(zip(audited_names(len(checkpoints) - 1), [start, *checkpoints], strict=True))
+        answers = self._answers(site, AUDIT_CLIENT, "audit", models)
+        return {name: Measure.model_validate_json(as_json) for name, as_json in answers.items()}
+
+    def _answers(
+        self, site: str, client: str, seed_label: str, models: Mapping[str, CheckpointFolder]
+    ) -> dict[str, str]:
+        """Send `models` to a `client` at a leaving `site`, and return its answers as JSON, by check."""
         if site not in self.federation.sites:
             return {}
-        names = audited_names(len(checkpoints) - 1)
-        arrays = {
-            name: to_record(checkpoint.model())
-            for name, checkpoint in zip(names, [start, *checkpoints], strict=True)
-        }
-        seed = derive_seed(self.settings.seed, "audit", site)
-        message = self.federation.message(
-            site, "evaluate", "clients.audit:AuditClient", {"seed": seed}, arrays
+        config: Scalars = {"seed": derive_seed(self.settings.seed, seed_label, site)}
+        arrays = {name: to_record(checkpoint.model()) for name, checkpoint in models.items()}
+        replies = self.federation.exchange(
+            [self.federation.message(site, "evaluate", client, config, arrays)]
         )
-        measures = {}
-        for reply in self.federation.exchange([message]).values():
-            for name, as_json in reply.metrics.items():
-                measures[name] = Measure.model_validate_json(str(as_json))
-        return measures
+        return {name: str(as_json) for reply in replies.values() for name, as_json in reply.metrics.items()}
 
 
 def _add_earlier_measures(measures: Measures, earlier: Audit, site: str, outdated: bool) -> None:

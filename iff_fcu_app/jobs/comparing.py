@@ -7,7 +7,6 @@ from iff_fcu_app.audit.utility import collapse
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.errors import DivergedError, JobError
-from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
@@ -68,8 +67,7 @@ def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialR
     collapse_reason = collapse(
         trial.before.result().evaluation, trial.checkpoint.result().evaluation, trial.remaining
     )
-    copies = federation.sites[trial.site].copies.keys() & trial.remaining.keys()
-    changed = {site for request in auditor.run.served() for site in request.record.changed}
+    copies, changed = basis.doubts_of_trial(trial.site, auditor.run.timeline())
     proof = basis.of_method(short_name(applied.unlearn.method), trial.source.manifest(), copies, changed)
     audit = auditor.audit(
         trial.before,
@@ -77,6 +75,6 @@ def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialR
         settings.audit.retrains,
         proof,
         collapsed=bool(collapse_reason),
-        steered=SITE_TRAINED in trial.checkpoint.result().details,
+        steered=trial.checkpoint.result().steered,
     )
     return TrialRecord(settings=settings, collapse=collapse_reason, audit=audit)

@@ -55,7 +55,7 @@ def run_request(
     record = _new_record(federation, settings, applied, choice, run, timeline, part, changed)
     request = run.open_request(record)
     if part:
-        _prepare_part(federation, settings, request, before, part)
+        _prepare_part(federation, settings, request, before)
     else:
         complete_scores(federation, settings, before, timeline.remaining())
     scores_before = timeline.scores_before(request)
@@ -110,11 +110,7 @@ def _new_record(
 
 
 def _prepare_part(
-    federation: Federation,
-    settings: Settings,
-    request: Request,
-    before: CheckpointFolder,
-    part: ForgetSetRecord,
+    federation: Federation, settings: Settings, request: Request, before: CheckpointFolder
 ) -> None:
     """Score the model from `before` with the part as a site of its own.
 
@@ -122,7 +118,7 @@ def _prepare_part(
     """
     if not request.rescored.finished:
         request.rescored.save_result(score_model(federation, settings, before.model(), Progress()))
-    if not part.removed.train_size:
+    if not request.record.has_training_images:
         if settings.model.checkpoint:
             events.note(
                 "Warning: these images are all held out, so the weights stay as they are. But Origin was "

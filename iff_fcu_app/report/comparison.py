@@ -214,10 +214,7 @@ class _AuditedTrial:
             "note": " ".join(notes),
         }
         self.candidate = rows[1].model_copy(update=as_candidate)
-        copies = run.manifest().sites[trial.site].copies.keys() & trial.remaining.keys()
-        proof = basis.of_retrains(
-            copies, {site for request in run.served() for site in request.record.changed}
-        )
+        proof = basis.of_retrains(*basis.doubts_of_trial(trial.site, run.timeline()))
         as_reference = {"model": "retrain", "role": "reference", "seed": None, "basis": proof.basis}
         self.retrains = [row.model_copy(update=as_reference) for row in rows[2:]]
 

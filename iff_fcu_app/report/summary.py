@@ -249,7 +249,7 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
     audit = shown.record.audit if shown else None
     mismatch = run.mismatch()
     audit_warning = None
-    if shown and audit and not _is_of_current_model(timeline, shown):
+    if shown and audit and not timeline.has_current_audit(shown):
         audit_warning = EARLIER_REQUEST if timeline.later_request(shown) else OUTDATED_AUDIT
     return Summary(
         run=run.path,
@@ -338,7 +338,7 @@ def _request_status(run: RunFolder, timeline: Timeline, request: Request, on_rec
         basis=proof.basis,
         verdict=record.audit.verdict if record.audit else None,
         rules=record.audit.rules if record.audit else None,
-        current=on_record and state == "served" and _is_of_current_model(timeline, request),
+        current=on_record and state == "served" and timeline.has_current_audit(request),
         purged=record.purged is not None,
         record=request.checkpoint.folder / RECORD,
         retrains=len(references(run, timeline, request)),
@@ -377,17 +377,9 @@ def _up_to_shown_model(timeline: Timeline, request: Request) -> Timeline:
 
     That is the request's own model after any further training, unless it has been audited on a later one.
     """
-    if _is_of_current_model(timeline, request) and timeline.later_request(request):
+    if timeline.has_current_audit(request) and timeline.later_request(request):
         return timeline
     return timeline.before(request.leaving).then(request)
-
-
-def _is_of_current_model(timeline: Timeline, request: Request) -> bool:
-    """Return whether `request` has an audit of the latest model in `timeline`."""
-    audit = request.record.audit
-    if audit is None or not timeline.served:
-        return False
-    return (audit.later_request, audit.further) == (timeline.later_request(request), timeline.further())
 
 
 def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> list[Row]:
@@ -413,14 +405,14 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving)
     candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving)
     audit = request.record.audit
-    verdict = audit.verdict if audit and _is_of_current_model(shown, request) else None
+    verdict = audit.verdict if audit and shown.has_current_audit(request) else None
     proof = basis.of_latest_model(request, shown)
     candidate_row = candidate_row.model_copy(update={"verdict": verdict, "basis": proof.basis})
     if not retrains:
         return [origin_row, candidate_row]
 
     reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving)
-    proof = basis.of_retrains(request.record.copies, shown.served[-1].record.changed)
+    proof = basis.of_references(request, shown)
     reference_row = reference_row.model_copy(update={"basis": proof.basis})
     rows = [origin_row, reference_row, candidate_row]
     baseline = reference_row.error_forget

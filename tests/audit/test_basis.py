@@ -105,8 +105,11 @@ def test_a_site_is_not_exactly_removed_while_copies_of_its_earlier_part_remain(c
     shutil.copy(clinic.parent / "images" / "00.png", clinic.parent / "images" / "02.png")
     do("train", run := tmp_path / "run", *of_clinic(clinic), *SMALL)
     here(api.unlearn, run, site=CLINICS[0], patients="p0", method="finetune", insist=True)
+    compared, _ = here(api.compare, run, sites=[CLINICS[0]], methods=["retrain"], retrains=1)
+    assert "exact" not in {row.basis for row in compared.rows}
     summary, _ = here(api.unlearn, run, site=CLINICS[0], method="retrain", insist=True)
     assert bases(summary) == {"approximate"}
+    assert "exact" not in {row.basis for row in here(api.audit, run, retrains=1)[0].rows}
 
 
 def test_a_redo_that_makes_the_same_model_keeps_its_verdict(trained):

@@ -48,7 +48,7 @@ class Measure(BaseModel, frozen=True):
         patients: The number of patients, or other groups, that the error rests on. It is None if the error
             treats images as independent.
         randomised: In membership inference, whether chance alone decided which patients were trained on.
-        steered: For the noise, whether the method has trained on these very images, with their noise.
+        steered: For the noise, whether the method has pushed against these very images, with their noise.
         unplanted: For the marker, how often the unlearned model fires on textures that were never planted.
         unplanted_in_retrains: How often the retrains fire on those textures.
         to_before: For a comparison with the retrains, how the unlearned model compares with the model from

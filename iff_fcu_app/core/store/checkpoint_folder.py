@@ -23,8 +23,9 @@ from iff_fcu_app.core.store.files import (
 )
 from iff_fcu_app.core.weights import Weights
 
-# This key is among a model's `details` if its method has had a leaving site train on the removed images.
-SITE_TRAINED = "leaving_site_trained"
+# These keys are among a model's `details` if its method has had a leaving site train on the removed images,
+# or has read that site's updates in order to apply them at a strength of its own.
+SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
@@ -46,6 +47,11 @@ class Progress(BaseModel, frozen=True):
     bytes_sent: int | None = None
     details: dict[str, float] = {}
     absent: dict[str, list[int]] = {}
+
+    @property
+    def steered(self) -> bool:
+        """Whether the method has pushed against the removed images, so that it may have overshot."""
+        return SITE_TRAINED in self.details or UPDATES_READ in self.details
 
     def after_round(self, absent: Sequence[str], earlier_rounds: int) -> "Progress":
         """Return the progress after one more round.

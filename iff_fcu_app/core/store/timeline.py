@@ -43,6 +43,13 @@ class Timeline:
         last = self.served[-1]
         return None if last.number == request.number else last.number
 
+    def has_current_audit(self, request: Request) -> bool:
+        """Return whether `request` has an audit of the model at the end of the timeline."""
+        audit = request.record.audit
+        if audit is None or not self.served:
+            return False
+        return (audit.later_request, audit.further) == (self.later_request(request), self.further())
+
     def checkpoints(self) -> list[CheckpointFolder]:
         """Return the checkpoint folders of Origin and of each request, in order."""
         return [self.origin, *(request.checkpoint for request in self.served)]

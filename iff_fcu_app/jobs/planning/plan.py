@@ -315,7 +315,7 @@ def _needs_audit(job: JobName, settings: Settings, request: Request, timeline: T
     done = (audit.retrains, audit.rounds, audit.utility_margin, audit.min_count)
     asked = (wanted.retrains, wanted.rounds, wanted.utility_margin, wanted.min_count)
     site_may_answer_now = not audit.site_answered and not request.record.purged
-    same_model = (audit.later_request, audit.further) == (timeline.later_request(request), timeline.further())
+    same_model = timeline.has_current_audit(request)
     return done != asked or not same_model or site_may_answer_now or audit.rules < RULES
 
 
@@ -412,7 +412,7 @@ def _is_pending(settings: Settings, run: RunFolder) -> bool:
     """Return whether the request in `settings` still has to run, and refuse it if it cannot."""
     leaving = settings.leaving
     before_request = run.timeline(leaving)
-    served = next((request for request in run.served() if request.leaving == leaving), None)
+    served = run.timeline().request_for(leaving)
     if served and not _is_redo(settings, run, served):
         return False
     _check_no_unfinished_request(run, leaving)
