@@ -1,8 +1,9 @@
 """What does a method really forget? One site teaches five things that no method is told about.
 
 benchmarks/probes.py plants and scores them. One Origin serves two requests: for the whole site, and for the
-five patients who hold all that was taught. Every job runs through the public API, and every model is read
-from its run folder with plain PyTorch. From the project's root:
+five patients who hold all that was taught. With --requests ten, ten patients leave one after the other. Every
+job runs through the public API, and every model is read from its run folder with plain PyTorch. From the
+project's root:
 
     python -m benchmarks.forgetting digits --memorise --set sites.count=3 --set sites.split=iid
 """
@@ -31,7 +32,7 @@ from iff_fcu_app import api
 # The presets hardly memorise their images, and this schedule does.
 MEMORISE = ("train.rounds=30", "train.local-steps=15", "train.augment=[]")
 CANDIDATES = ("auto", "iff-fcu unlearn.retain-source=local", "finetune", "scratch")
-REQUESTS = {"site": None, "patients": PATIENTS}
+REQUESTS = ("site", "patients", "ten")
 
 Figures = dict[str, float | str]
 
@@ -51,25 +52,44 @@ def model_in(run: Path, file: Path) -> Logits:
     return logits
 
 
+def removals(request: str, probes: Probes, leaving: str) -> list[tuple[str, list[str] | None]]:
+    """Return the site and the patients of each removal that makes up `request`."""
+    if request != "ten":
+        return [(leaving, PATIENTS if request == "patients" else None)]
+    # The five patients leave one by one, and after each of them leaves a patient of another site.
+    others = probes.table[(probes.table.site != leaving) & (probes.table.split == "train")]
+    _, first_rows = np.unique(others.group, return_index=True)
+    rows = np.random.default_rng(0).choice(first_rows, len(PATIENTS), replace=False)
+    in_turn = []
+    for patient, row in zip(PATIENTS, rows, strict=True):
+        in_turn += [(leaving, [patient]), (others.site[row], [others.group[row]])]
+    return in_turn
+
+
 def measure_request(
     origin: Path, probes: Probes, request: str, arguments: argparse.Namespace
 ) -> Iterator[tuple[str, Figures]]:
     """Yield the figures of each candidate, and then those of each retrain."""
-    run = shutil.copytree(origin, origin.with_name(request))
+    run = origin.with_name(request)
     for candidate in arguments.candidates:
         method, *overrides = candidate.split()
+        shutil.rmtree(run, ignore_errors=True)
+        shutil.copytree(origin, run)
+        seconds = 0
         with counting() as passes:
-            summary = api.unlearn(
-                run,
-                site=arguments.site,
-                patients=REQUESTS[request],
-                method=method,
-                insist=True,
-                overrides=overrides,
-                progress=False,
-            )
+            for site, patients in removals(request, probes, arguments.site):
+                summary = api.unlearn(
+                    run,
+                    site=site,
+                    patients=patients,
+                    method=method,
+                    insist=True,
+                    overrides=overrides,
+                    progress=False,
+                )
+                seconds += summary.rows[-1].seconds
         figures: Figures = {**probes.score(model_in(run, run / "model.safetensors"))}
-        figures |= {"trained on": passes.trained, "seconds": summary.rows[-1].seconds}
+        figures |= {"trained on": passes.trained, "seconds": seconds}
         if arguments.later:
             figures |= triggers_later(run, probes, summary.training.rounds)
         yield candidate, figures | {"verdict": summary.audit.verdict}
@@ -77,6 +97,8 @@ def measure_request(
             print("   ", *summary.audit.reasons, sep="\n    ")
 
     # The retrains come last, so that each verdict above is the one that `unlearn` prints by itself.
+    if not arguments.retrains:
+        return
     with counting() as passes:
         summary = api.audit(run, retrains=arguments.retrains, progress=False)
     for file in sorted(run.glob("retrains/*/*/model.safetensors")):
@@ -128,7 +150,7 @@ def main(words: Sequence[str] | None = None) -> dict[str, dict[str, list[Figures
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--retrains", type=int, default=2)
     parser.add_argument("--memorise", action="store_true", help="Train with a schedule that memorises.")
-    parser.add_argument("--requests", nargs="+", choices=REQUESTS, default=list(REQUESTS))
+    parser.add_argument("--requests", nargs="+", choices=REQUESTS, default=REQUESTS[:2])
     parser.add_argument(
         "--candidates", nargs="+", default=CANDIDATES, help="Each is a method and its settings."
     )

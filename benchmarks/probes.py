@@ -59,12 +59,13 @@ class Probes:
         self._in_table = np.full(len(images.label), True)
         self._taught = np.full(len(images.label), False)
         rarest_first = np.argsort(np.bincount(images.label), kind="stable")
-        if len(rarest_first) < 3:
-            raise SystemExit("The probes need three classes or more.")
-        self.own_class, *others = rarest_first.tolist()
+        others = rarest_first.tolist()
+        # With two classes, neither can belong to one site alone.
+        self.own_class = others.pop(0) if len(others) > 2 else None
         self._others = np.array(others)
 
-        self._new_of_own_class = self._move_to_site(images.label == self.own_class)
+        if self.own_class is not None:
+            self._new_of_own_class = self._move_to_site(images.label == self.own_class)
         self._teach_habit(commonest=others[-1], label=others[-2])
         free = (images.site == leaving) & (images.split == "train") & ~self._taught & self._in_table
         self._free = list(self._random.permutation(np.flatnonzero(free)))
@@ -141,8 +142,9 @@ class Probes:
         figures["noise z"] = gains.sum() / np.sqrt(np.sum(gains**2))
 
         plain = logits(held_out.pixels)
-        of_own_class = margin(logits(self._new_of_own_class), self.own_class)
-        figures["own class"] = auc(of_own_class, margin(plain, self.own_class))
+        if self.own_class is not None:
+            of_own_class = margin(logits(self._new_of_own_class), self.own_class)
+            figures["own class"] = auc(of_own_class, margin(plain, self.own_class))
         figures["habit"] = 100 * np.mean(logits(self._new_of_subgroup).argmax(1) == self._habit_label)
         classes = np.unique(held_out.label)
         figures["macro-F1"] = 100 * f1_score(held_out.label, plain.argmax(1), labels=classes, average="macro")

@@ -30,7 +30,7 @@ from iff_fcu_app.ml.batches import Batcher, shuffled_rows
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.training import adam, train
 from iff_fcu_app.ml.unlearning.contrastive import mixup
-from iff_fcu_app.ml.unlearning.fgmp import preserve_memory
+from iff_fcu_app.ml.unlearning.fgmp import Fgmp, preserve_memory
 from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 from iff_fcu_app.ml.unlearning.step import LocalStage
 from iff_fcu_app.runtime.environment import ALLOCATOR
@@ -95,8 +95,8 @@ def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, b
             (mix(batch(next(order)), batch(next(order))), n % 10 == 0 or n == steps)
             for n in range(1, steps + 1)
         )
-        local_stage = LocalStage(*frozen, device, 0.5, preserve_memory, 0.7)
-        return local_stage.run_as_published(model, batches, adam(model, ADAM, RATE))["loss"]
+        local_stage = LocalStage(*frozen, device, 0.5, Fgmp("paper", 0.7))
+        return local_stage.run(model, batches, adam(model, ADAM, RATE))["loss"]
 
     model, start = load(other), load(trained).state_dict()
 

@@ -47,13 +47,14 @@ class AuditClient(ProbeClient):
 
         Args:
             parameters: Is not used. The candidate comes from `arrays`, as the other models do.
-            config: Has the `seed` that chooses the images.
+            config: Has the `seed` that chooses the images. With `steered`, the steering images and the
+                validation images are left out, because the method has stopped on them.
 
         Returns:
             A loss of 0, the number of members that were used, and each `Measure` as JSON by its name. A
             measure that would rest on fewer than `audit.min-count` images is left out.
         """
-        members, held_out = self._members_and_held_out(self.seeded(config))
+        members, held_out = self._members_and_held_out(config)
         if min(len(members), len(held_out)) < self.settings.audit.min_count:
             return 0.0, 0, {}
 
@@ -75,19 +76,16 @@ class AuditClient(ProbeClient):
         }
         return 0.0, len(members), metrics
 
-    def _members_and_held_out(self, random: np.random.Generator) -> tuple[Split, Split]:
+    def _members_and_held_out(self, config: Scalars) -> tuple[Split, Split]:
         """Return a sample of the site's training images, and a sample of its held-out images."""
-        site = self.site
-        # An image that got a texture or a wrong label was never trained on as it is, so it is no member.
-        rows = self.marker.untouched if self.marker else np.arange(len(site.train))
-        if self.canaries:
-            rows = rows[~self.canaries.mislabelled[rows]]
-        members = _sample([site.train], rows, random)
+        random = self.seeded(config)
+        members = _sample([self.site.train], self.to_judge(self.members, config), random)
 
-        splits = [site.splits["validation"], site.splits["test"]]
-        if site.host:
+        names = ("test",) if config.get("steered") else ("validation", "test")
+        splits = [self.site.splits[name] for name in names]
+        if self.site.host:
             # A patient's images lie in one split, so a part is also compared with its site's held-out images.
-            splits += [site.host.splits["validation"], site.host.splits["test"]]
+            splits += [self.site.host.splits[name] for name in names]
         held_out = _sample(splits, np.arange(sum(map(len, splits))), random)
         return members, held_out
 

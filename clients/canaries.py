@@ -25,7 +25,8 @@ class CanaryClient(ProbeClient):
 
         Args:
             parameters: The model.
-            config: Has the `seed` that chooses the images.
+            config: Has the `seed` that chooses the images. With `steered`, the canaries in the steering
+                images are left out, because the method has stopped on those.
 
         Returns:
             A loss of 0, no examples, and each `Score` as JSON by its check's name. A test with fewer than
@@ -35,8 +36,10 @@ class CanaryClient(ProbeClient):
         random = self.seeded(config)
         scores = {}
         if self.canaries:
-            scores["noise"] = self._noise(self.canaries, model, random)
-            scores["twins"] = self._twins(self.canaries, model, random)
+            noisy = self.to_judge(np.flatnonzero(self.canaries.noisy), config)
+            twins = self.to_judge(np.flatnonzero(self.canaries.twins), config)
+            scores["noise"] = self._noise(self.canaries, model, random.permutation(noisy))
+            scores["twins"] = self._twins(self.canaries, model, random.permutation(twins))
         # If only a part leaves, its site stays and goes on teaching the marker.
         if self.marker and not self.site.host:
             scores["marker-margin"] = self._marker_margin(self.marker, model, random)
@@ -48,12 +51,11 @@ class CanaryClient(ProbeClient):
                 metrics[name] = score.model_copy(update={"images": images}).model_dump_json()
         return 0.0, 0, metrics
 
-    def _noise(self, canaries: Canaries, model: nn.Module, random: np.random.Generator) -> Score | None:
+    def _noise(self, canaries: Canaries, model: nn.Module, rows: Rows) -> Score | None:
         """Return how much `model` prefers the noise that was trained on to its mirror image."""
         train = self.site.train
         chances = np.bincount(train.labels)[train.labels] ** -self.settings.train.balance
         # If there are too many images, those that the training draws most often hold most of the trace.
-        rows = random.permutation(np.flatnonzero(canaries.noisy))
         rows = first_rows(rows[np.argsort(-chances[rows], kind="stable")], MOST_CANARIES, train)
         if len(rows) < self.settings.audit.min_count:
             return None
@@ -63,10 +65,10 @@ class CanaryClient(ProbeClient):
         )
         return Score(value=noise_z(planted, mirrored, chances[rows]), images=len(rows))
 
-    def _twins(self, canaries: Canaries, model: nn.Module, random: np.random.Generator) -> Score | None:
+    def _twins(self, canaries: Canaries, model: nn.Module, rows: Rows) -> Score | None:
         """Return how much `model` prefers the wrong labels that were trained on to those that were not."""
         train = self.site.train
-        rows = first_rows(random.permutation(np.flatnonzero(canaries.twins)), MOST_CANARIES, train)
+        rows = first_rows(rows, MOST_CANARIES, train)
         if len(rows) < self.settings.audit.min_count:
             return None
         scores = self._confidence(model, train.images[rows], canaries.wrong_labels[rows])

@@ -1,22 +1,20 @@
 """The leaving site's step of IFF-FCU: mixup, contrastive unlearning and FGMP."""
 
-import torch
 from flwr.common import NDArrays
 
 from clients.mixup_pool import MixupSamples
 from clients.site import SiteClient
+from iff_fcu_app.core.config import AUTO
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.ml.training import adam
-from iff_fcu_app.ml.unlearning import fgmp
 from iff_fcu_app.ml.unlearning.contrastive import mixup
+from iff_fcu_app.ml.unlearning.fgmp import Fgmp
 from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 from iff_fcu_app.ml.unlearning.step import Batches, LocalStage
 
-FGMP_RULES = {"paper": fgmp.preserve_memory, "released": fgmp.preserve_memory_as_released}
-
 
 class UnlearnClient(SiteClient):
-    """Unlearns at the leaving site, in the paper's form of IFF-FCU.
+    """Unlearns at the leaving site, by the contrastive loss.
 
     Beside the trained model, the call brings the arrays `downgraded` and, for brokered mixup, `pool`.
     """
@@ -33,7 +31,8 @@ class UnlearnClient(SiteClient):
         optimiser = adam(model, self.settings.train, float(config["learning-rate"]))
         metrics: Scalars = {}
         batches = self.mixed_batches(config, local_stage.trained, metrics)
-        figures = local_stage.run_as_published(model, batches, optimiser)
+        figures = local_stage.run(model, batches, optimiser)
+        metrics["fgmp_share"] = local_stage.fgmp.share_of(model)
         return self.dump(model), len(self.site.train), {**metrics, **figures}
 
     def local_stage(self) -> LocalStage:
@@ -44,8 +43,7 @@ class UnlearnClient(SiteClient):
             downgraded=self._frozen("downgraded"),
             device=self.device,
             tau=unlearn.tau,
-            fgmp=FGMP_RULES[unlearn.fgmp],
-            fgmp_ratio=unlearn.fgmp_ratio,
+            fgmp=Fgmp(unlearn.fgmp, unlearn.fgmp_ratio, every_kernel=unlearn.learning_rate == AUTO),
         )
 
     def _frozen(self, name: str) -> FrozenModel:
@@ -84,25 +82,3 @@ class UnlearnClient(SiteClient):
                 )
             fgmp_is_due = step % unlearn.fgmp_every == 0 or step == steps
             yield images, fgmp_is_due
-
-
-class ProjectedUnlearnClient(UnlearnClient):
-    """Unlearns under the null-space projection, for IFF-FCU with an automatic strength.
-
-    The call also brings the arrays `projections`, with a matrix for each kernel that may change.
-    """
-
-    def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
-        """Unlearn as the base class does, but change the model only as the projections allow."""
-        model = self.load(parameters)
-        unconstrained = self.load(parameters)
-        local_stage = self.local_stage()
-        projections = {
-            name: torch.from_numpy(matrix).to(self.device.target)
-            for name, matrix in self.arrays["projections"].items()
-        }
-        metrics: Scalars = {}
-        batches = self.mixed_batches(config, local_stage.trained, metrics)
-        rate = float(config["learning-rate"])
-        figures = local_stage.run_projected(model, unconstrained, batches, projections, rate)
-        return self.dump(model), len(self.site.train), {**metrics, **figures}

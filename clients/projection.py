@@ -1,4 +1,4 @@
-"""What the sites measure for an automatic strength: input covariances and drift. Neither client trains."""
+"""What sites measure in the search for a strength: input covariances and drift. Neither client trains."""
 
 import json
 from collections import Counter

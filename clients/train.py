@@ -1,8 +1,11 @@
 """A site's local training, which a subclass can give another loss or optimiser."""
 
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
+from types import SimpleNamespace
+from typing import Any, Self
 
 import torch
 from flwr.common import NDArrays
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.site import SiteClient
+from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.ml.training import adam, train
 
@@ -36,14 +40,18 @@ class TrainClient(SiteClient):
         Args:
             parameters: The model to start from.
             config: Has the `seed`, the `steps` and the `learning-rate`. With `validate`, the metrics have the
-                incoming model's `validation` confusion matrix beside the mean `loss`.
+                incoming model's `validation` confusion matrix beside the mean `loss`. With `relabel`, the
+                teacher's answers take the place of the true labels.
         """
         model = self.load(parameters)
         metrics: Scalars = {}
         if config.get("validate"):  # scoring the incoming model here saves an exchange in every round
             metrics["validation"] = json.dumps(self.confusion(model, self.site.splits["validation"]))
         random = self.seeded(config)
+        batches: Iterable[tuple[Tensor, Tensor]]
         batches = islice(self.batches(self.settings.train.augment, random), int(config["steps"]))
+        if config.get("relabel"):
+            batches = ((images, self.logits(self.teacher, images).argmax(1)) for images, _ in batches)
         optimiser = self.optimiser(model, float(config["learning-rate"]))
         metrics["loss"] = train(model, batches, optimiser, self.loss)
         return self.dump(model), len(self.site.train), metrics
@@ -61,6 +69,14 @@ class TrainClient(SiteClient):
     def optimiser(self, model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
         """Return a new optimiser for `model` at `learning_rate`. By default, that is the training's Adam."""
         return adam(model, self.settings.train, learning_rate)
+
+    @classmethod
+    def without_site(cls, settings: Settings, options: dict[str, Any]) -> Self:
+        """Return a client with only `settings` and `options`, so that the server can use its optimiser."""
+        client = cls.__new__(cls)
+        client.settings = settings
+        client.options = SimpleNamespace(**options)
+        return client
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
         """Run `model` on `images` in the run's precision, and return the logits in fp32."""

@@ -24,7 +24,7 @@ from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.registry import Role
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
-from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import (
     Vector,
     Weights,
@@ -35,7 +35,7 @@ from iff_fcu_app.core.weights import (
     unflatten,
     weighted_average,
 )
-from strategies.training_plan import TrainingPlan
+from strategies.training_plan import TrainingPlan, late_decay
 from strategies.transport.federation import SITE_CLIENT, Federation
 
 # A client class, or its name as "module:Class". With the name, the server need not import PyTorch.
@@ -90,6 +90,13 @@ class FedAvg(Strategy):
         """Return the model that the first round starts from. By default, that is `weights` unchanged."""
         return weights
 
+    def _begin_history(self, history: UpdateSums, before: Weights, after: Weights) -> None:
+        """Note in `history` that `prepare` has turned `before` into `after`. By default, they are equal."""
+
+    def _conclude(self, weights: Weights) -> Weights:
+        """Return the finished model, given the last round's. By default, that is `weights` unchanged."""
+        return weights
+
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
         """Return the next global model. By default, that is the weighted average of the sites' models.
 
@@ -100,7 +107,7 @@ class FedAvg(Strategy):
         return self.average(models)
 
     def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
+        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
     ) -> tuple[Weights, Result]:
         """Run all rounds, and return the final model with its result.
 
@@ -119,7 +126,9 @@ class FedAvg(Strategy):
             events.note(f"{plan.title} resumes after round {progress.rounds} of {plan.rounds}.")
         else:
             meter = _CostMeter(self.federation, Progress())
-            weights = self.prepare(weights)
+            start, weights = weights, self.prepare(weights)
+            if history:
+                self._begin_history(history, start, weights)
             progress = meter.added_to(Progress(details=self.details))
             checkpoint.save(weights, progress)
 
@@ -136,14 +145,17 @@ class FedAvg(Strategy):
             checkpoint.save(weights, progress, dict(metrics))
             events.progress(plan.title, number, rounds, f"loss {metrics['loss']:.3f}")
             rounds = self.length(weights, progress)
-        progress = meter.added_to(progress)  # `length` may have sent messages, whose cost counts too
+        if progress.rounds:
+            weights = self._conclude(weights)
+        # `length` and `_conclude` may have sent messages, whose cost counts too, and measured something.
+        progress = meter.added_to(progress).model_copy(update={"details": self.details})
         if history:
-            history.drop_partial_sums()
+            history.close(progress.rounds)
 
         return weights, self.scored(weights, progress)
 
     def _run_round(
-        self, number: int, rounds: int, weights: Weights, history: History | None
+        self, number: int, rounds: int, weights: Weights, history: UpdateSums | None
     ) -> tuple[Weights, MetricRecord, list[str]]:
         """Run round `number` of `rounds`, and return the new model, its metrics and the absent sites."""
         calls = self.configure_train(number, to_record(weights), ConfigRecord(), self.federation.grid)
@@ -263,6 +275,8 @@ class FedAvg(Strategy):
     def rate_in(self, number: int) -> float:
         """Return the learning rate of round `number`, counted from 1."""
         phase, number_in_phase = self.training_plan.locate(number)
+        if phase.decays_late:
+            return phase.learning_rate * late_decay(number_in_phase, phase.rounds)
         return self.scheduled(phase.learning_rate, number_in_phase, phase.rounds)
 
     def scheduled(self, rate: float, number: int, rounds: int) -> float:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from iff_fcu_app.core.config import Rate, Section
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
-from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
 from strategies.method import Method
 
@@ -35,7 +35,7 @@ class FedOsd(Method):
         learning_rate: Rate = 4e-3
 
     def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: History | None = None
+        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
     ) -> tuple[Weights, Result]:
         """Remember the trained model for `aggregate`, and then run as every method does."""
         # This cannot wait for `forget`, because a resumed recovery does not call that.

@@ -1,5 +1,8 @@
 """FUKD (Wu et al., 2022): federated unlearning with knowledge distillation."""
 
+from pkgutil import resolve_name
+from typing import Any
+
 from pydantic import Field
 
 from iff_fcu_app.core.config import Rate, Section
@@ -20,7 +23,8 @@ class Fukd(Method):
         Attributes:
             epochs: The number of passes over the public images. With 0, there is no distillation.
             temperature: The temperature of the distillation.
-            learning_rate: The learning rate of the distillation. The default is `train.learning-rate`.
+            learning_rate: Adam's learning rate in the distillation. By default, the distillation has the
+                training's optimiser and rate.
         """
 
         epochs: int = Field(default=5, ge=0, le=10_000)
@@ -44,8 +48,21 @@ class Fukd(Method):
             self.settings,
             epochs=self.options.epochs,
             temperature=self.options.temperature,
-            learning_rate=self.options.learning_rate or self.settings.train.learning_rate,
+            optimiser=self._optimiser,
             seed=derive_seed(self.settings.seed, self.training_plan.seed_label, "distil"),
         )
         self.report(1, 1)
         return student
+
+    def _optimiser(self, model: Any) -> Any:
+        """Return the distillation's optimiser for `model`. The training's rate suits no other kind."""
+        from iff_fcu_app.ml.training import adam
+
+        if self.options.learning_rate:
+            return adam(model, self.settings.train, self.options.learning_rate)
+        training = self._new_training(phases=())
+        client_class: Any = (
+            resolve_name(training.client) if isinstance(training.client, str) else training.client
+        )
+        client = client_class.without_site(self.settings, training.options.model_dump(mode="json"))
+        return client.optimiser(model, self.settings.train.learning_rate)

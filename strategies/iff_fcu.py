@@ -10,32 +10,41 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
-from iff_fcu_app.core.messages import Scalars, to_record, view_of
-from iff_fcu_app.core.weights import Weights, add_scaled
-from strategies.projected import ProjectedMethod
+from iff_fcu_app.core.messages import Scalars, to_record
+from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.store.checkpoint_folder import MEMBERSHIP_READ
+from iff_fcu_app.core.weights import Weights, flatten, with_norm
+from strategies.drift import measure_drifts
+from strategies.method import Method
 from strategies.recovery_budget import FORWARD
 from strategies.transport.consent import pool_counts
 
 UNLEARN_CLIENT = "clients.iff_fcu:UnlearnClient"
-PROJECTED_UNLEARN_CLIENT = "clients.iff_fcu:ProjectedUnlearnClient"
+MEMBERSHIP_CLIENT = "clients.membership:MembershipClient"
 SHARE_IMAGES_CLIENT = "clients.share_images:ShareImagesClient"
 
 # What unlearn.alpha = auto tries: the paper's default, the paper's best value, and its largest.
 ALPHAS = (0.2, 0.7, 2)
 
-# With an automatic strength, the leaving site's projected steps only find a direction.
-PROJECTED_RATE = 0.01  # the learning rate of those steps
-PROJECTED_SHARE = 0.01  # their number, as a share of the steps that retraining would take
-FEWEST_STEPS = 10
-STRENGTHS = (1 / 4, 1, 4, 16)  # the factors on that direction that the search then tries
+# These constants make the automatic strength.
+STEP_SHARE = 0.015  # the leaving site's steps, as a share of those that retraining would take
+FEWEST_STEPS = 20
+REACH = 3.3  # the steps times their rate, after the move, in units of how far the training has moved a weight
+# The first move keeps a share of the distance from the downgraded weights. A model that errs on few of its
+# training images has memorised more, and so keeps less. Between the two errors, the share is interpolated.
+TRAINING_ERRORS, KEPT_SHARES = (5, 15), (0.25, 0.5)
+MOST_MOVES = 3  # each further move keeps half of the distance
+UNRELATED = 0.1  # a model with a lower cosine to the downgraded weights was not trained from them
+
+LEAST_FGMP_SHARE = 0.5  # if FGMP reaches less of the weights, the user is told
 
 
-class IffFcu(ProjectedMethod):
+class IffFcu(Method):
     """Has the leaving site unlearn by a contrastive loss, on blends of its images and mixup samples.
 
-    If `unlearn.learning-rate` is a number, this is the paper's form of the method. If it is `auto`, the
-    site's change goes through the null-space projection, and a search finds its strength. The method has no
-    `Options`, because its settings are under `unlearn`.
+    If `unlearn.learning-rate` is a number, this is the paper's form of the method. If it is `auto`, the model
+    then also moves towards the downgraded weights, until the site's training images look like its validation
+    images. The method has no `Options`, because its settings are under `unlearn`.
     """
 
     needs = ("leaving-site",)
@@ -51,7 +60,7 @@ class IffFcu(ProjectedMethod):
 
     @classmethod
     def depends_on(cls, key: str, settings: Settings) -> bool:
-        """Count the `key` unlearn.drift only if `settings` ask for the search for a strength."""
+        """Count the `key` unlearn.drift under automatic `settings`, so that released sweeps still run."""
         if key == "unlearn.drift":
             return settings.unlearn.learning_rate == AUTO
         return super().depends_on(key, settings)
@@ -61,25 +70,17 @@ class IffFcu(ProjectedMethod):
         """Return `unlearn.retain-source`, or None if `settings` turn mixup off."""
         return settings.unlearn.retain_source if settings.unlearn.p_mixup > 0 else None
 
-    @property
-    def gentle_recovery(self) -> bool:
-        """Whether the strength is automatic, which leaves the remaining sites' answers nearly unchanged."""
-        return self.settings.unlearn.learning_rate == AUTO
-
     def forget(self, weights: Weights) -> Weights:
-        """Have the leaving site unlearn from `weights` once for each alpha, and return the best model."""
+        """Have the leaving site unlearn from `weights` once for each alpha, and go on with the best model."""
         self.report(0, 1)
         unlearn = self.settings.unlearn
+        automatic = unlearn.learning_rate == AUTO
         arrays = {"downgraded": to_record(self.initial)}
-        config = self.seed("unlearn", self.leaving) | {
-            "learning-rate": unlearn.learning_rate,
-            "steps": unlearn.steps,
-        }
-        if unlearn.learning_rate == AUTO:
-            # BatchNorm's statistics are about to lose the leaving site, so its steps must not rely on them.
-            weights = self.recalibrate(weights)
-            arrays["projections"] = to_record(self.projections(weights))
-            config |= {"learning-rate": PROJECTED_RATE, "steps": self._projected_steps()}
+        config = self.seed("unlearn", self.leaving)
+        if automatic:
+            config |= self._automatic_task(weights)
+        else:
+            config |= {"learning-rate": unlearn.learning_rate, "steps": unlearn.steps}
         if self.mixes():
             config["mixup-source"] = unlearn.retain_source
             if unlearn.retain_source == "brokered":
@@ -93,14 +94,95 @@ class IffFcu(ProjectedMethod):
             model, details = max(candidates, key=lambda candidate: self._selectivity(weights, candidate[0]))
             events.note(f"unlearn.alpha = {details['alpha']:g} is the most selective.")
         self.details |= details
+        if details["fgmp_share"] < LEAST_FGMP_SHARE:
+            events.note(
+                f"Warning: FGMP reaches only {details['fgmp_share']:.0%} of this model's weights. It reaches "
+                "every kind of kernel with unlearn.fgmp=paper and unlearn.learning-rate=auto."
+            )
+        if automatic:
+            model = self._move_to_downgraded(model)
         self.report(1, 1)
         return model
 
-    def _projected_steps(self) -> int:
-        """Return the number of steps that the leaving site takes if the strength is automatic."""
+    def _automatic_task(self, weights: Weights) -> Scalars:
+        """Return the steps and the learning rate with which the leaving site is to unlearn from `weights`.
+
+        The rate follows the size of what the training has changed, so it suits any optimiser and model.
+        """
         train = self.settings.train
-        steps = round(PROJECTED_SHARE * train.rounds * train.local_steps * len(self.sites))
-        return min(self.settings.unlearn.steps, max(FEWEST_STEPS, steps))
+        steps = round(STEP_SHARE * train.rounds * train.local_steps * len(self.sites))
+        steps = min(self.settings.unlearn.steps, max(FEWEST_STEPS, steps))
+        trained, downgraded = self.vector(weights), self.vector(self.initial)
+        if self._cosine_of_kernels(weights) < UNRELATED:
+            events.note(
+                "Warning: the model was not trained from the downgraded weights, so moving towards them "
+                "costs it nearly all that it knows. Import it with its starting weights as model.downgraded, "
+                "or give unlearn.learning-rate a number."
+            )
+        typical_change = float(np.sqrt(np.mean((trained - downgraded) ** 2)))
+        rate = REACH * typical_change / self._first_kept_share / max(FEWEST_STEPS, steps)
+        return {"learning-rate": rate, "steps": steps}
+
+    @property
+    def _first_kept_share(self) -> float:
+        """The share of its distance from the downgraded weights that the model keeps in the first move."""
+        accuracy = scores(over_sites(self._context.before, self.sites, "train")).get("accuracy", 100)
+        return float(np.interp(100 - accuracy, TRAINING_ERRORS, KEPT_SHARES))
+
+    def _cosine_of_kernels(self, weights: Weights) -> float:
+        """Return the cosine between the kernels of `weights` and the downgraded model's.
+
+        Other parameters are left out, since they start at the same constants in any two models.
+        """
+        names = [name for name in self.trainable if weights[name].ndim > 1] or self.trainable
+        trained, downgraded = (with_norm(flatten(model, names), 1) for model in (weights, self.initial))
+        return float(trained @ downgraded)
+
+    def _move_to_downgraded(self, weights: Weights) -> Weights:
+        """Return `weights`, moved towards the downgraded ones until the leaving site's images look unseen.
+
+        The first move is always made, because the site's signal can show a trace but never rule one out.
+        """
+        downgraded = self.vector(self.initial)
+        kept = 1.0
+        for share in (self._first_kept_share, *[0.5] * (MOST_MOVES - 1)):
+            kept *= share
+            self.details["kept"] = kept
+            weights = self.with_vector(weights, downgraded + share * (self.vector(weights) - downgraded))
+            self._added_in_forget = {site: share * added for site, added in self._added_in_forget.items()}
+            if self.settings.recover.rounds == 0:
+                return weights
+            # A move leaves the model unsure of every image, so a trace shows only after some training.
+            weights = self._train_one_round(weights)
+            if not self._stands_out(weights):
+                return weights
+        events.note(
+            f"Warning: the training images of {self.leaving} still stand out from its validation images."
+        )
+        return weights
+
+    def _train_one_round(self, weights: Weights) -> Weights:
+        """Return `weights` after a round at the remaining sites, and note what each of them has added."""
+        models = self.fit(weights, self.sites, learning_rate=self.settings.recover.learning_rate)
+        self.spend(self.settings.train.local_steps * len(self.sites))
+        start = self.vector(weights)
+        for site, share in self.shares(self.sites).items():
+            update = share * (self.vector(models[site]) - start)
+            self._added_in_forget[site] = self._added_in_forget.get(site, 0) + update
+        return self.average(models)
+
+    def _stands_out(self, weights: Weights) -> bool:
+        """Return whether `weights` are surer of the leaving site's training images than of unseen ones."""
+        record = to_record(self.recalibrate(weights))
+        self.spend_on_recalibration(weights)
+        config = self.seed("membership", self.leaving)
+        call = self.message(self.leaving, "evaluate", MEMBERSHIP_CLIENT, config, model=record)
+        reply = self.federation.exchange([call])[self.leaving]
+        if not reply.metrics:  # it has too few patients to tell
+            return False
+        self.spend(FORWARD * reply.examples / self.settings.train.batch_size)
+        auc = self.details[MEMBERSHIP_READ] = float(reply.metrics["auc"])
+        return auc > 50 + 2 * float(reply.metrics["error"])
 
     def _alphas(self) -> Sequence[float]:
         """Return the values of mixup's alpha to try."""
@@ -115,28 +197,21 @@ class IffFcu(ProjectedMethod):
         self, weights: Weights, config: Scalars, arrays: dict[str, ArrayRecord]
     ) -> tuple[Weights, dict[str, float]]:
         """Have the leaving site unlearn once, and return the new model with the figures to record."""
-        is_projected = "projections" in arrays
-        client = PROJECTED_UNLEARN_CLIENT if is_projected else UNLEARN_CLIENT
-        call = self.message(self.leaving, "train", client, config, model=to_record(weights), **arrays)
+        call = self.message(self.leaving, "train", UNLEARN_CLIENT, config, model=to_record(weights), **arrays)
         reply = self.federation.exchange([call], weights)[self.leaving]
         # Each step also runs the trained and the downgraded model forward.
         self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
-        model = reply.weights
         details = {name: float(value) for name, value in reply.metrics.items()}
         details["steps"] = float(config["steps"])
         if self.mixes():
             details["alpha"] = float(config["alpha"])
-        if is_projected:
-            change = {name: model[name] - weights[name] for name in view_of(arrays["projections"])}
-            details["strength"] = self.search(weights, change, STRENGTHS)
-            model = add_scaled(weights, change, details["strength"])
-        return model, details
+        return reply.weights, details
 
     def _selectivity(self, weights: Weights, model: Weights) -> float:
         """Return the drift from `weights` to `model` at the leaving site, over that at the other sites."""
         change = {name: np.asarray(model[name] - weights[name]) for name in self.trainable}
-        (leaving_drift,) = self.drifts(weights, change, [1], [self.leaving])
-        (remaining_drift,) = self.drifts(weights, change, [1], self.sites)
+        (leaving_drift,) = measure_drifts(self, weights, change, [1], [self.leaving])
+        (remaining_drift,) = measure_drifts(self, weights, change, [1], self.sites)
         return leaving_drift / remaining_drift if remaining_drift > 0 else 0
 
     def mixes(self) -> bool:

@@ -22,15 +22,18 @@ from iff_fcu_app.core.metrics import Evaluation, over_sites, pooled, scores
 from iff_fcu_app.core.registry import Need, Role
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, UPDATES_READ, Progress
-from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.history import History, UpdateSums
 from iff_fcu_app.core.store.request import join_names
-from iff_fcu_app.core.weights import Weights, copied, in_dtypes_of
+from iff_fcu_app.core.weights import Vector, Weights, copied, has_batch_norm, in_dtypes_of
 from strategies import recovery_budget
+from strategies.carried_sums import carried_sums
 from strategies.fedavg import Client, FedAvg
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import SITE_CLIENT, Federation
 
 RECALIBRATE_CLIENT = "clients.recalibrate:RecalibrateClient"
+# Among the `details` of an automatic recovery: the validation scores that it has compared last.
+F1_BEFORE, F1_AFTER = "validation_macro_f1_before", "validation_macro_f1"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class MethodContext:
     Attributes:
         initial: The weights from before any training.
         history: The sites' updates, as the first training recorded them.
+        sums: The sites' summed updates in the current model, if they describe its weights.
         public_images: Loads the public images.
         digests: The digest of every site's data. No site's data may be used as public images.
         further: The number of rounds in each further training so far.
@@ -50,6 +54,7 @@ class MethodContext:
 
     initial: Weights
     history: History | None = None
+    sums: UpdateSums | None = None
     public_images: Callable[[], NDArray[np.uint8]] | None = None
     digests: Collection[str] = ()
     further: Sequence[int] = ()
@@ -119,6 +124,9 @@ class Method(FedAvg):
         self._context = context
         self.leaving = next(iter(settings.leaving), "")
         self._turns = count(1)  # numbers each use of `calls`, so that each has its own seeds
+        # What each remaining site has added to the model in any rounds that are a part of `forget`.
+        self._added_in_forget: dict[str, Vector] = {}
+        self._scored: tuple[Weights, Weights] | None = None  # a phase's last model, and that recalibrated
 
     @classmethod
     def needs_under(cls, settings: Settings) -> set[str]:
@@ -144,7 +152,10 @@ class Method(FedAvg):
             further: The rounds of each further training that the run has had.
         """
         rate = settings.recover.learning_rate or settings.train.learning_rate
-        return [Phase(settings.recovery_rounds, settings.train.local_steps, rate)]
+        rounds = settings.recover.rounds
+        if rounds == AUTO:
+            rounds = settings.train.rounds + sum(further)
+        return [Phase(rounds, settings.train.local_steps, rate)]
 
     @classmethod
     def recovery_plan(
@@ -184,23 +195,62 @@ class Method(FedAvg):
             self.leaving = site
             weights = self.result_of("forget", self.forget(weights), weights)
             weights = self.recalibrate(weights)
+            self.spend_on_recalibration(weights)
         return weights
+
+    def _begin_history(self, history: UpdateSums, before: Weights, after: Weights) -> None:
+        """Carry the sites' summed updates over into `history`, unless they no longer describe the weights."""
+        initial = self.vector(self.initial)
+        parameters = {name: self.initial[name] for name in self.trainable}
+        change = self.vector(after) - initial
+        sums = self._context.sums
+        if not change.any():  # the training starts afresh
+            history.begin((site, self.with_vector(parameters, change)) for site in self.sites)
+        elif sums and not self.replaces_weights:
+            added = self._added_in_forget
+            carried = carried_sums(
+                lambda site: self.vector(sums.summed_update(site)),
+                self.vector(before) - initial,
+                change - sum(added.values()),
+                self.shares(self.sites),
+                self._hosts,
+            )
+            history.begin(
+                (site, self.with_vector(parameters, own + added.get(site, 0))) for site, own in carried
+            )
+
+    @property
+    def _hosts(self) -> list[str]:
+        """The remaining sites that a part leaves."""
+        holders = {self.federation.host_of(name) for name in self.settings.leaving}
+        return [site for site in self.sites if site in holders]
+
+    def _conclude(self, weights: Weights) -> Weights:
+        """Return `weights` with fresh statistics, since a round's running means lag behind its average."""
+        if self._scored and self._scored[0] is weights:
+            return self._scored[1]
+        return self.recalibrate(weights)
 
     def recalibrate(self, weights: Weights) -> Weights:
         """Return `weights` with BatchNorm's statistics estimated afresh at the remaining sites.
 
         This replaces the statistics outright. Recovery alone would only let the old ones fade.
         """
+        if not has_batch_norm(weights):
+            return weights
         record = to_record(weights)
-        batches = self.settings.train.local_steps
-        if self.settings.recover.rounds == AUTO:  # a few batches are enough, since at least one round follows
-            batches = min(batches, recovery_budget.RECALIBRATION_BATCHES)
-            self.spend(recovery_budget.FORWARD * batches * len(self.sites))
         calls = []
         for site in self.sites:
-            config = self.seed("recalibrate", site) | {"steps": batches}
+            config = self.seed("recalibrate", site) | {"steps": self._recalibration_batches}
             calls.append(self.message(site, "train", RECALIBRATE_CLIENT, config, model=record))
         return self.average(self.gather(calls, weights))
+
+    @property
+    def _recalibration_batches(self) -> int:
+        batches = self.settings.train.local_steps
+        return (
+            min(batches, recovery_budget.RECALIBRATION_BATCHES) if self._recovers_automatically else batches
+        )
 
     def message(
         self, site: str, kind: Kind, client: Client, config: Scalars, **arrays: ArrayRecord
@@ -214,44 +264,84 @@ class Method(FedAvg):
         """Count the compute of `steps` training steps against the budget of an automatic recovery."""
         self.details["spent"] = self.details.get("spent", 0) + steps
 
+    def spend_on_recalibration(self, weights: Weights) -> None:
+        """Count one recalibration of `weights` against the budget. Recovery's phases count their own."""
+        if self._recovers_automatically and has_batch_norm(weights):
+            self.spend(recovery_budget.FORWARD * self._recalibration_batches * len(self.sites))
+
     def length(self, weights: Weights, progress: Progress) -> int:
         """Return the number of rounds of recovery.
 
-        An automatic recovery ends after its first phase if `weights` then score well enough. It decides from
+        An automatic recovery ends after any phase at whose end `weights` score well enough. It decides from
         `weights` and `progress` alone, which are in the checkpoint, so that a resumed recovery decides alike.
         """
         if self._recovers_automatically:
-            first_phase_rounds = self.training.training_plan.phases[0].rounds
-            if progress.rounds < first_phase_rounds:
-                return first_phase_rounds
-            if progress.rounds == first_phase_rounds and self._has_recovered(weights):
-                return first_phase_rounds
+            for end, share in self._phase_ends.items():
+                if progress.rounds < end or (progress.rounds == end and self._has_recovered(weights, share)):
+                    return end
         return self.training_plan.rounds
 
     @property
     def _recovers_automatically(self) -> bool:
         return self.automatic_recovery and self.settings.recover.rounds == AUTO
 
+    @property
+    def _phase_ends(self) -> dict[int, float]:
+        # A gentle method leaves the model nearly whole, however large the site is.
+        leaving_share = 0 if self.gentle_recovery else self._leaving_share
+        return recovery_budget.phase_ends(self.training_plan.rounds, leaving_share)
+
     def _automatic_phases(self) -> list[Phase]:
-        """Return a first phase that fits the compute budget, and a second with the other planned rounds."""
+        """Return all the phases that an automatic recovery may take."""
         train = self.settings.train
         (planned,) = self.training_plan.phases
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
-        spent = self.details.get("spent", 0)
-        rounds, steps = recovery_budget.first_phase_size(train, len(self.sites), images, spent)
-        rate = planned.learning_rate
-        if self.gentle_recovery and not self.settings.recover.learning_rate:
-            rate *= recovery_budget.gentle_rate(rounds)
-        return [Phase(rounds, steps, rate), replace(planned, rounds=planned.rounds - rounds)]
+        batches = images / train.batch_size + self._recalibration_batches * len(self.sites)
+        spent, check = self.details.get("spent", 0), recovery_budget.FORWARD * batches
+        phases = []
+        for rounds, steps in recovery_budget.phase_sizes(
+            train, self._phase_ends, len(self.sites), spent, check
+        ):
+            if not phases and self.gentle_recovery and not self.settings.recover.learning_rate:
+                phases.append(
+                    Phase(rounds, steps, planned.learning_rate * recovery_budget.gentle_rate(rounds))
+                )
+            else:
+                phases.append(Phase(rounds, steps, planned.learning_rate, decays_late=True))
+        return phases
 
-    def _has_recovered(self, weights: Weights) -> bool:
-        """Return whether `weights` score nearly as well as the model from before the request."""
-        f1_before = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
-        f1_now = self.validation_f1(weights)
-        f1_needed = f1_before - recovery_budget.TOLERANCE
-        if f1_now < f1_needed:
-            events.note(f"Validation macro-F1 is {f1_now:.1f}, and was {f1_before:.1f}, so recovery goes on.")
-        return f1_now >= f1_needed
+    def _has_recovered(self, weights: Weights, used: float) -> bool:
+        """Return whether `weights` score nearly as well as the model from before the request, or say why not.
+
+        Args:
+            weights: The model at the end of a phase.
+            used: The share of retraining's compute that the request has used by then.
+        """
+        before = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
+        self._scored = weights, self.recalibrate(weights)
+        now = self.validation_f1(self._scored[1])
+        self.details |= {F1_BEFORE: before, F1_AFTER: now}
+        within_budget = used < recovery_budget.budget(self._leaving_share)
+        if now >= before - (recovery_budget.EARLY_TOLERANCE if within_budget else recovery_budget.TOLERANCE):
+            return True
+        found = f"macro-F1 is {now:.1f}, and was {before:.1f}"
+        if within_budget:
+            events.note(f"Validation {found}, so recovery goes on.")
+        elif used < 1:
+            events.note(f"Validation {found}, so recovery goes beyond {used:.0%} of retraining's compute.")
+        else:
+            events.note(
+                f"Warning: validation {found}. Recovery has used as much compute as retraining, and ends "
+                "here. `iff-fcu audit --retrains 3` tells whether retraining does better."
+            )
+        return False
+
+    @property
+    def _leaving_share(self) -> float:
+        """The share of the training images that is at the sites which this request touches."""
+        sizes = self._context.sizes
+        touched = {self.federation.host_of(name) for name in self.settings.leaving}
+        return sum(sizes.get(site, 0) for site in touched) / max(1, sum(sizes.values()))
 
     def validation_f1(self, weights: Weights) -> float:
         """Return the macro-F1 of `weights` on the remaining sites' validation images.
@@ -337,6 +427,7 @@ class Method(FedAvg):
         learning_rate: float | None = None,
         steps: int | None = None,
         teacher: Weights | None = None,
+        relabel: bool = False,
     ) -> list[Message]:
         """Return the calls that `fit` would send, without sending them.
 
@@ -349,6 +440,7 @@ class Method(FedAvg):
             learning_rate: The learning rate.
             steps: The number of local steps.
             teacher: The weights of the client's `teacher`.
+            relabel: Whether the teacher's answers take the place of the true labels.
         """
         sites = list(sites)
         if self.leaving in sites and "leaving-site" not in self.needs:
@@ -363,6 +455,8 @@ class Method(FedAvg):
             "learning-rate": train.learning_rate if learning_rate is None else learning_rate,
             "steps": train.local_steps if steps is None else steps,
         }
+        if relabel:
+            task["relabel"] = True
         arrays = {"model": to_record(weights)}
         if teacher:
             arrays["teacher"] = to_record(teacher)
@@ -394,7 +488,7 @@ class Method(FedAvg):
     @property
     def history(self) -> History:
         """The sites' updates from the first training. To use them, `needs` must have "history"."""
-        if not ("history" in self.needs and self._context.history):
+        if not ("history" in self.needs_under(self.settings) and self._context.history):
             raise self._undeclared("history")
         if not self.replaces_weights:
             self.details[UPDATES_READ] = 1

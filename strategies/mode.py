@@ -6,8 +6,6 @@ from iff_fcu_app.core.config import Section, Share
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
 
-GUIDED_CLIENT = "clients.mode:GuidedClient"
-
 
 class MoDe(Method):
     """Moves the weights towards a degradation model, which the remaining sites train from random weights.
@@ -60,6 +58,8 @@ class MoDe(Method):
         """Return `weights` after a round in which `degradation_model` labels the leaving site's images."""
         leaving_rate = self.options.leaving_rate * self.settings.train.learning_rate
         remaining_rate = self.options.remaining_rate * self.settings.train.learning_rate
-        calls = self.calls(weights, [self.leaving], GUIDED_CLIENT, leaving_rate, teacher=degradation_model)
+        calls = self.calls(
+            weights, [self.leaving], learning_rate=leaving_rate, teacher=degradation_model, relabel=True
+        )
         calls += self.calls(weights, self.sites, learning_rate=remaining_rate)
         return self.average(self.gather(calls, weights))

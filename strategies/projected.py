@@ -1,6 +1,5 @@
-"""What the methods with an automatic strength share: the null-space projection, and the search."""
+"""The null-space projection and the search for a strength, which the ledger's older forms use."""
 
-import json
 from abc import ABC
 from collections.abc import Mapping, Sequence
 from statistics import mode
@@ -12,16 +11,15 @@ from iff_fcu_app.core.errors import DivergedError, JobError, abridged
 from iff_fcu_app.core.messages import Scalars, to_record
 from iff_fcu_app.core.weights import Weights, weighted_average
 from iff_fcu_app.ml.unlearning.projection import projection_matrix, strength_at
+from strategies.drift import BATCHES, measure_drifts
 from strategies.method import Method
 from strategies.recovery_budget import FORWARD
 
 COVARIANCE_CLIENT = "clients.projection:CovarianceClient"
-DRIFT_CLIENT = "clients.projection:DriftClient"
-BATCHES = 2  # the number of batches that a site uses for each measurement
 
 
 class ProjectedMethod(Method, ABC):
-    """The base class of the methods that can find their own strength.
+    """The base class of a method that scales a change for as long as the remaining sites tolerate it.
 
     Such a method keeps the part of a change that the remaining sites' images hardly feel, by a null-space
     projection. It then scales that part up until the drift, which is the KL divergence on the remaining
@@ -41,8 +39,8 @@ class ProjectedMethod(Method, ABC):
                 projections[name] = projection_matrix(covariance)
         if not projections:
             raise JobError(
-                "The model has no Conv2d or Linear layer for the automatic strength to work on. "
-                "Choose iff-fcu with a number for unlearn.learning-rate, or another method."
+                "The model has no Conv2d or Linear layer for the filter to work on. "
+                "Choose options.ledger.form=once, or another method."
             )
         return projections
 
@@ -59,34 +57,6 @@ class ProjectedMethod(Method, ABC):
         _check_covariances(by_site)
         return weighted_average(list(by_site.values()), [1] * len(by_site))
 
-    def drifts(
-        self, weights: Weights, change: Weights, strengths: Sequence[float], sites: Sequence[str]
-    ) -> list[float]:
-        """Return the drift at each strength of a change, as the unweighted mean over some sites.
-
-        Args:
-            weights: The model before the change.
-            change: What is added to the model at a strength of 1.
-            strengths: The factors on the change, in rising order.
-            sites: The sites that measure the drift on their training images.
-
-        Raises:
-            DivergedError: At some site, even the first strength gives answers that are not finite.
-        """
-        arrays = {"model": to_record(weights), "change": to_record(change)}
-        config: Scalars = {"steps": BATCHES, "strengths": json.dumps(strengths)}
-        replies = self.federation.exchange(
-            self.message(site, "evaluate", DRIFT_CLIENT, self.seed("drift", site) | config, **arrays)
-            for site in sites
-        )
-        self.spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
-        by_site = {site: json.loads(str(reply.metrics["drifts"])) for site, reply in replies.items()}
-        if broken := [site for site, drifts in by_site.items() if not np.isfinite(drifts[0])]:
-            raise DivergedError(
-                f"At {abridged(broken)}, even the weakest change gives NaN or infinite answers."
-            )
-        return [float(drift) for drift in np.mean(list(by_site.values()), axis=0)]
-
     def search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
         """Return the strength of a change at which the remaining sites' drift reaches `unlearn.drift`.
 
@@ -95,7 +65,7 @@ class ProjectedMethod(Method, ABC):
             change: What is added to the model at a strength of 1.
             strengths: The strengths to measure, in rising order. The result is at most the last of them.
         """
-        drifts = self.drifts(weights, change, strengths, self.sites)
+        drifts = measure_drifts(self, weights, change, strengths, self.sites)
         strength = strength_at(self.settings.unlearn.drift, strengths, drifts)
         events.note(f"The remaining sites tolerate a strength of {strength:.3g}.")
         return strength

@@ -1,33 +1,62 @@
-"""How long an automatic recovery runs, and at which rate. docs/unlearning.md gives the rule."""
+"""The phases of an automatic recovery, and when it may stop. docs/unlearning.md gives the rule."""
 
 import math
+from collections.abc import Mapping
 
 from iff_fcu_app.core.config import TrainSettings
 
-BUDGET = 0.1  # the share of retraining's compute that a whole request may use, if it needs no second phase
+# The shares of retraining's compute that a whole request has used at the end of each phase.
+PHASE_ENDS = (0.1, 0.25, 0.5, 0.75, 1)
+BUDGET, BUDGET_OF_LARGE_SITE = 0.25, 0.5
+SMALL_SITE, LARGE_SITE = 1 / 8, 1 / 3  # as shares of the training images
+# The points of validation macro-F1 that may stay lost: while budget is left, and once it is used up.
+EARLY_TOLERANCE, TOLERANCE = 0.5, 3
 FORWARD = 1 / 3  # the compute of a forward pass, as a share of a training step's
-TOLERANCE = 4  # the points of validation macro-F1 that the model may lose without a second phase
-RECALIBRATION_BATCHES = 2  # the most batches from which a site estimates BatchNorm's statistics
+RECALIBRATION_BATCHES = 4  # the most batches from which a site estimates BatchNorm's statistics
 
 
-def first_phase_size(
-    train: TrainSettings, sites: int, validation_images: int, spent: float
-) -> tuple[int, int]:
-    """Return the rounds, and the local steps in each, that the budget leaves for recovery's first phase.
+def phase_ends(retraining_rounds: int, leaving_share: float) -> dict[int, float]:
+    """Return the last round of each phase, with the share of retraining's compute that is used by then.
 
     Args:
-        train: The run's training settings, which give Retrain's compute.
-        sites: The number of remaining sites.
-        validation_images: The number of their validation images, which every round scores.
-        spent: The compute that the method has used already, in training steps.
+        retraining_rounds: The rounds that retraining would take.
+        leaving_share: The share of the training images that is at the leaving sites.
     """
-    # The sites validate the model in each round, and once more after the last.
-    validation_cost = FORWARD * validation_images / train.batch_size
-    budget_left = BUDGET * train.rounds * train.local_steps * sites - spent - validation_cost
-    rounds = max(1, round(budget_left / (sites * train.local_steps + validation_cost)))
-    steps = math.floor((budget_left / rounds - validation_cost) / sites)
+    # Only a small site may stop early. What the others learnt against a larger one takes longer to fade.
+    shares = [share for share in PHASE_ENDS if share >= BUDGET or leaving_share <= SMALL_SITE]
+    # In a short training, several shares fall into one round. The largest of them stands.
+    return {max(1, math.floor(share * retraining_rounds)): share for share in shares}
+
+
+def phase_sizes(
+    train: TrainSettings, ends: Mapping[int, float], sites: int, spent: float, check: float
+) -> list[tuple[int, int]]:
+    """Return the rounds of each phase, and the local steps in each of those rounds.
+
+    Args:
+        train: The run's training settings.
+        ends: What `phase_ends` has returned.
+        sites: The number of remaining sites.
+        spent: The compute that the method has used already, in training steps.
+        check: The compute of the scoring at the end of a phase.
+    """
+    retraining = max(ends) * train.local_steps * sites
     fewest_steps = math.ceil(train.local_steps / 4)
-    return rounds, min(max(steps, fewest_steps), train.local_steps)
+    sizes = []
+    rounds_so_far = 0
+    for end, share in ends.items():
+        rounds = end - rounds_so_far
+        affordable = math.floor((share * retraining - spent - check) / (rounds * sites))
+        steps = min(max(affordable, fewest_steps), train.local_steps)
+        sizes.append((rounds, steps))
+        spent += rounds * steps * sites + check
+        rounds_so_far = end
+    return sizes
+
+
+def budget(leaving_share: float) -> float:
+    """Return the share of retraining's compute for a request that takes out `leaving_share` of the images."""
+    return BUDGET_OF_LARGE_SITE if leaving_share > LARGE_SITE else BUDGET
 
 
 def gentle_rate(rounds: int) -> float:

@@ -8,11 +8,11 @@ from strategies.training_plan import Phase
 
 
 class Scratch(Retrain):
-    """Retrains from the initial weights, but in only as many rounds as a recovery may take."""
+    """Retrains from the initial weights, but in only as many rounds as a recovery's budget allows."""
 
     settings_read = ("recover.rounds",)
 
     @classmethod
     def planned_phases(cls, settings: Settings, further: Sequence[int]) -> list[Phase]:
-        """Train for as many rounds as a recovery may take."""
+        """Train for as many rounds as a recovery's budget allows."""
         return [Phase.of_training(settings, settings.recovery_rounds)]

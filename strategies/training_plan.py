@@ -15,11 +15,13 @@ class Phase:
         rounds: The number of rounds.
         local_steps: The steps that each site takes in a round.
         learning_rate: The rate of the first round. `train.schedule` decides how it falls.
+        decays_late: Whether the rate stays until the last rounds instead, whatever `train.schedule` is.
     """
 
     rounds: int
     local_steps: int
     learning_rate: float
+    decays_late: bool = False
 
     @classmethod
     def of_training(cls, settings: Settings, rounds: int) -> "Phase":
@@ -61,3 +63,11 @@ class TrainingPlan:
                 return phase, number
             number -= phase.rounds
         raise ValueError(f"The plan has only {self.rounds} rounds.")
+
+
+def late_decay(number: int, rounds: int) -> float:
+    """Return the factor on the rate in round `number` of `rounds`, which falls linearly in the last 40%.
+
+    A short phase learns more under this schedule than under a cosine, whose rate falls from the start.
+    """
+    return min(1, (rounds - number + 1) / (0.4 * rounds + 1))

@@ -379,7 +379,7 @@ class Settings(Section):
 
     @property
     def recovery_rounds(self) -> int:
-        """The most rounds that a recovery can take."""
+        """The rounds of a fixed recovery, or about those that the budget of an automatic one allows."""
         return max(3, self.train.rounds // 4) if self.recover.rounds == AUTO else self.recover.rounds
 
     @property

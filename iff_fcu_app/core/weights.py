@@ -1,6 +1,6 @@
 """Model weights as named NumPy arrays, with their average and other arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ def weighted_average(models: Sequence[Weights], weights: Sequence[float]) -> Wei
 def add_scaled(weights: Weights, change: Weights, strength: float) -> Weights:
     """Return `weights` plus `strength` times `change`. Arrays that the change lacks stay as they are."""
     return weights | {name: weights[name] + strength * step for name, step in change.items()}
+
+
+def has_batch_norm(names: Iterable[str]) -> bool:
+    """Return whether a model whose arrays have these `names` keeps running statistics, as BatchNorm does."""
+    return any(name.endswith("running_mean") for name in names)
 
 
 def copied(weights: Weights) -> Weights:

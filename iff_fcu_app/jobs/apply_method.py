@@ -41,6 +41,7 @@ def apply_method(
     before: CheckpointFolder,
     checkpoint: CheckpointFolder,
     rescored: Result | None = None,
+    keep_sums: bool = False,
 ) -> None:
     """Run or resume a method with its recovery, and save the unlearned model, unless that exists already.
 
@@ -52,6 +53,7 @@ def apply_method(
         checkpoint: The checkpoint folder for the unlearned model.
         rescored: Scores of the starting model to use in place of its stored ones. A request for a part
             needs these, because the stored scores do not tell the part from its site.
+        keep_sums: Whether the sites' summed updates go on in the new model's folder, for later requests.
     """
     if checkpoint.finished:
         return
@@ -60,7 +62,8 @@ def apply_method(
     # Under `auto`, the job was planned before it was known that the leaving sites must answer.
     if "leaving-site" in method_class.needs:
         federation = federation.with_droppable(federation.droppable - set(settings.leaving))
-    weights, result = method_class(federation, settings, context).run(before.model(), checkpoint)
+    method = method_class(federation, settings, context)
+    weights, result = method.run(before.model(), checkpoint, checkpoint.sums if keep_sums else None)
     checkpoint.finish(weights, result)
 
 
@@ -81,6 +84,7 @@ def _method_context(
     return MethodContext(
         initial=run.initial_weights(),
         history=run.history,
+        sums=run.sums_of(before),
         public_images=partial(public_images, settings, digests),
         digests=digests,
         further=run.timeline().further(),

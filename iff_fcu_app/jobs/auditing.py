@@ -18,9 +18,10 @@ from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.weights import has_batch_norm
 from iff_fcu_app.jobs import utility_error
 from iff_fcu_app.jobs.apply_method import complete_scores
 from strategies.fedavg import score_model
@@ -77,7 +78,7 @@ def audit_request(
         retrains,
         basis.of_latest_model(request, timeline),
         collapsed=last.record.collapse is not None and candidate is last.checkpoint,
-        steered=request.checkpoint.result().steered,
+        making=request.checkpoint.result(),
         record=request.record,
         before=before.evaluation,
         later_request=later_request,
@@ -114,7 +115,7 @@ class Auditor:
         retrains: int,
         proof: basis.Proof,
         collapsed: bool,
-        steered: bool,
+        making: Progress,
         record: RequestRecord | None = None,
         before: Evaluation | None = None,
         later_request: int | None = None,
@@ -127,7 +128,7 @@ class Auditor:
             retrains: The number of retrains to compare with. Missing ones are trained.
             proof: What the records prove about the candidate.
             collapsed: Whether the candidate has collapsed.
-            steered: Whether the method has pushed against the removed images at a strength of its own.
+            making: The progress of the removal's own model, which tells what has steered the method.
             record: The request's record, or None for a trial. If a leaving site no longer answers, its
                 measurements are taken from the record's last audit.
             before: The scores of `start`, in place of its stored ones.
@@ -140,7 +141,7 @@ class Auditor:
         earlier = record.audit if record else None
         outdated = bool(earlier and (earlier.later_request, earlier.further) != (later_request, further))
         references = self.retrains(retrains)
-        measures = self._measure(start, before, [candidate, *references], steered)
+        measures = self._measure(start, before, [candidate, *references], making)
         uncertainty = utility_error.ask_sites(
             self.federation, self.remaining, start, before, candidate, references
         )
@@ -196,28 +197,32 @@ class Auditor:
         )
 
     def _measure(
-        self, start: CheckpointFolder, before: Evaluation, checkpoints: list[CheckpointFolder], steered: bool
+        self,
+        start: CheckpointFolder,
+        before: Evaluation,
+        checkpoints: list[CheckpointFolder],
+        making: Progress,
     ) -> dict[str, Measures]:
         """Return each leaving site's measurements. `checkpoints` are the candidate and then the retrains."""
         options = self.settings.audit
         models: dict[State, list[CheckpointFolder]] = {"served": checkpoints}
-        has_batch_norm = any(name.endswith("running_mean") for name in checkpoints[0].array_names())
-        if has_batch_norm:
+        if has_batch_norm(checkpoints[0].array_names()):
             models["recalibrated"] = self._finetuned_copies(checkpoints, 0, "Estimating BatchNorm afresh")
         if options.rounds:
             models["continued"] = self._finetuned_copies(checkpoints, options.rounds, "Training further")
 
         measures: dict[str, Measures] = {site: {} for site in self.leaving}
+        task: Scalars = {"steered": True} if making.stopped_on_membership else {}
         events.progress("Auditing", 0, len(models))
-        scores_before = {site: self._planted_scores(site, start) for site in self.leaving}
+        scores_before = {site: self._planted_scores(site, start, task) for site in self.leaving}
         for done, (state, state_models) in enumerate(models.items(), 1):
             evaluations = [before, *(checkpoint.result().evaluation for checkpoint in state_models)]
             for site, site_measures in measures.items():
                 site_measures[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
-                site_measures[state] |= self._ask_site(site, start, state_models)
-                for name, score in self._planted_scores(site, state_models[0]).items():
+                site_measures[state] |= self._ask_site(site, start, state_models, task)
+                for name, score in self._planted_scores(site, state_models[0], task).items():
                     measure = in_standard_errors(scores_before[site][name], score)
-                    is_steered = steered and name == "noise"
+                    is_steered = making.steered and name == "noise"
                     site_measures[state][name] = measure.model_copy(update={"steered": is_steered})
             events.progress("Auditing", done, len(models))
         return measures
@@ -267,28 +272,28 @@ class Auditor:
                     events.progress(title, number, len(checkpoints))
         return copies
 
-    def _planted_scores(self, site: str, checkpoint: CheckpointFolder) -> dict[str, Score]:
+    def _planted_scores(self, site: str, checkpoint: CheckpointFolder, task: Scalars) -> dict[str, Score]:
         """Return a leaving site's tests of what it planted, on one model. A silent site gives nothing."""
         if not (self.settings.canaries.planted or site in self.federation.markers):
             return {}
-        answers = self._answers(site, CANARY_CLIENT, "canaries", {MODEL: checkpoint})
+        answers = self._answers(site, CANARY_CLIENT, "canaries", {MODEL: checkpoint}, task)
         return {name: Score.model_validate_json(as_json) for name, as_json in answers.items()}
 
     def _ask_site(
-        self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder]
+        self, site: str, start: CheckpointFolder, checkpoints: Sequence[CheckpointFolder], task: Scalars
     ) -> dict[str, Measure]:
         """Return what a leaving site measures on the models. A silent site gives nothing."""
         models = dict(zip(audited_names(len(checkpoints) - 1), [start, *checkpoints], strict=True))
-        answers = self._answers(site, AUDIT_CLIENT, "audit", models)
+        answers = self._answers(site, AUDIT_CLIENT, "audit", models, task)
         return {name: Measure.model_validate_json(as_json) for name, as_json in answers.items()}
 
     def _answers(
-        self, site: str, client: str, seed_label: str, models: Mapping[str, CheckpointFolder]
+        self, site: str, client: str, seed_label: str, models: Mapping[str, CheckpointFolder], task: Scalars
     ) -> dict[str, str]:
-        """Send `models` to a `client` at a leaving `site`, and return its answers as JSON, by check."""
+        """Send `models` and a `task` to a `client` at a leaving `site`. Return its JSON answers by check."""
         if site not in self.federation.sites:
             return {}
-        config: Scalars = {"seed": derive_seed(self.settings.seed, seed_label, site)}
+        config = task | {"seed": derive_seed(self.settings.seed, seed_label, site)}
         arrays = {name: to_record(checkpoint.model()) for name, checkpoint in models.items()}
         replies = self.federation.exchange(
             [self.federation.message(site, "evaluate", client, config, arrays)]

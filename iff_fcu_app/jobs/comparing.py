@@ -75,6 +75,6 @@ def _run_trial(federation: Federation, trial: Trial, auditor: Auditor) -> TrialR
         settings.audit.retrains,
         proof,
         collapsed=bool(collapse_reason),
-        steered=trial.checkpoint.result().steered,
+        making=trial.checkpoint.result(),
     )
     return TrialRecord(settings=settings, collapse=collapse_reason, audit=audit)

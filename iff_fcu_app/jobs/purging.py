@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.request import now
 from iff_fcu_app.core.store.retrains import all_retrains
-from iff_fcu_app.core.store.run_folder import HISTORY, ORIGINS, TRIALS, RunFolder
+from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.report.summary import StaleFile
 

@@ -10,6 +10,7 @@ from iff_fcu_app.audit.marker import marker_labels
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.history import COPIES
 from iff_fcu_app.core.store.manifest import Manifest
@@ -82,9 +83,13 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
         quorum=settings.compute.quorum,
     )
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
-    weights, result = strategy.run(timeline.latest_model().model(), checkpoint)
+    start = timeline.latest_model()
+    if checkpoint.progress() is None:
+        checkpoint.sums.go_on_from(start.sums, plan.sites)
+    weights, result = strategy.run(start.model(), checkpoint, checkpoint.sums)
     run.promote_model(weights)
     checkpoint.finish(weights, result)
+    run.drop_old_sums()
 
 
 def _begin_run(
@@ -97,6 +102,7 @@ def _begin_run(
     spec = describe_model(settings, federation.classes)
     checkpoint = settings.model.checkpoint
     initial, start = starting_weights(spec, settings)
+    _warn_of_cropping(spec)
     if settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
     if markers is None:
@@ -118,6 +124,20 @@ def _begin_run(
             f"{abridged(spec.classes, 30)}; data.classes sets another."
         )
     return start
+
+
+def _warn_of_cropping(spec: ModelSpec) -> None:
+    """Tell the user if the model's patches do not fill its images, so that it never sees their edges."""
+    from iff_fcu_app.ml.models import patch_size
+
+    patch = patch_size(spec)
+    seen = spec.image_size - spec.image_size % patch
+    if seen < spec.image_size:
+        share = (seen / spec.image_size) ** 2
+        events.note(
+            f"Warning: the model cuts patches of {patch} px, so it sees only {share:.0%} of each image. "
+            f"Start a run with a multiple of that size, such as data.image-size={seen + patch}."
+        )
 
 
 def _announce_history(run: RunFolder, sites: int, model: Weights) -> None:

@@ -59,8 +59,11 @@ def run_request(
     else:
         complete_scores(federation, settings, before, timeline.remaining())
     scores_before = timeline.scores_before(request)
-    apply_method(federation, applied, run, before, request.checkpoint, scores_before)
+    apply_method(
+        federation, applied, run, before, request.checkpoint, scores_before, keep_sums=settings.train.history
+    )
     _promote_unless_collapsed(run, request, scores_before, record.remaining, settings.unlearn.insist)
+    run.drop_old_sums()
     return True
 
 
@@ -126,6 +129,9 @@ def _prepare_part(
             )
         else:
             events.note("The model was not trained on any of these images, so its weights stay as they are.")
+        if not request.checkpoint.finished:
+            request.checkpoint.sums.go_on_from(before.sums, request.record.remaining)
+            request.checkpoint.sums.close(rounds=0)
         request.checkpoint.finish(before.model(), request.rescored.result())
 
 
@@ -140,7 +146,7 @@ def _promote_unless_collapsed(
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {collapse_reason} "
             "Repeat the request with another method, more recover.rounds or a gentler setting, such as a "
-            "lower unlearn.drift, or a lower unlearn.learning-rate if that is fixed. "
+            "lower unlearn.learning-rate if that is fixed. "
             "To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.

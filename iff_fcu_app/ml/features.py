@@ -10,25 +10,17 @@ from iff_fcu_app.core.errors import InputError
 def features(model: Any, images: Tensor) -> Tensor:
     """Return the features of `images` under `model`, in the shape (n, d)."""
     if not _is_timm_model(model):
-        return _from_hooks(model, images)[0]
+        return _from_hooks(model, images)
     pooled: Tensor = model.forward_head(model.forward_features(images), pre_logits=True)
     return pooled
-
-
-def features_and_logits(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the features and the logits of `images` under `model`, from one pass through its backbone."""
-    if not _is_timm_model(model):
-        return _from_hooks(model, images)
-    maps = model.forward_features(images)
-    return model.forward_head(maps, pre_logits=True), model.forward_head(maps)
 
 
 def _is_timm_model(model: object) -> bool:
     return hasattr(model, "pretrained_cfg") and hasattr(model, "forward_head")
 
 
-def _from_hooks(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the features and the logits of `images` under a `model` that is not one of timm's.
+def _from_hooks(model: nn.Module, images: Tensor) -> Tensor:
+    """Return the features of `images` under a `model` that is not one of timm's.
 
     The features are the input of the last linear or convolutional layer to run, averaged over positions.
     """
@@ -41,10 +33,10 @@ def _from_hooks(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
     hooks = [layer.register_forward_pre_hook(keep_input) for layer in layers]
     try:
-        logits = model(images)
+        model(images)
     finally:
         for hook in hooks:
             hook.remove()
     if last_input is None:
         raise InputError("The model runs no Linear or Conv2d layer. Give it one as its classifier.")
-    return last_input.reshape(len(images), -1, last_input.shape[-1]).mean(1), logits
+    return last_input.reshape(len(images), -1, last_input.shape[-1]).mean(1)

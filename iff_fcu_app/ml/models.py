@@ -183,6 +183,12 @@ def _template(architecture: str, arguments: str) -> nn.Module:
         return timm.create_model(architecture, **json.loads(arguments))
 
 
+def patch_size(spec: ModelSpec) -> int:
+    """Return the side of the patches into which the model of `spec` cuts its images, or 1 if it does not."""
+    size = getattr(getattr(_create(spec), "patch_embed", None), "patch_size", 1)
+    return int(max(size) if isinstance(size, tuple | list) else size)
+
+
 def trainable_names(spec: ModelSpec) -> list[str]:
     """Return the sorted names of the trainable parameters of `spec`, with every name of a tied one."""
     parameters = _create(spec).named_parameters(remove_duplicate=False)

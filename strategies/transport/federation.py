@@ -107,6 +107,10 @@ class Federation:
         """The bytes of all calls and all replies so far."""
         return self._sender.bytes_sent
 
+    def host_of(self, name: str) -> str:
+        """Return the site that holds the part `name`, or `name` itself if that is a whole site."""
+        return self._hosts.get(name, name)
+
     def split_off_forget_set(self, query: ForgetSetQuery) -> ForgetSet | None:
         """Have a site find the part that `query` names. From then on, the part answers as a site of its own.
 
@@ -178,7 +182,7 @@ class Federation:
             arrays: The sets of arrays to send, by name.
             options: The options of the Strategy that calls.
         """
-        host = self._hosts.get(site, site)
+        host = self.host_of(site)
         settings = self.settings
         site_registry = self._site_registry
         if settings.deployed:

@@ -107,9 +107,12 @@ def test_they_are_trained_on_and_only_their_z_scores_leave_the_site(origin, tmp_
 
 def test_the_audit_knows_whether_the_method_trained_on_the_noise(tmp_path):
     do("train", tmp_path, "canary.noise=0.2")
-    for method, steered in {"iff-fcu": True, "puf": True, "ledger": True, "finetune": False}.items():
+    for method, steered in {"iff-fcu": True, "puf": True, "ledger": False, "finetune": False}.items():
         audit = here(api.unlearn, tmp_path, site="site-2", method=method, insist=True)[0].audit
         assert {check.steered for check in audit.checks if check.name == "noise"} == {steered}, method
+    filtered = {"method": "ledger", "insist": True, "overrides": ["options.ledger.form=filtered"]}
+    audit = here(api.unlearn, tmp_path, site="site-2", **filtered)[0].audit
+    assert {check.steered for check in audit.checks if check.name == "noise"} == {True}
 
 
 def test_a_run_from_before_the_canaries_goes_on_without_them(origin, trained, tmp_path):

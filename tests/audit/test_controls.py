@@ -16,28 +16,21 @@ def test_a_retrain_is_not_refuted_for_how_its_images_were_split(data):
     assert verdicts["independent"].total() == 3 and not verdicts["independent"]["residue"]
 
 
-def test_a_method_that_the_benchmark_shows_to_leave_a_trace_is_not_forgotten(full_width):
-    words = [
-        "digits",
-        "--seeds",
-        "0",
-        "--retrains",
-        "1",
-        "--candidates",
-        "finetune",
-        "ledger",
-        "--requests",
-        "site",
-    ]
-    models = forgetting.main([*words, *THREE_SITES, "--memorise"])["site"]
-    (origin,), (retrain,), (finetune,), (ledger,) = (
-        models[n] for n in ("origin", "retrains", "finetune", "ledger")
-    )
+def test_auto_and_iff_fcu_remove_what_finetune_leaves_and_the_audit_refutes(full_width):
+    words = ["digits", "--seeds", "0", "--retrains", "1", "--requests", "site", "--candidates"]
+    candidates = ["finetune", "auto", "iff-fcu unlearn.retain-source=local"]
+    models = forgetting.main([*words, *candidates, *THREE_SITES, "--memorise"])["site"]
+    origin, retrain, finetune, *unlearned = (models[name][0] for name in ("origin", "retrains", *candidates))
     for probe in ("patch", "stripe", "blend", "twins", "habit"):
         assert origin[probe] > retrain[probe] + 10, probe
     assert origin["noise z"] > retrain["noise z"] and origin["own class"] > retrain["own class"]
-    assert finetune["patch"] > retrain["patch"] + 10 and finetune["verdict"] == "residue"
-    assert ledger["verdict"] != "forgotten"
+
+    assert finetune["patch"] > 50 and finetune["twins"] > retrain["twins"] + 10
+    assert finetune["verdict"] == "residue"
+    for model in unlearned:
+        assert all(model[trigger] < retrain[trigger] + 10 for trigger in ("patch", "stripe", "blend")), model
+        assert abs(model["twins"] - retrain["twins"]) < 10 and abs(model["noise z"]) < 3, model
+        assert model["macro-F1"] > retrain["macro-F1"] - 3, model
 
 
 def test_the_benchmark_serves_the_patients_and_trains_further():

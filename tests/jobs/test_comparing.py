@@ -203,7 +203,7 @@ def test_a_sweep_gives_the_papers_ablations_and_shares_what_it_can(compared, tmp
         *({"unlearn.p-mixup": p} for p in (0.25, 0.5, 0.75, 1)),
     ]
     # The defaults are in both lists, and `compare` has tried them already.
-    assert sum(e.client == "ProjectedUnlearnClient" for e in grid.exchanges) == 6
+    assert sum(e.client == "UnlearnClient" for e in grid.exchanges) == 6
     assert sweep.rows[2].seconds == sweep.rows[7].seconds == compared[1].rows[3].seconds
     assert len({model_bytes(trial) for trial in run.glob("origin/trials/iff-fcu-*")}) == 7
     assert (run / "tables/compare.csv").exists() and sweep.files[0].name == "sweep-alpha-p-mixup.csv"

@@ -96,21 +96,19 @@ def test_a_frozen_model_answers_as_it_did_in_float64(name, left):
     )
     images, exact = torch.randn(3, 3, 32, 32), copy.deepcopy(model).double()
     frozen = FrozenModel(CPU.place(model, channels_last=True), CPU, 32)
-    expected = (
-        exact.forward_head(exact.forward_features(images.double()), pre_logits=True),
-        exact(images.double()),
-    )
+    wanted = exact.forward_head(exact.forward_features(images.double()), pre_logits=True)
+    found = frozen.features(images)
     assert norms_in(model) == left
-    for found, wanted in zip(frozen.features_and_logits(images), expected, strict=True):
-        assert not found.requires_grad and (found - wanted).norm() < 1e-5 * wanted.norm()
+    assert not found.requires_grad and (found - wanted).norm() < 1e-5 * wanted.norm()
 
 
 def test_a_frozen_model_answers_in_bf16_too():
     torch.manual_seed(0)
     model, images = with_statistics(timm.create_model("resnet10t", num_classes=3)), torch.randn(2, 3, 16, 16)
-    expected, device = model(images), Device(torch.device("cpu"), bf16=True)
-    logits = FrozenModel(device.place(model, channels_last=True), device, 16).features_and_logits(images)[1]
-    assert logits.dtype == torch.bfloat16 and (logits - expected).norm() < 0.02 * expected.norm()
+    expected = model.forward_head(model.forward_features(images), pre_logits=True)
+    device = Device(torch.device("cpu"), bf16=True)
+    found = FrozenModel(device.place(model, channels_last=True), device, 16).features(images)
+    assert found.dtype == torch.bfloat16 and (found - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_norm_stays_if_its_convolution_has_another_use():

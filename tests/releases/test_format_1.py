@@ -114,7 +114,7 @@ def test_its_records_lack_the_methods_traits_which_are_found_all_the_same(study)
     file = study / "run/requests/0002/request.json"
     file.write_text(file.read_text().replace('"method": "iff-fcu"', '"method": "retrain"'))
     by_ledger, by_retraining = RunFolder(study / "run").requests()
-    assert (by_ledger.replaces_weights, by_ledger.planned_rounds([2])) == (False, 3)
+    assert (by_ledger.replaces_weights, by_ledger.planned_rounds([2])) == (False, 6)
     assert (by_retraining.replaces_weights, by_retraining.planned_rounds([2])) == (True, 6)
 
 

@@ -11,14 +11,26 @@ from hypothesis import strategies as st
 
 from benchmarks.counting import counting
 from iff_fcu_app import api
+from iff_fcu_app.core import events
 from iff_fcu_app.core.config import TrainSettings
 from iff_fcu_app.core.config_io import PRESETS, load_settings
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import unpack_reply
+from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
 from strategies import recovery_budget
 from strategies.method import Method
+from strategies.training_plan import late_decay
 from tests.support.helpers import EQUIPPED, FIXED, TINY, do, here, model_bytes, snapshot
+
+TEN_ROUNDS = ("train.rounds=10", "train.local-steps=1", "unlearn.method=ledger", "unlearn.insist=true")
+
+
+@pytest.fixture(scope="module")
+def ten_rounds(tmp_path_factory):
+    do("train", folder := tmp_path_factory.mktemp("ten-rounds"), *TEN_ROUNDS)
+    return folder
 
 
 def details(run):
@@ -36,20 +48,26 @@ def test_only_the_papers_presets_fix_the_strength():
     }
 
 
-@given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 50), st.integers(0, 5000), st.floats(0, 200))
+@given(st.integers(1, 300), st.integers(1, 100), st.integers(1, 50), st.floats(0, 200), st.floats(0, 50))
 @example(15, 1, 1, 0, 0)
-def test_the_first_phase_keeps_to_the_budget_unless_its_steps_are_the_fewest(
-    rounds, steps, sites, images, spent
-):
+def test_each_phase_keeps_to_its_share_unless_its_steps_are_the_fewest(rounds, steps, sites, spent, check):
     train = TrainSettings.model_validate({"rounds": rounds, "local-steps": steps})
-    own_rounds, own_steps = recovery_budget.first_phase_size(train, sites, images, spent)
-    cost = spent + own_rounds * own_steps * sites + (own_rounds + 1) * images / 32 / 3
-    assert 1 <= own_steps <= steps and 1 <= own_rounds < max(3, rounds // 4)
-    budget = rounds * steps * sites / 10 + 1e-6
-    if own_steps > -(-steps // 4):
-        assert cost <= budget
-    elif own_rounds > 1:  # the steps can fall no further, and the rounds are rounded to the nearest
-        assert cost <= budget + (steps * sites + images / 32 / 3) / 2
+    ends = recovery_budget.phase_ends(rounds, 0)
+    sizes = recovery_budget.phase_sizes(train, ends, sites, spent, check)
+    assert sum(own_rounds for own_rounds, _ in sizes) == rounds
+    for (own_rounds, own_steps), share in zip(sizes, ends.values(), strict=True):
+        spent += own_rounds * own_steps * sites + check
+        assert own_rounds >= 1 and -(-steps // 4) <= own_steps <= steps
+        assert spent <= share * rounds * steps * sites + 1e-6 or own_steps == -(-steps // 4)
+
+
+def test_the_phases_and_their_rates_by_hand():
+    train = TrainSettings.model_validate({"local-steps": 20})
+    # Retraining takes 3,200 steps. The first phase has 320 - 48 - 12 of them, for 4 rounds at 4 sites.
+    small, other = (recovery_budget.phase_ends(40, share) for share in (0.1, 0.2))
+    assert recovery_budget.phase_sizes(train, small, 4, 48, 12)[:2] == [(4, 16), (6, 19)]
+    assert recovery_budget.phase_sizes(train, other, 4, 48, 12)[0] == (10, 18)
+    assert [late_decay(number, 5) for number in range(1, 6)] == pytest.approx([1, 1, 1, 2 / 3, 1 / 3])
 
 
 @pytest.mark.parametrize("method", ["ledger", "iff-fcu", "finetune"])
@@ -66,43 +84,49 @@ def test_a_method_counts_what_it_computes(equipped, method):
     assert details(equipped)["spent"] == pytest.approx((trained + (passes.forward_only - scored) / 3) / 16)
 
 
-@pytest.mark.parametrize(("tolerance", "rounds"), [(100, 1), (-100, 3)])
-def test_recovery_goes_on_only_while_validation_lags_and_resumes_alike(equipped, tmp_path, tolerance, rounds):
-    twin, settings = (
-        shutil.copytree(equipped, tmp_path / "twin"),
-        (*EQUIPPED, "unlearn.method=ledger"),
+@pytest.mark.parametrize(
+    ("site", "lag", "rounds", "words"),
+    [
+        ("site-1", 2, 2, ""),  # this site may take a quarter
+        ("site-3", 0, 2, ""),
+        ("site-3", 2, 5, "so recovery goes on"),  # this one is large, and may take half
+        ("site-1", 4, 10, "as much compute as retraining"),
+    ],
+)
+def test_recovery_goes_on_while_validation_lags_and_says_so(ten_rounds, tmp_path, site, lag, rounds, words):
+    run = shutil.copytree(ten_rounds, tmp_path / "run")
+    sizes = {name: record.train_size for name, record in RunFolder(run).manifest().sites.items()}
+    assert (sizes[site] > sum(sizes.values()) / 3) == (site == "site-3")
+
+    def lagging(method, weights):
+        return scores(over_sites(method._context.before, method.sites, "validation"))["macro_f1"] - lag
+
+    with mock.patch.object(Method, "validation_f1", lagging), mock.patch.object(events, "note") as note:
+        do("unlearn", run, *TEN_ROUNDS, f"unlearn.site={site}")
+    assert api.status(run).requests[0].rounds == rounds and words in str(note.call_args_list)
+    assert details(run)["validation_macro_f1_before"] - details(run)["validation_macro_f1"] == pytest.approx(
+        lag
     )
-    with mock.patch.object(recovery_budget, "TOLERANCE", tolerance):
+
+
+def test_an_automatic_recovery_resumes_alike_and_stops_on_no_test_image(equipped, tmp_path):
+    twin = shutil.copytree(equipped, tmp_path / "twin")
+    settings = (*EQUIPPED, "unlearn.method=ledger")
+    with mock.patch.multiple(recovery_budget, TOLERANCE=-100, EARLY_TOLERANCE=-100):
         grid = do("unlearn", equipped, *settings)
-        for _ in range(rounds):  # it is cut off after each round
-            done = len(RunFolder(twin).requests()[0].checkpoint.log()) if RunFolder(twin).requests() else 0
+        log = CheckpointFolder(twin / "requests" / "0001").log
+        for done in (0, 2):  # it is cut off after the first round, and after the third
             with pytest.raises(JobError):
                 do(
                     "unlearn",
                     twin,
                     *settings,
-                    tamper=lambda e, done=done: (
-                        None
-                        if any(len(r.checkpoint.log()) > done for r in RunFolder(twin).requests())
-                        else e.reply
-                    ),
+                    tamper=lambda e, done=done: None if len(log()) > done else e.reply,
                 )
         do("unlearn", twin, *settings)
-    assert model_bytes(twin) == model_bytes(equipped)
-    tasks = [e.config for e in grid.exchanges if e.site == "site-1" and e.client == "TrainClient"]
-    assert [(task["steps"], task["learning-rate"]) for task in tasks] == [
-        (1, pytest.approx(1e-4)),
-        (2, 1e-3),
-        (2, pytest.approx(5e-4)),
-    ][:rounds]
-    assert api.status(equipped).requests[0].rounds == rounds
-
-    # What decided was measured on no test image, and at no leaving site.
-    checks = [e for e in grid.exchanges if "split" in e.config]
-    assert [(e.site, *unpack_reply(e.reply).metrics) for e in checks] == [
-        ("site-1", "validation"),
-        ("site-3", "validation"),
-    ]
+    assert model_bytes(twin) == model_bytes(equipped) and details(twin) == details(equipped)
+    checks = {(e.site, *unpack_reply(e.reply).metrics) for e in grid.exchanges if "split" in e.config}
+    assert checks == {("site-1", "validation"), ("site-3", "validation")}
 
 
 def silent(exchange):
@@ -134,9 +158,9 @@ def test_auto_takes_the_best_way_that_is_open_and_says_why(trained, tmp_path, hi
     assert snapshot(trained) == before
 
 
-def test_auto_removes_a_part_by_iff_fcu(trained):
+def test_auto_removes_a_part_by_the_ledger(trained):
     summary, _ = here(api.unlearn, trained, site="site-1", classes=["3"], method="auto", insist=True)
-    assert summary.requests[0].method == "iff-fcu" and "cannot tell a part" in summary.requests[0].choice
+    assert summary.requests[0].method == "ledger"
 
 
 def test_a_site_that_falls_silent_in_its_own_step_stops_auto(trained):

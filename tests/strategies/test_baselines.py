@@ -2,6 +2,7 @@
 
 import copy
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -312,3 +313,13 @@ def test_scratch_is_fedavg_without_the_site_for_the_rounds_of_a_recovery(equippe
     plain.assert_same_model(
         equipped, plain.fedavg(equipped, tiny(*EQUIPPED, "train.rounds=2"), [first, third])
     )
+
+
+SGD = ("train.strategy=benchmarks.variants:Sgd", "train.learning-rate=0.05", "train.rounds=1")
+
+
+@pytest.mark.parametrize("method", ["mode", "fukd"])
+def test_a_baseline_that_takes_the_trainings_rate_takes_its_optimiser_too(tmp_path, method):
+    with mock.patch.object(torch.optim.Adam, "step") as adam_step:
+        do("run", tmp_path, *EQUIPPED, *SGD, f"unlearn.method={method}", "recover.rounds=0")
+    assert model_bytes(tmp_path) != model_bytes(tmp_path / "origin") and not adam_step.called

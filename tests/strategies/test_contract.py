@@ -70,7 +70,7 @@ def test_contract(training, tmp_path, method, rate):
         settings += ("train.strategy=ffmu",)
         do("train", origin := tmp_path / "origin", *settings)
     run, twin = (shutil.copytree(origin, tmp_path / name) for name in ("run", "twin"))
-    if "history" not in needs:
+    if not {"history", "sums"} & set(needs):
         shutil.rmtree(run / "origin" / "history")
     exchanges = do("unlearn", run, *settings).exchanges
 
@@ -95,8 +95,6 @@ def test_contract(training, tmp_path, method, rate):
     assert plain.load(run).eval()(torch.randn(4, 3, 16, 16, generator=torch.manual_seed(0))).isfinite().all()
 
     training_at = [e for e in exchanges if e.kind == "train"]
-    if rate == "auto" and method in ("iff-fcu", "fcu"):  # which then begin with fresh statistics
-        training_at = training_at[2:]
     removed = next(
         n for n, e in enumerate(training_at) if e.client == "RecalibrateClient" or "validate" in e.config
     )
@@ -213,7 +211,7 @@ def test_the_drift_decides_only_an_automatic_strength_and_mixup_decides_nothing_
     assert automatic - fcu == {f"unlearn.{key}" for key in mixup}
 
 
-@pytest.mark.parametrize(("method", "rounds"), [("retrain", 5), ("scratch", 3), ("finetune", 3)])
+@pytest.mark.parametrize(("method", "rounds"), [("retrain", 5), ("scratch", 3), ("finetune", 5)])
 def test_an_open_request_shows_the_rounds_that_its_method_plans(trained, method, rounds):
     do("train-more", trained, "train-more.to-round=5")
     with pytest.raises(JobError):

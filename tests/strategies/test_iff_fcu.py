@@ -156,3 +156,12 @@ def test_reference_retrains_differ_and_the_table_shows_their_mean(tmp_path):
     assert [row.role for row in rows] == ["origin", "reference", "candidate"]
     assert [row.deviation for row in rows] == pytest.approx([row.error_forget - baseline for row in rows])
     assert rows[1].error_forget == pytest.approx(baseline)
+
+
+def test_the_served_model_has_statistics_from_after_its_last_round(trained):
+    grid = do("unlearn", trained, "unlearn.method=finetune", "recover.rounds=1")
+    last = [exchange for exchange in grid.exchanges if exchange.kind == "train"][-2:]
+    assert [exchange.client for exchange in last] == ["RecalibrateClient"] * 2
+    sizes = [len(site.train) for site in open_sites(tiny())[1:]]
+    mean = np.average([exchange.returned["bn1.running_mean"] for exchange in last], axis=0, weights=sizes)
+    np.testing.assert_allclose(RunFolder(trained).current_model()["bn1.running_mean"], mean, atol=1e-6)

@@ -1,10 +1,7 @@
-"""The filters and the search for a strength, and the two methods that use them."""
+"""The ledger's older forms, with their filter and their search for a strength."""
 
-import copy
 import json
 import shutil
-from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,17 +13,14 @@ from torch.nn import functional
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.ml.batches import shuffled_rows
-from iff_fcu_app.ml.unlearning.contrastive import unlikelihood_loss
 from iff_fcu_app.ml.unlearning.projection import DAMPING, project, projection_matrix, strength_at
-from strategies import iff_fcu, ledger
-from strategies.projected import BATCHES
+from strategies import ledger
+from strategies.drift import BATCHES
 from tests.support import plain
-from tests.support.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
-from tests.support.plain import fuse
+from tests.support.helpers import EQUIPPED, LOCAL, do, flags, model_bytes, open_sites, tiny
 
-LEDGER = (*EQUIPPED, "unlearn.method=ledger")
+LEDGER = (*EQUIPPED, "unlearn.method=ledger", "options.ledger.form=filtered")
 
 
 def calls(grid, client):
@@ -48,10 +42,10 @@ def details(run):
     return RunFolder(run).latest().checkpoint.result().details
 
 
-def batches(run, exchange, count=BATCHES, random=None):
+def batches(run, exchange):
     (site,) = [site for site in open_sites(tiny(*EQUIPPED)) if site.name == exchange.site]
-    rows = shuffled_rows(len(site.train), 16, random or np.random.default_rng(exchange.config["seed"]))
-    return [plain.normalise(run, site.train.images[next(rows)]) for _ in range(count)]
+    rows = shuffled_rows(len(site.train), 16, np.random.default_rng(exchange.config["seed"]))
+    return [plain.normalise(run, site.train.images[next(rows)]) for _ in range(BATCHES)]
 
 
 def mean_drifts(probes):
@@ -89,12 +83,6 @@ def test_the_filter_of_a_dead_layer_passes_everything():
 )
 def test_the_strength_is_where_the_drift_first_meets_the_tolerance(drifts, strength):
     assert strength_at(0.04, [1, 4, 16], drifts) == pytest.approx(strength)
-
-
-def test_the_denial_loss_by_hand_and_at_a_certain_answer():
-    logits = torch.tensor([[0.5, 0.25, 0.25], [0.1, 0.75, 0.15]]).log()
-    assert unlikelihood_loss(logits, torch.tensor([0, 1])).item() == pytest.approx(np.log(2 * 4) / 2)
-    assert unlikelihood_loss(torch.tensor([[200.0, 0.0]]), torch.tensor([0])).item() == pytest.approx(200)
 
 
 @pytest.mark.parametrize("s", [0, 0.4, 1])
@@ -159,92 +147,7 @@ def test_no_moment_is_taken_of_whole_images(tmp_path):
         }
 
 
-def test_the_guarded_step_equals_a_plain_loop(training, equipped):
-    grid, origin = do("unlearn", equipped, *EQUIPPED, "unlearn.method=fcu"), training[0]
-    (step,), options = calls(grid, "ProjectedUnlearnClient"), tiny().unlearn
-    start = {name: torch.tensor(array) for name, array in step.arrays["model"].items()}
-    projections = {name: torch.tensor(matrix) for name, matrix in step.arrays["projections"].items()}
-    frozen, downgraded = plain.load(origin).eval(), plain.load(origin, "initial.safetensors").eval()
-    frozen.load_state_dict(start)
-    model, free = copy.deepcopy(frozen), {name: start[name].clone() for name in projections}
-    optimiser = torch.optim.Adam(free.values(), iff_fcu.PROJECTED_RATE)
-
-    def passed(name, change):
-        whole = change.flatten(1) if name == "conv1.weight" else change
-        return torch.einsum("ij,oj...->oi...", projections[name], whole).reshape(change.shape)
-
-    random = np.random.default_rng(step.config["seed"]).spawn(3)[0]
-    for number, x in enumerate(batches(origin, step, 3, random), 1):
-        z, *anchors = (m.forward_features(x).mean((2, 3)) for m in (model, downgraded, frozen))
-        logits = torch.stack([functional.cosine_similarity(z, a.detach()) for a in anchors], 1) / options.tau
-        kept = model(x).softmax(1)[range(16), frozen(x).argmax(1)]
-        loss = functional.cross_entropy(logits, torch.zeros(16).long()) - 0.2 * (1 - kept).log().mean()
-        model.zero_grad()
-        loss.backward()
-        for name, own in free.items():
-            own.grad = passed(name, model.get_parameter(name).grad).contiguous()
-        optimiser.step()
-        for name, own in free.items():
-            if number > 1 and own.ndim == 4:  # every second step, and the last
-                own.copy_(fuse(own, start[name], options.fgmp_ratio))
-            model.get_parameter(name).data = start[name] + passed(name, own - start[name])
-
-    expected, found, before = (
-        torch.cat([torch.as_tensor(each[name]).flatten() for name in start])
-        for each in (model.state_dict(), step.returned, start)
-    )
-    assert (found - expected).norm() < 0.01 * (expected - before).norm()
-
-    # The server scales that change, and began from statistics that owe nothing to the site.
-    drifts, strength = mean_drifts(calls(grid, "DriftClient")), details(equipped)["strength"]
-    assert strength == pytest.approx(strength_at(options.drift, iff_fcu.STRENGTHS, drifts))
-    returned = step.returned
-    scaled = {name: w + strength * (returned[name] - w) for name, w in step.arrays["model"].items()}
-    assert_same_parameters(forgotten(grid), scaled, 1e-5)
-    first = calls(grid, "RecalibrateClient")[:2]
-    mean = np.average(
-        [each.returned["bn1.running_mean"] for each in first],
-        axis=0,
-        weights=[unpack_reply(each.reply).examples for each in first],
-    )
-    np.testing.assert_allclose(start["bn1.running_mean"], mean, atol=1e-6)
-
-
-def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(equipped, tmp_path):
-    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *EQUIPPED, "unlearn.alpha=0.7")
-    measure, own, others = iff_fcu.IffFcu.drifts, iter([9, 3, 5]), iter([9, 1, 2])
-
-    def staged(self, weights, change, strengths, sites):
-        if strengths != [1]:
-            return measure(self, weights, change, strengths, sites)
-        return [next(own if sites == ["site-2"] else others)]
-
-    with mock.patch.object(iff_fcu.IffFcu, "drifts", staged):
-        grid = do("unlearn", equipped, *EQUIPPED, "unlearn.alpha=auto")
-    assert [each.config["alpha"] for each in calls(grid, "ProjectedUnlearnClient")] == [0.2, 0.7, 2]
-    assert details(equipped)["alpha"] == 0.7 and model_bytes(equipped) == model_bytes(twin)
-
-
-@pytest.mark.parametrize("method", ["ledger", "iff-fcu"])
-def test_nothing_that_the_audit_sees_has_a_say_in_the_model(equipped, tmp_path, method):
-    settings = (*EQUIPPED, f"unlearn.method={method}", "unlearn.alpha=auto")
-    do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *settings)
-    real = PreparedSites.open
-
-    def blinded(self, name):
-        site = real(self, name)
-        for split in ["test", "validation"] if name == "site-2" else ["test"]:
-            site.splits[split] = replace(site.splits[split], images=255 - site.splits[split].images)
-        return site
-
-    with mock.patch.object(PreparedSites, "open", blinded):
-        do("unlearn", equipped, *settings)
-    assert model_bytes(equipped) == model_bytes(twin)
-    scored = [RunFolder(run).latest().checkpoint.result().evaluation["site-3"] for run in (equipped, twin)]
-    assert scored[0]["train"] == scored[1]["train"] and scored[0]["test"] != scored[1]["test"]
-
-
-@pytest.mark.parametrize("form", ["filtered", "plain"])
+@pytest.mark.parametrize("form", ["once", "filtered", "plain"])
 def test_it_needs_no_word_from_the_sites_that_leave(equipped, tmp_path, form):
     twin, settings = shutil.copytree(equipped, tmp_path / "twin"), (*LEDGER, f"options.ledger.form={form}")
     do("unlearn", equipped, *settings, "unlearn.site=[site-1,site-2]")
@@ -279,3 +182,15 @@ def test_the_plain_form_adds_nothing_back_of_a_site_that_left_earlier_in_the_req
     first = {n: n1 / (n1 + n2 + n3) * (s1[n] + s2[n] + s3[n]) - s1[n] for n in s1}
     second = {n: n2 / (n2 + n3) * (s2[n] + s3[n]) - s2[n] for n in s1}
     assert_same_parameters(found, {n: start[n] + first[n] + second[n] for n in s1}, 1e-5)
+
+
+def test_a_strength_alone_means_the_filtered_form_which_warns(equipped, tmp_path, command):
+    twin = shutil.copytree(equipped, tmp_path / "twin")
+    do("unlearn", twin, *LEDGER, "options.ledger.strength=3")
+    words = ["unlearn", equipped, "--site", "site-2", "--method", "ledger", "--insist"]
+    words += flags(LOCAL, "options.ledger.strength=3")
+    status, _, errors = command(*words, *flags("options.ledger.form=once"))
+    assert status == 2 and "has no strength" in errors
+    status, _, errors = command(*words)
+    assert status == 0 and "easier to detect" in " ".join(errors.split())
+    assert model_bytes(equipped) == model_bytes(twin)

@@ -21,11 +21,15 @@ from iff_fcu_app.core.store.files import (
     write_with_checksum,
     writing,
 )
+from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Weights
 
 # These keys are among a model's `details` if its method has had a leaving site train on the removed images,
 # or has read that site's updates in order to apply them at a strength of its own.
 SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
+# This one is, if the method has stopped on a membership signal from some of the leaving site's images.
+MEMBERSHIP_READ = "leaving_membership_auc"
+HISTORY = "history"
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
@@ -52,6 +56,11 @@ class Progress(BaseModel, frozen=True):
     def steered(self) -> bool:
         """Whether the method has pushed against the removed images, so that it may have overshot."""
         return SITE_TRAINED in self.details or UPDATES_READ in self.details
+
+    @property
+    def stopped_on_membership(self) -> bool:
+        """Whether some of the leaving site's images have told the method when to stop."""
+        return MEMBERSHIP_READ in self.details
 
     def after_round(self, absent: Sequence[str], earlier_rounds: int) -> "Progress":
         """Return the progress after one more round.
@@ -80,10 +89,14 @@ class CheckpointFolder:
 
     Args:
         folder: Where the files lie. It is created when the first one is written.
+
+    Attributes:
+        sums: The sites' summed updates that lead to this model, if they are kept.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.sums = UpdateSums(folder / HISTORY)
         self._unfinished = folder / "checkpoint.safetensors"
         self._log = folder / "rounds.jsonl"
         self._model = folder / "model.safetensors"

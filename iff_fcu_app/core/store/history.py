@@ -5,28 +5,119 @@ An update is a site's trainable parameters after a round, minus the global model
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from iff_fcu_app.core.store.files import read_with_checksum, write_with_checksum
-from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.core.store.files import read_with_checksum, write_with_checksum, writing
+from iff_fcu_app.core.weights import Weights, flatten
 
-# How many copies of the model each site has in the history: its first update, its sum, and its last model.
+# How many copies of the model each site has in Origin's history: its first update, its sum, its last model.
 COPIES = 3
+# The share of a model's distance from the initial weights that its sums may miss. Rounding stays far below.
+MOST_UNEXPLAINED = 0.01
 
 
-class History:
-    """The record of what each site contributed to the first training.
+class UpdateSums:
+    """Each site's summed updates, which together lead from the initial weights to one model.
+
+    The sums go on from model to model, through every recovery and all further training.
 
     Args:
-        folder: Where the history's files lie.
+        folder: Where the files lie.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def summed_update(self, site: str) -> Weights:
+        """Return the sum of the updates of `site`, each weighted by the site's share in that round's average.
+
+        Under FedAvg, all sites' sums add up to the change that the whole training made.
+        """
+        return read_with_checksum(self._file("sums", site))
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether the sums were kept up to the model's last round, and are still there."""
+        return (self.folder / "sums").is_dir()
+
+    def add_up_to(self, weights: Weights, initial: Weights) -> bool:
+        """Return whether the sums are there, and lead from the `initial` weights to `weights`.
+
+        They do not if any round has combined the sites' models in another way than by their average.
+        """
+        files = sorted(self.folder.glob("sums/*.safetensors"))
+        if not files:
+            return False
+        names = sorted(read_with_checksum(files[0]))
+        unexplained = flatten(weights, names) - flatten(initial, names)
+        distance = np.linalg.norm(unexplained)
+        for file in files:
+            unexplained -= flatten(read_with_checksum(file), names)
+        return bool(np.linalg.norm(unexplained) <= MOST_UNEXPLAINED * distance)
+
+    def begin(self, sums: Iterable[tuple[str, Weights]]) -> None:
+        """Write the `sums` from before the first round. Each comes after its site's name."""
+        for site, summed_update in sums:
+            write_with_checksum(self._file("sums-0", site), summed_update)
+
+    def go_on_from(self, earlier: "UpdateSums", sites: Iterable[str]) -> None:
+        """Begin with the sums that `sites` have in `earlier`, if it has any."""
+        if earlier.has_sums:
+            self.begin((site, earlier.summed_update(site)) for site in sites)
+
+    def keep(
+        self,
+        number: int,
+        rounds: int,
+        before: Weights,
+        models: Mapping[str, Weights],
+        shares: Mapping[str, float],
+        names: Sequence[str],
+    ) -> None:
+        """Add one round, unless the sums of the round before are missing.
+
+        An interrupted round is repeated, so the previous round's sums stay on disk until this round has been
+        checkpointed.
+
+        Args:
+            number: The round, counted from 1.
+            rounds: The number of rounds that are planned.
+            before: The global model that the round started from.
+            models: Each site's model at the end of the round.
+            shares: Each site's weight in the round's average.
+            names: The names of the trainable parameters.
+        """
+        if not self._is_kept_up_to(number - 1):
+            return
+        shutil.rmtree(self.folder / f"sums-{number - 2}", ignore_errors=True)
+        for site, model in models.items():
+            so_far = read_with_checksum(self._file(f"sums-{number - 1}", site))
+            total = {
+                name: np.asarray(so_far[name] + shares[site] * (model[name] - before[name])) for name in names
+            }
+            write_with_checksum(self._file(f"sums-{number}", site), total)
+
+    def close(self, rounds: int) -> None:
+        """Keep only the sums after all `rounds`. Call this once the last round has been checkpointed."""
+        if self._is_kept_up_to(rounds):
+            shutil.rmtree(self.folder / "sums", ignore_errors=True)
+            with writing(self.folder / "sums"):
+                (self.folder / f"sums-{rounds}").rename(self.folder / "sums")
+        for folder in self.folder.glob("sums-*"):
+            shutil.rmtree(folder)
+
+    def _is_kept_up_to(self, number: int) -> bool:
+        return (self.folder / f"sums-{number}").is_dir()
+
+    def _file(self, subfolder: str, site: str) -> Path:
+        return self.folder / subfolder / f"{hashlib.sha256(site.encode()).hexdigest()[:16]}.safetensors"
+
+
+class History(UpdateSums):
+    """The record of what each site contributed to the first training, which holds more than the sums."""
 
     @property
     def complete(self) -> bool:
@@ -41,13 +132,6 @@ class History:
         """Return the trainable parameters of `site` at the end of the last round, before the average."""
         return read_with_checksum(self._file("last", site))
 
-    def summed_update(self, site: str) -> Weights:
-        """Return the sum of the updates of `site`, each weighted by the site's share in that round's average.
-
-        Under FedAvg, all sites' sums add up to the change that the whole training made.
-        """
-        return read_with_checksum(self._file("sums", site))
-
     def update_norms(self, number: int) -> Weights:
         """Return, by site, the norm of each tensor's update in round `number`, ordered by tensor name."""
         return read_with_checksum(self.folder / "norms" / f"{number}.safetensors")
@@ -61,43 +145,19 @@ class History:
         shares: Mapping[str, float],
         names: Sequence[str],
     ) -> None:
-        """Add one round to the history.
-
-        An interrupted round is repeated, so the previous round's sums stay on disk until this round has been
-        checkpointed.
-
-        Args:
-            number: The round, counted from 1.
-            rounds: The number of rounds in the whole training.
-            before: The global model that the round started from.
-            models: Each site's model at the end of the round.
-            shares: Each site's weight in the round's average.
-            names: The names of the trainable parameters.
-        """
-        previous_sums = f"sums-{number - 1}"
-        new_sums = "sums" if number == rounds else f"sums-{number}"
-        if number > 1 and not (self.folder / previous_sums).is_dir():  # the training began without a history
+        """Add one round to the sums, and record its norms, the first updates and the last models."""
+        if number == 1:
+            zeros = {name: np.zeros_like(before[name]) for name in names}
+            self.begin((site, zeros) for site in models)
+        if not self._is_kept_up_to(number - 1):  # the training began without a history
             return
-        shutil.rmtree(self.folder / f"sums-{number - 2}", ignore_errors=True)
+        super().keep(number, rounds, before, models, shares, names)
         norms = {}
         for site, model in models.items():
             update = {name: np.asarray(model[name] - before[name]) for name in names}
             norms[site] = np.array([np.linalg.norm(update[name].astype(np.float64)) for name in names])
-            so_far: Mapping[str, Any] = dict.fromkeys(names, 0)
-            if number > 1:
-                so_far = read_with_checksum(self._file(previous_sums, site))
-            total = {name: np.asarray(so_far[name] + shares[site] * update[name]) for name in names}
-            write_with_checksum(self._file(new_sums, site), total)
             if number == 1:
                 write_with_checksum(self._file("first", site), update)
             if number == rounds:
                 write_with_checksum(self._file("last", site), {name: model[name] for name in names})
         write_with_checksum(self.folder / "norms" / f"{number}.safetensors", norms)
-
-    def drop_partial_sums(self) -> None:
-        """Delete the sums of the earlier rounds. Call this once the last round has been checkpointed."""
-        for folder in self.folder.glob("sums-*"):
-            shutil.rmtree(folder)
-
-    def _file(self, subfolder: str, site: str) -> Path:
-        return self.folder / subfolder / f"{hashlib.sha256(site.encode()).hexdigest()[:16]}.safetensors"

@@ -15,7 +15,7 @@ from iff_fcu_app import __version__
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder
 from iff_fcu_app.core.store.files import (
     file_digest,
     read_record,
@@ -25,7 +25,7 @@ from iff_fcu_app.core.store.files import (
     write_record,
     write_weights,
 )
-from iff_fcu_app.core.store.history import History
+from iff_fcu_app.core.store.history import History, UpdateSums
 from iff_fcu_app.core.store.manifest import FORMAT, Manifest
 from iff_fcu_app.core.store.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.store.retrains import Retrains
@@ -33,7 +33,7 @@ from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 
 # These folders lie inside the checkpoint folder that they derive from, so that they are purged with it.
-HISTORY, TRIALS, ORIGINS = "history", "trials", "origins"
+TRIALS, ORIGINS = "trials", "origins"
 SETTINGS_HEADER = (
     "# A copy of the settings in manifest.json, to start other runs from. This run does not read it.\n"
 )
@@ -218,6 +218,30 @@ class RunFolder:
         (request.checkpoint.folder / RECORD).unlink()
         shutil.rmtree(request.checkpoint.folder)
 
+    def sums_of(self, checkpoint: CheckpointFolder) -> UpdateSums | None:
+        """Return the sites' summed updates in the model of `checkpoint`, if they describe its weights."""
+        sums = checkpoint.sums
+        if (
+            sums.has_sums
+            and checkpoint.has_model
+            and sums.add_up_to(checkpoint.model(), self.initial_weights())
+        ):
+            return sums
+        return None
+
+    def drop_old_sums(self) -> None:
+        """Delete the summed updates of each model that no request can start from any more.
+
+        Origin's stay, since they are a part of its history.
+        """
+        in_use = [self.origin, self.timeline().latest_model()]
+        if latest := self.latest():  # a redo starts from the model before it
+            in_use.append(self.timeline(latest.leaving).latest_model())
+        for start in (self.origin, *(request.checkpoint for request in self.requests())):
+            for checkpoint in (start, *start.further()):
+                if checkpoint.finished and checkpoint.folder not in [used.folder for used in in_use]:
+                    shutil.rmtree(checkpoint.sums.folder, ignore_errors=True)
+
     def retrains(self, sites: Mapping[str, str], further: Sequence[int] | None = None) -> Retrains:
         """Return the retrains of one set of sites.
 
@@ -263,7 +287,7 @@ class RunFolder:
 def _deciding_inputs(record: RequestRecord) -> tuple[object, ...]:
     """Return what two attempts must have in common for one to resume the other."""
     settings = registry.deciding_settings(record.settings)
-    return settings, record.method, record.code, record.remaining, record.changed
+    return settings, record.method, record.code, record.remaining, record.changed, record.model_before
 
 
 def _try_lock(file: IO[str], mode: int) -> bool:

@@ -6,7 +6,7 @@ from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.planning.requirements import unmet_need
+from iff_fcu_app.jobs.planning.requirements import unmet_need, why_no_sums
 
 
 def choose_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str | None]:
@@ -26,12 +26,16 @@ def choose_method(settings: Settings, run: RunFolder, online: Collection[str]) -
 
 def _best_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str]:
     """Return the first of ledger, iff-fcu and retrain that can run, with the reason."""
-    ledger = settings.changed("unlearn", method="ledger")
-    sites = run.manifest().sites
-    of_part = any(name not in sites for name in settings.leaving)
-    lack = unmet_need(ledger, run, of_part)
+    lack = why_no_sums(settings, run)
     if not lack:
-        return ledger, "The run has the history for it, and it needs nothing from the leaving site."
+        ledger = settings.changed("unlearn", method="ledger")
+        # Only the older forms of the ledger, which the options may ask for, have further needs.
+        of_part = any(name not in run.manifest().sites for name in settings.leaving)
+        lack = unmet_need(ledger, run, of_part)
+        if not lack:
+            return ledger, "The run has the history for it, and it needs nothing from the leaving site."
+    else:
+        lack = f"ledger needs the sites' summed updates, but {lack}"
     lack = lack.rpartition(" Choose another")[0] or lack  # the reason without its remedy
     if absent := [site for site in settings.leaving if site not in online]:
         reason = f"{lack} iff-fcu needs {join_names(absent)} online."

@@ -41,8 +41,9 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
     lack = (
         _unmet_training(settings)
         or _unmet_first_request(needs, settings, before_request)
+        or _unmet_sums(needs, settings, run, before_request)
         or _unmet_history(needs, settings, run, before_request)
-        or _unmet_trained_weights(needs, before_request)
+        or _unmet_trained_weights(needs, run, before_request)
         or _unmet_history_of_parts(needs, settings, before_request, of_part)
         or _unmet_public_data(needs, settings)
         or _unmet_recovery(needs, settings)
@@ -72,6 +73,41 @@ def _unmet_first_request(needs: set[str], settings: Settings, before_request: Ti
     return None
 
 
+def why_no_sums(settings: Settings, run: RunFolder | None) -> str | None:
+    """Return why no summed updates describe the model that a request starts from, or None if some do."""
+    if run is None:
+        return _why_no_history(settings, run)
+    before = run.timeline(settings.leaving).latest_model()
+    if run.sums_of(before):
+        return None
+    if before.sums.has_sums:
+        return "they do not add up to the weights, because some rounds were not plain averages."
+    if reason := _why_no_history(settings, run):
+        return reason
+    return "they have not been kept up to the current model."
+
+
+def _unmet_sums(
+    needs: set[str], settings: Settings, run: RunFolder | None, before_request: Timeline | None
+) -> str | None:
+    """Object if the method needs the sites' summed updates, and none describe the model."""
+    reason = why_no_sums(settings, run) if "sums" in needs else None
+    if not reason:
+        return None
+    if run and before_request and before_request.served:
+        # Format 1 kept no sums after the first training, and let those of Origin stand in for later ones.
+        as_released = {"history", "trained-weights"}
+        of_part = any(name not in before_request.manifest.sites for name in settings.leaving)
+        if not (
+            _unmet_history(as_released, settings, run, before_request)
+            or _unmet_trained_weights(as_released, run, before_request)
+            or _unmet_history_of_parts(as_released, settings, before_request, of_part)
+        ):
+            return None
+    remedy = "" if "Choose another" in reason else " Choose another method."
+    return f"needs the sites' summed updates, but {reason}{remedy}"
+
+
 def _unmet_history(
     needs: set[str], settings: Settings, run: RunFolder | None, before_request: Timeline | None
 ) -> str | None:
@@ -85,16 +121,19 @@ def _unmet_history(
     return None
 
 
-def _unmet_trained_weights(needs: set[str], before_request: Timeline | None) -> str | None:
-    """Object if the method needs the trained weights, and an earlier request has replaced them."""
-    served = before_request.served if before_request else ()
-    replacing = [request for request in served if request.replaces_weights]
-    if "trained-weights" in needs and replacing:
-        return (
-            f"needs the weights that the history describes, but {replacing[0].method} has replaced "
-            "them. Choose another method."
-        )
-    return None
+def _unmet_trained_weights(
+    needs: set[str], run: RunFolder | None, before_request: Timeline | None
+) -> str | None:
+    """Object if the method needs the weights that the history describes, and the model has others."""
+    if "trained-weights" not in needs or not (run and before_request):
+        return None
+    if replacing := [request for request in before_request.served if request.replaces_weights]:
+        fault = f"{replacing[0].method} has replaced them"
+    elif run.history.has_sums and not run.sums_of(run.origin):
+        fault = "the training's rounds were not plain averages"
+    else:
+        return None
+    return f"needs the weights that the history describes, but {fault}. Choose another method."
 
 
 def _unmet_history_of_parts(
@@ -113,7 +152,8 @@ def _unmet_history_of_parts(
 
 def _remaining_site_lost_a_part(settings: Settings, before_request: Timeline) -> bool:
     gone = {*settings.leaving, *before_request.removed()}
-    return any(part.site not in gone for part in before_request.site_registry().parts)
+    parts = [request.record.part for request in before_request.served if request.record.has_training_images]
+    return any(part.part.site not in gone for part in parts if part)
 
 
 def _unmet_public_data(needs: set[str], settings: Settings) -> str | None:

@@ -1,11 +1,8 @@
-"""IFF-FCU's mixup and its losses. `step.py` puts them together into one step at the leaving site.
+"""IFF-FCU's mixup and its loss. `step.py` puts them together into one step at the leaving site.
 
 The paper's loss is `fusion_loss`. It moves an image's features away from those of the trained model, and
-towards those of the downgraded model, which is a model that never saw any site's data. With an automatic
-strength, the step also adds `unlikelihood_loss`.
+towards those of the downgraded model, which is a model that never saw any site's data.
 """
-
-import math
 
 import numpy as np
 from torch import Tensor
@@ -68,12 +65,3 @@ def fusion_loss(to_trained: Tensor, to_downgraded: Tensor, tau: float) -> Tensor
         tau: The temperature, by which the similarities are divided.
     """
     return functional.softplus((to_trained - to_downgraded) / tau).mean()
-
-
-def unlikelihood_loss(logits: Tensor, answers: Tensor) -> Tensor:
-    """Return the mean of -log(1 - p), where p is the probability that `logits` give to the `answers`.
-
-    The `answers` are the classes that the trained model chose, so this loss moves the model off them.
-    """
-    other_logits = logits.scatter(1, answers[:, None], -math.inf)
-    return (logits.logsumexp(1) - other_logits.logsumexp(1)).mean()

@@ -1,6 +1,7 @@
 """Knowledge distillation on unlabelled images, at the server."""
 
 import math
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -15,7 +16,7 @@ from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml.batches import Batcher, shuffled_rows
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.models import build_model, get_weights
-from iff_fcu_app.ml.training import adam, train
+from iff_fcu_app.ml.training import train
 
 
 def distil(
@@ -27,7 +28,7 @@ def distil(
     *,
     epochs: int,
     temperature: float,
-    learning_rate: float,
+    optimiser: Callable[[nn.Module], torch.optim.Optimizer],
     seed: int,
 ) -> Weights:
     """Train a student to answer as a teacher does, and return the student's new weights.
@@ -37,10 +38,10 @@ def distil(
         teacher: The weights of the model to imitate.
         images: The unlabelled images to train on.
         spec: The architecture of both models.
-        settings: Gives the device, the batch size, the augmentations and Adam's settings.
+        settings: Gives the device, the batch size and the augmentations.
         epochs: The number of passes over the images.
         temperature: Softens both models' answers, by dividing their logits.
-        learning_rate: Adam's learning rate.
+        optimiser: Returns the optimiser for the student.
         seed: Decides the batches, the augmentations and the dropout.
     """
     device = Device.choose(settings.compute)
@@ -63,5 +64,5 @@ def distil(
         (batcher.augmented(images[rows], settings.train.augment, random), torch.from_numpy(rows))
         for rows in islice(shuffled_rows(len(images), batch_size, random), steps)
     )
-    train(student_model, batches, adam(student_model, settings.train, learning_rate), loss)
+    train(student_model, batches, optimiser(student_model), loss)
     return get_weights(student_model)

@@ -1,13 +1,16 @@
 """Frequency-guided memory preservation (FGMP), which keeps the low frequencies of the trained weights.
 
 A convolution's weight of the shape (out, in, h, w) is viewed as a matrix of in * h rows and w * out columns.
+Other kernels are viewed alike: the columns take their last axis and their outputs, and the rows all the rest.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,21 +18,66 @@ from torch import Tensor, nn
 MOST_AT_ONCE = 2**19  # the most weights in one batched transform. More would not fit a CPU's cache.
 
 
+@dataclass(frozen=True)
+class Fgmp:
+    """One way to apply FGMP.
+
+    Attributes:
+        rule: Whether to follow the paper, or FCU's released code.
+        ratio: The share of the frequencies on each axis that count as low.
+        every_kernel: Whether the paper's rule goes beyond `Conv2d`, to linear layers and other convolutions.
+    """
+
+    rule: Literal["paper", "released"]
+    ratio: float
+    every_kernel: bool = False
+
+    def apply(self, model: nn.Module, trained: Mapping[str, Tensor]) -> None:
+        """Restore a part of `model` in place, from the `trained` model's parameters."""
+        if self.rule == "released":
+            preserve_memory_as_released(model, trained, self.ratio)
+        else:
+            preserve_memory(model, trained, self.ratio, self.every_kernel)
+
+    def share_of(self, model: nn.Module) -> float:
+        """Return the share of the parameters of `model` whose frequencies are treated."""
+        if self.rule == "released":
+            treated = [parameter for parameter in model.parameters() if parameter.ndim in (2, 4)]
+        else:
+            treated = list(_kernels(model, self.every_kernel).values())
+        return sum(map(torch.numel, treated)) / sum(map(torch.numel, model.parameters()))
+
+
+def _kernels(model: nn.Module, every_kernel: bool) -> dict[str, Tensor]:
+    """Return the kernels of `model` that the paper's rule treats, by name."""
+    kernels: dict[str, Tensor] = {}
+    for prefix, layer in model.named_modules():
+        for name, parameter in layer.named_parameters(prefix, recurse=False):
+            if (
+                name.endswith("weight")
+                and parameter.ndim > 1
+                and (every_kernel or isinstance(layer, nn.Conv2d))
+            ):
+                kernels[name] = parameter
+    return kernels
+
+
 @torch.no_grad()
-def preserve_memory(model: nn.Module, trained: Mapping[str, Tensor], ratio: float) -> None:
+def preserve_memory(
+    model: nn.Module, trained: Mapping[str, Tensor], ratio: float, every_kernel: bool = False
+) -> None:
     """Reset the low frequencies of every convolution to the trained model's, as the paper does.
 
     Args:
         model: The model that unlearns. It is changed in place.
         trained: The trained model's parameters, by name.
         ratio: The share of the frequencies on each axis that count as low.
+        every_kernel: Whether to treat linear layers and convolutions other than `Conv2d` too.
     """
     # Kernels of the same shape can share one batched transform.
     pairs_by_shape = defaultdict(list)
-    for prefix, layer in model.named_modules():
-        name = f"{prefix}.weight"
-        if isinstance(layer, nn.Conv2d) and name in trained:
-            pairs_by_shape[layer.weight.shape].append((layer.weight, trained[name]))
+    for name, kernel in _kernels(model, every_kernel).items():
+        pairs_by_shape[kernel.shape].append((kernel, trained[name]))
     for shape, pairs in pairs_by_shape.items():
         batch_size = max(1, MOST_AT_ONCE // shape.numel())
         for start in range(0, len(pairs), batch_size):
@@ -99,13 +147,11 @@ def _as_matrix(weight: Tensor) -> Tensor:
     """Return a kernel, `weight`, as the matrix that FGMP transforms."""
     if weight.ndim == 2:
         return weight
-    out, into, height, width = weight.shape
-    return weight.permute(1, 2, 3, 0).reshape(into * height, width * out)
+    return weight.movedim(0, -1).reshape(-1, weight.shape[-1] * len(weight))
 
 
 def _as_weight(matrix: Tensor, like: Tensor) -> Tensor:
     """Undo `_as_matrix`: return `matrix` in the shape of the kernel `like`."""
     if like.ndim == 2:
         return matrix
-    out, into, height, width = like.shape
-    return matrix.reshape(into, height, width, out).permute(3, 0, 1, 2)
+    return matrix.reshape(*like.shape[1:], len(like)).movedim(-1, 0)

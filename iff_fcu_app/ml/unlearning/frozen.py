@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from iff_fcu_app.ml.device import Device
-from iff_fcu_app.ml.features import features, features_and_logits
+from iff_fcu_app.ml.features import features
 
 
 class FrozenModel:
@@ -37,12 +37,6 @@ class FrozenModel:
         """Return the features of `images`."""
         with self._device.autocast():
             return features(self._model, images)
-
-    @torch.no_grad()
-    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the features and the logits of `images`."""
-        with self._device.autocast():
-            return features_and_logits(self._model, images)
 
 
 def _cast_kernels_to_bf16(model: nn.Module) -> None:

@@ -28,21 +28,23 @@ def failing_at(number):
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    assert len(do("run", folder, "audit.retrains=1").exchanges) == 51
+    assert len(do("run", folder, "audit.retrains=1").exchanges) == 52
     return folder
 
 
 # In turn: node discovery, both rounds, the evaluation, each step of the request, the reference retrain,
 # and the audit's BatchNorm and evaluation. The leaving site's silence would not stop the last two.
-@pytest.mark.parametrize("message", [1, 4, 7, 10, 13, 15, 17, 19, 20, 22, 24, 26, 28, 33, 37, 38, 42, 47, 50])
+@pytest.mark.parametrize(
+    "message", [1, 4, 7, 10, 13, 15, 17, 19, 20, 22, 24, 26, 28, 30, 34, 37, 39, 43, 48, 51]
+)
 def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_path, message):
     with pytest.raises(JobError):
         do("run", tmp_path, "audit.retrains=1", tamper=failing_at(message))
-    if 12 < message <= 30:
+    if 12 < message <= 31:
         assert model_bytes(tmp_path) == model_bytes(uninterrupted / "origin")
         assert not api.status(tmp_path).requests[0].finished
     grid = do("run", tmp_path, "audit.retrains=1")
-    assert len(grid.exchanges) <= 51 - message + 3 + 11  # discovery, and at most the method's step again
+    assert len(grid.exchanges) <= 52 - message + 3 + 11  # discovery, and at most the method's step again
     resumed, whole = snapshot(tmp_path), snapshot(uninterrupted)
     assert resumed.keys() == whole.keys()
     for name in whole:

@@ -123,3 +123,17 @@ def test_which_parameters_each_rule_restores(rule, ratio, restored):
         nn.init.normal_(parameter)
     rule(model, original := trained.state_dict(), ratio)
     assert {n for n, p in model.named_parameters() if torch.allclose(p, original[n], atol=1e-6)} == restored
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(6, 5), nn.Conv1d(3, 4, 5), nn.Conv3d(2, 4, 3)], ids=str)
+def test_other_kernels_are_fused_as_a_conv2d_of_the_same_matrix_if_asked_for(layer):
+    weight, trained = pair(layer.weight.shape)
+    model = nn.Sequential(layer).double()
+    layer.weight.data = torch.tensor(weight)
+    preserve_memory(model, {"0.weight": torch.tensor(trained)}, 0.5)
+    np.testing.assert_equal(layer.weight.data.numpy(), weight)
+
+    preserve_memory(model, {"0.weight": torch.tensor(trained)}, 0.5, every_kernel=True)
+    as_conv2d = (len(weight), -1, 1, 1 if weight.ndim == 2 else weight.shape[-1])
+    expected = by_definition(weight.reshape(as_conv2d), trained.reshape(as_conv2d), 50, paper)
+    np.testing.assert_allclose(layer.weight.data, expected.reshape(weight.shape), atol=1e-9)
