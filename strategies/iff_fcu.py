@@ -29,7 +29,7 @@ ALPHAS = (0.2, 0.7, 2)
 # These constants make the automatic strength.
 STEP_SHARE = 0.015  # the leaving site's steps, as a share of those that retraining would take
 FEWEST_STEPS = 20
-REACH = 3.3  # the steps times their rate, after the move, in units of how far the training has moved a weight
+REACH = 7  # the steps times their rate, after the move, in units of how far the training has moved a weight
 # The first move keeps a share of the distance from the downgraded weights. A model that errs on few of its
 # training images has memorised more, and so keeps less. Between the two errors, the share is interpolated.
 TRAINING_ERRORS, KEPT_SHARES = (5, 15), (0.25, 0.5)

@@ -287,9 +287,7 @@ class Method(FedAvg):
 
     @property
     def _phase_ends(self) -> dict[int, float]:
-        # A gentle method leaves the model nearly whole, however large the site is.
-        leaving_share = 0 if self.gentle_recovery else self._leaving_share
-        return recovery_budget.phase_ends(self.training_plan.rounds, leaving_share)
+        return recovery_budget.phase_ends(self.training_plan.rounds, self.gentle_recovery)
 
     def _automatic_phases(self) -> list[Phase]:
         """Return all the phases that an automatic recovery may take."""

@@ -6,24 +6,25 @@ from collections.abc import Mapping
 from iff_fcu_app.core.config import TrainSettings
 
 # The shares of retraining's compute that a whole request has used at the end of each phase.
-PHASE_ENDS = (0.1, 0.25, 0.5, 0.75, 1)
+# None ends sooner: a validation score is too noisy to allow it, and a negative imprint needs time to fade.
+PHASE_ENDS = (0.25, 0.5, 0.75, 1)
+GENTLE_PHASE_END = 0.1  # a method that leaves the model nearly whole has this phase first
 BUDGET, BUDGET_OF_LARGE_SITE = 0.25, 0.5
-SMALL_SITE, LARGE_SITE = 1 / 8, 1 / 3  # as shares of the training images
+LARGE_SITE = 1 / 3  # as a share of the training images
 # The points of validation macro-F1 that may stay lost: while budget is left, and once it is used up.
 EARLY_TOLERANCE, TOLERANCE = 0.5, 3
 FORWARD = 1 / 3  # the compute of a forward pass, as a share of a training step's
 RECALIBRATION_BATCHES = 4  # the most batches from which a site estimates BatchNorm's statistics
 
 
-def phase_ends(retraining_rounds: int, leaving_share: float) -> dict[int, float]:
+def phase_ends(retraining_rounds: int, gentle: bool) -> dict[int, float]:
     """Return the last round of each phase, with the share of retraining's compute that is used by then.
 
     Args:
         retraining_rounds: The rounds that retraining would take.
-        leaving_share: The share of the training images that is at the leaving sites.
+        gentle: Whether the method leaves the model nearly whole.
     """
-    # Only a small site may stop early. What the others learnt against a larger one takes longer to fade.
-    shares = [share for share in PHASE_ENDS if share >= BUDGET or leaving_share <= SMALL_SITE]
+    shares = (GENTLE_PHASE_END, *PHASE_ENDS) if gentle else PHASE_ENDS
     # In a short training, several shares fall into one round. The largest of them stands.
     return {max(1, math.floor(share * retraining_rounds)): share for share in shares}
 

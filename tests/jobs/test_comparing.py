@@ -69,8 +69,8 @@ def test_a_row_is_what_a_request_gives(compared, tmp_path, method):
 def test_bytes_are_those_of_the_models_that_travel(compared):
     run, comparison = compared
     sent = {row.model: row.bytes_sent / len(model_bytes(run)) for row in comparison.rows}
-    # There and back. Two sites estimate BatchNorm, recover once, and are sent the model to score it.
-    expected = {"origin": 24, "retrain": 16, "scratch": 12, "finetune": 10, "fukd": 10, "puf": 12}
+    # There and back. Two sites estimate BatchNorm twice, recover once, and are sent the model to score it.
+    expected = {"origin": 24, "retrain": 16, "scratch": 12, "finetune": 14, "fukd": 14, "puf": 16}
     assert {name: sent[name] for name in expected} == pytest.approx(expected, rel=0.01)
     assert (sent["iff-fcu"] - sent["fcu"]) * len(model_bytes(run)) > 2 * 20 * 16 * 16 * 3
 

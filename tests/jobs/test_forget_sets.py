@@ -189,7 +189,7 @@ def test_purge_takes_the_parts_images_and_every_model_that_saw_them(study, tmp_p
         study.trained
     )
     (retrain,) = RunFolder(study.run).retrains(RunFolder(study.run).latest().record.remaining).finished()
-    kept = {study.run, study.run / "requests/0002", retrain.folder}
+    kept = {study.run, study.run / "requests/0002", study.run / "requests/0002/history/sums", retrain.folder}
     assert {file.parent for file in study.run.rglob("*.safetensors") if file.parent.name != "after-0"} == kept
     assert here(api.train_more, study.run, to_round=3)[0].leftovers == []
 

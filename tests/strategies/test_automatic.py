@@ -52,7 +52,7 @@ def test_only_the_papers_presets_fix_the_strength():
 @example(15, 1, 1, 0, 0)
 def test_each_phase_keeps_to_its_share_unless_its_steps_are_the_fewest(rounds, steps, sites, spent, check):
     train = TrainSettings.model_validate({"rounds": rounds, "local-steps": steps})
-    ends = recovery_budget.phase_ends(rounds, 0)
+    ends = recovery_budget.phase_ends(rounds, gentle=True)
     sizes = recovery_budget.phase_sizes(train, ends, sites, spent, check)
     assert sum(own_rounds for own_rounds, _ in sizes) == rounds
     for (own_rounds, own_steps), share in zip(sizes, ends.values(), strict=True):
@@ -64,8 +64,8 @@ def test_each_phase_keeps_to_its_share_unless_its_steps_are_the_fewest(rounds, s
 def test_the_phases_and_their_rates_by_hand():
     train = TrainSettings.model_validate({"local-steps": 20})
     # Retraining takes 3,200 steps. The first phase has 320 - 48 - 12 of them, for 4 rounds at 4 sites.
-    small, other = (recovery_budget.phase_ends(40, share) for share in (0.1, 0.2))
-    assert recovery_budget.phase_sizes(train, small, 4, 48, 12)[:2] == [(4, 16), (6, 19)]
+    gentle, other = (recovery_budget.phase_ends(40, gentle) for gentle in (True, False))
+    assert recovery_budget.phase_sizes(train, gentle, 4, 48, 12)[:2] == [(4, 16), (6, 19)]
     assert recovery_budget.phase_sizes(train, other, 4, 48, 12)[0] == (10, 18)
     assert [late_decay(number, 5) for number in range(1, 6)] == pytest.approx([1, 1, 1, 2 / 3, 1 / 3])
 

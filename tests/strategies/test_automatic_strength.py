@@ -35,7 +35,7 @@ def test_the_rate_and_the_first_move_by_their_formulas(equipped, errors, kept):
         grid = do("unlearn", equipped, *FCU, "unlearn.steps=20")
     (step,) = calls(grid, "UnlearnClient")
     change = np.concatenate([(trained[name] - initial[name]).ravel() for name in names], dtype=np.float64)
-    assert step.config["learning-rate"] == pytest.approx(3.3 * np.sqrt(np.mean(change**2)) / kept / 20)
+    assert step.config["learning-rate"] == pytest.approx(7 * np.sqrt(np.mean(change**2)) / kept / 20)
     moved = calls(grid, "TrainClient")[0].arrays["model"]
     for name in names:
         np.testing.assert_allclose(
