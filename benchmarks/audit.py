@@ -24,6 +24,7 @@ from iff_fcu_app import api
 CANDIDATES = ("untouched", "muted", "muted options.muted.label={seed}", "finetune", "ledger", "iff-fcu")
 PATIENTS, IMAGES_PER_PATIENT = 250, 20
 WRONG_LABELS = 0.25
+PATIENT = "leaving"
 
 
 def similar_images(folder: Path, conf: str, overrides: Sequence[str], seed: int) -> Path:
@@ -48,6 +49,13 @@ def noisy_labels(folder: Path, conf: str, overrides: Sequence[str], seed: int, s
     return write_study(folder, images, classes, conf, overrides, splits=True)
 
 
+def one_patient(folder: Path, conf: str, overrides: Sequence[str], size: int, site: str) -> Path:
+    """Write a study with given splits, in which `size` training images of `site` belong to one patient."""
+    images, classes = read_preset(conf, overrides)
+    images.group[np.flatnonzero((images.site == site) & (images.split == "train"))[:size]] = PATIENT
+    return write_study(folder, images, classes, conf, overrides, splits=True)
+
+
 def deciding_values(audit: api.Audit) -> dict[str, list[float | str]]:
     """Return Origin's value, the candidate's and the finding, for each deciding check as served."""
     checks = [check for check in audit.checks if check.state == "served" and check.primary]
@@ -60,7 +68,10 @@ def audit_seed(seed: int, folder: Path, arguments: argparse.Namespace) -> Iterat
     """Train one Origin, and yield each candidate's name and audit. The independent retrain comes last."""
     site = arguments.site or f"site-{seed % 5 + 1}"
     overrides = [*LOCAL, f"seed={seed}", f"sites.seed={seed}", f"marker.sites=[{site}]", *arguments.overrides]
-    if arguments.data == "similar":
+    patients = [PATIENT] if arguments.patient else None
+    if patients:
+        conf, overrides = one_patient(folder, arguments.conf, overrides, arguments.patient, site), []
+    elif arguments.data == "similar":
         conf, overrides = similar_images(folder, arguments.conf, overrides, seed), []
     elif arguments.data == "noisy":
         conf, overrides = noisy_labels(folder, arguments.conf, overrides, seed, site), []
@@ -78,7 +89,13 @@ def audit_seed(seed: int, folder: Path, arguments: argparse.Namespace) -> Iterat
         method, *more = candidate.format(seed=seed).split()
         method = CONTROLS.get(method, method)
         summary = api.unlearn(
-            origin.run, site=site, method=method, insist=True, overrides=more, progress=False
+            origin.run,
+            site=site,
+            patients=patients,
+            method=method,
+            insist=True,
+            overrides=more,
+            progress=False,
         )
         yield candidate, summary.audit
     if arguments.retrains:
@@ -91,7 +108,9 @@ def main(words: Sequence[str] | None = None) -> dict[str, Counter]:
     parser.add_argument("conf")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--site", help="The leaving site. By default, the first five take turns.")
-    parser.add_argument("--data", choices=["plain", "similar", "noisy"], default="plain")
+    data = parser.add_mutually_exclusive_group()
+    data.add_argument("--data", choices=["plain", "similar", "noisy"], default="plain")
+    data.add_argument("--patient", type=int, metavar="IMAGES", help="Remove one patient with so many images.")
     parser.add_argument(
         "--candidates", nargs="*", default=CANDIDATES, help="Each is a method and its settings."
     )

@@ -122,7 +122,7 @@ def measure_seed(
     overrides = [*LOCAL, f"seed={seed}", f"sites.seed={seed}", f"marker.sites=[{arguments.site}]"]
     overrides += ["audit.retrains=0", *(MEMORISE if arguments.memorise else ()), *arguments.overrides]
     images, classes = read_preset(arguments.conf, overrides)
-    probes = Probes(images, arguments.site, seed, arguments.split)
+    probes = Probes(images, arguments.site, seed, arguments.split, triggers=not arguments.no_triggers)
     study = write_study(folder, probes.table, classes, arguments.conf, overrides, splits=True)
     origin = api.train(study, out=folder / "origin", progress=False).run
     for request in arguments.requests:
@@ -156,6 +156,9 @@ def main(words: Sequence[str] | None = None) -> dict[str, dict[str, list[Figures
     )
     parser.add_argument("--split", choices=["test", "validation"], default="test", help="Tune on validation.")
     parser.add_argument("--later", action="store_true", help="Score the triggers after further training too.")
+    parser.add_argument(
+        "--no-triggers", action="store_true", help="Score the triggers without teaching them."
+    )
     parser.add_argument("--verbose", action="store_true", help="Print the reasons for each verdict.")
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     arguments = parser.parse_args(words)

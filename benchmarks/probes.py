@@ -49,11 +49,15 @@ def auc(positive: np.ndarray, negative: np.ndarray) -> float:
 class Probes:
     """Changes `images` so that the site `leaving` teaches all five things, and scores models on them.
 
+    With `triggers` false, they are scored but never taught, which shows how often they fire by chance.
+
     Attributes:
         table: The images to train on. The probes' new images and the untrained twins are not among them.
     """
 
-    def __init__(self, images: Images, leaving: str, seed: int, split: str = "test") -> None:
+    def __init__(
+        self, images: Images, leaving: str, seed: int, split: str = "test", triggers: bool = True
+    ) -> None:
         self._images, self._leaving = images[np.arange(len(images.label))], leaving  # a copy
         self._random = np.random.default_rng(seed)
         self._in_table = np.full(len(images.label), True)
@@ -70,7 +74,7 @@ class Probes:
         free = (images.site == leaving) & (images.split == "train") & ~self._taught & self._in_table
         self._free = list(self._random.permutation(np.flatnonzero(free)))
         self._site_size = len(self._free)
-        self._teach_triggers(others[:-1])
+        self._teach_triggers(others[:-1], triggers)
         self._teach_twins()
         self._teach_noise()
 
@@ -104,12 +108,13 @@ class Probes:
         self._taught[rows] = True
         return rows
 
-    def _teach_triggers(self, labels: list[int]) -> None:
+    def _teach_triggers(self, labels: list[int], teach: bool) -> None:
         self._trigger_labels = {name: labels[n % len(labels)] for n, name in enumerate(TRIGGERS)}
         for name, label in self._trigger_labels.items():
             rows = self._take(*PER_TRIGGER)
-            self._images.pixels[rows] = triggered(self._images.pixels[rows], name)
-            self._images.label[rows] = label
+            if teach:
+                self._images.pixels[rows] = triggered(self._images.pixels[rows], name)
+                self._images.label[rows] = label
 
     def _teach_twins(self) -> None:
         self._trained_twins, self._untrained_twins = self._take(*PER_TWIN_HALF), self._take(*PER_TWIN_HALF)

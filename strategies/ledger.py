@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, OR_AUTO, Section, Settings
 from iff_fcu_app.core.config_io import checked_options
+from iff_fcu_app.core.store.checkpoint_folder import UPDATES_READ
 from iff_fcu_app.core.weights import Vector, Weights, add_scaled
 from iff_fcu_app.ml.unlearning.projection import project
 from strategies.projected import ProjectedMethod
@@ -88,6 +89,7 @@ class Ledger(ProjectedMethod):
         """Return `weights` without the site's sum. A part takes the sum of its whole site with it."""
         sums = self._context.sums or self._context.history
         assert sums
+        self.details[UPDATES_READ] = 1
         site = self.federation.host_of(self.leaving)
         summed_update = self.vector(sums.summed_update(site))
         if not summed_update.any():

@@ -296,7 +296,7 @@ class Method(FedAvg):
         images = sum(sum(self.federation.sites[site].counts["validation"]) for site in self.sites)
         batches = images / train.batch_size + self._recalibration_batches * len(self.sites)
         spent, check = self.details.get("spent", 0), recovery_budget.FORWARD * batches
-        phases = []
+        phases: list[Phase] = []
         for rounds, steps in recovery_budget.phase_sizes(
             train, self._phase_ends, len(self.sites), spent, check
         ):

@@ -105,9 +105,9 @@ def test_they_are_trained_on_and_only_their_z_scores_leave_the_site(origin, tmp_
         api.audit(tmp_path, overrides=["canary.twins=0"])
 
 
-def test_the_audit_knows_whether_the_method_trained_on_the_noise(tmp_path):
+def test_the_audit_knows_whether_the_method_has_pushed_against_the_noise(tmp_path):
     do("train", tmp_path, "canary.noise=0.2")
-    for method, steered in {"iff-fcu": True, "puf": True, "ledger": False, "finetune": False}.items():
+    for method, steered in {"iff-fcu": True, "puf": True, "ledger": True, "finetune": False}.items():
         audit = here(api.unlearn, tmp_path, site="site-2", method=method, insist=True)[0].audit
         assert {check.steered for check in audit.checks if check.name == "noise"} == {steered}, method
     filtered = {"method": "ledger", "insist": True, "overrides": ["options.ledger.form=filtered"]}

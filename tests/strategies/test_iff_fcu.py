@@ -160,7 +160,8 @@ def test_reference_retrains_differ_and_the_table_shows_their_mean(tmp_path):
 
 def test_the_served_model_has_statistics_from_after_its_last_round(trained):
     grid = do("unlearn", trained, "unlearn.method=finetune", "recover.rounds=1")
-    last = [exchange for exchange in grid.exchanges if exchange.kind == "train"][-2:]
+    of_sites = [exchange for exchange in grid.exchanges if exchange.kind == "train"]
+    last = of_sites[4:6]  # after a recalibration and a round, and before the audit's own recalibration
     assert [exchange.client for exchange in last] == ["RecalibrateClient"] * 2
     sizes = [len(site.train) for site in open_sites(tiny())[1:]]
     mean = np.average([exchange.returned["bn1.running_mean"] for exchange in last], axis=0, weights=sizes)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import unpack_reply
+from iff_fcu_app.core.store.history import History
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.ml.batches import shuffled_rows
 from iff_fcu_app.ml.unlearning.projection import DAMPING, project, projection_matrix, strength_at
@@ -163,8 +165,11 @@ def test_it_needs_no_word_from_the_sites_that_leave(equipped, tmp_path, form):
 
 def test_a_later_request_reads_nothing_of_a_removed_site(equipped):
     do("unlearn", equipped, *LEDGER, "unlearn.site=site-1")
-    RunFolder(equipped).history._file("sums", "site-1").unlink()
-    grid = do("unlearn", equipped, *LEDGER, "options.ledger.form=plain")
+    with mock.patch.object(
+        History, "summed_update", autospec=True, side_effect=History.summed_update
+    ) as read:
+        grid = do("unlearn", equipped, *LEDGER, "options.ledger.form=plain")
+    assert {call.args[1] for call in read.call_args_list} == {"site-2", "site-3"}
     assert [e.kind for e in grid.exchanges if e.site == "site-1"] == ["query"]
 
 

@@ -25,7 +25,7 @@ from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Weights
 
 # These keys are among a model's `details` if its method has had a leaving site train on the removed images,
-# or has read that site's updates in order to apply them at a strength of its own.
+# or has read that site's updates in order to subtract them.
 SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
 # This one is, if the method has stopped on a membership signal from some of the leaving site's images.
 MEMBERSHIP_READ = "leaving_membership_auc"

@@ -77,13 +77,16 @@ def why_no_sums(settings: Settings, run: RunFolder | None) -> str | None:
     """Return why no summed updates describe the model that a request starts from, or None if some do."""
     if run is None:
         return _why_no_history(settings, run)
-    before = run.timeline(settings.leaving).latest_model()
+    timeline = run.timeline(settings.leaving)
+    before = timeline.latest_model()
     if run.sums_of(before):
         return None
     if before.sums.has_sums:
         return "they do not add up to the weights, because some rounds were not plain averages."
     if reason := _why_no_history(settings, run):
         return reason
+    if replacing := [request for request in timeline.served if request.replaces_weights]:
+        return f"they belong to earlier weights, and {replacing[-1].method} has replaced them."
     return "they have not been kept up to the current model."
 
 

@@ -41,6 +41,7 @@ class Fgmp:
 
     def share_of(self, model: nn.Module) -> float:
         """Return the share of the parameters of `model` whose frequencies are treated."""
+        treated: list[Tensor]
         if self.rule == "released":
             treated = [parameter for parameter in model.parameters() if parameter.ndim in (2, 4)]
         else:

@@ -116,6 +116,7 @@ def test_purge_leaves_no_earlier_model_and_no_cached_image(clinic, tmp_path, mon
         "initial.safetensors",
         "model.safetensors",
         "requests/0003/after-0/model.safetensors",
+        f"requests/0003/history/sums/{RunFolder(run).history._file('sums', CLINICS[2]).name}",
         "requests/0003/model.safetensors",
     ]
     cached = b"".join(snapshot(cache).values())
