@@ -65,6 +65,7 @@ class AuditClient(ProbeClient):
         measures = self._membership(members, held_out, member_logits, held_out_logits)
         if len(models) > FIRST_RETRAIN:
             measures["divergence"] = _divergence(member_logits)
+        if len(models) > FIRST_RETRAIN and not self.spec.frozen:  # or else all have the same features
             images = members.images[:MOST_FOR_FEATURES]
             member_features = [self._features(model, images) for model in models]
             measures["similarity"] = _compare_with_retrains(member_features, cka)

@@ -12,7 +12,6 @@ from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.errors import DivergedError
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.data.sites import Split
-from iff_fcu_app.ml.training import infer
 
 MOST_BYTES = 2**29  # of one sample of images
 STEERING_SHARE = 0.25  # of the training patients
@@ -41,7 +40,7 @@ class ProbeClient(SiteClient):
 
     def finite_logits(self, model: nn.Module, images: Pixels) -> Floats:
         """Return the logits of `model` for `images`. Raise a DivergedError if any is not finite."""
-        logits = infer(model, self.batcher.in_order(images), self.device)
+        logits = self.infer(model, images)
         if not logits.isfinite().all():
             raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
         return logits.numpy()

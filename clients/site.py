@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,14 +12,17 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
+from clients.frozen_backbone import FrozenBackbone, in_chunks
 from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.messages import CallHeader, Scalars
+from iff_fcu_app.core.frozen import BIAS, WEIGHT
+from iff_fcu_app.core.messages import MODEL, CallHeader, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.ml.device import Device
@@ -41,11 +45,14 @@ class SiteClient(NumPyClient):
         arrays: All sets of arrays that the call has brought, by name.
 
     Attributes:
+        returns: The sorted names of the arrays that `fit` returns, if they are not the model's.
         settings: The job's settings.
         options: The options of the Strategy that calls, as attributes.
         site_registry: The run's sites and parts, or None in a run's first job.
         device: The device and the precision to compute with.
     """
+
+    returns: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -115,6 +122,12 @@ class SiteClient(NumPyClient):
         """The `Batcher` that turns this site's pixels into the model's input."""
         return Batcher(self.spec, self.device, self.settings.train.batch_size)
 
+    @cached_property
+    def backbone(self) -> FrozenBackbone:
+        """The site's copy of the backbone, in a run that has a frozen one."""
+        entry = CacheEntry(self.site.cache_entry, self.spec.image_size)
+        return FrozenBackbone(self.spec, self.arrays[MODEL], entry, self.device)
+
     def get_properties(self, config: Scalars) -> Scalars:
         """Return the site's description of itself, for node discovery. `config` is not used."""
         answer: Scalars = {
@@ -149,8 +162,27 @@ class SiteClient(NumPyClient):
         return 0.0, int(np.sum(list(matrices.values()))), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
-        """Return a new model with the weights `parameters`, on the site's device."""
-        return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
+        """Return a new model with the weights `parameters`, on the site's device.
+
+        With a frozen backbone it is the head alone, which `infer` applies to the cached features.
+        """
+        if not self.spec.frozen:
+            return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
+        if isinstance(parameters, list):
+            parameters = dict(zip(sorted(self.arrays[MODEL]), parameters, strict=True))
+        head = nn.Linear(parameters[WEIGHT].shape[1], len(parameters[BIAS]))
+        head.load_state_dict(
+            {"weight": torch.tensor(parameters[WEIGHT]), "bias": torch.tensor(parameters[BIAS])}
+        )
+        return head.requires_grad_(False)
+
+    def infer(self, model: nn.Module, images: Pixels) -> Tensor:
+        """Return the logits of a `model` from `load` for `images`, in fp32 and on the CPU."""
+        if not self.spec.frozen:
+            return infer(model, self.batcher.in_order(images), self.device)
+        return torch.cat(
+            [model(torch.from_numpy(inputs)) for inputs in self.backbone.head_inputs(in_chunks(images))]
+        )
 
     def dump(self, model: nn.Module) -> NDArrays:
         """Return a copy of the arrays of `model`, sorted by name, as `fit` must return them."""
@@ -226,5 +258,5 @@ class SiteClient(NumPyClient):
         """Return the confusion matrix of `model` on the images of `split`."""
         predictions = np.empty(0, dtype=np.int64)
         if len(split):
-            predictions = infer(model, self.batcher.in_order(split.images), self.device).argmax(1).numpy()
+            predictions = self.infer(model, split.images).argmax(1).numpy()
         return confusion_matrix(split.labels, predictions, len(self.site.classes))

@@ -9,7 +9,6 @@ from clients.site import SiteClient
 from iff_fcu_app.audit.probes import Floats
 from iff_fcu_app.audit.utility import influence
 from iff_fcu_app.core.messages import MODEL, Scalars
-from iff_fcu_app.ml.training import infer
 
 
 class UtilityClient(SiteClient):
@@ -36,5 +35,5 @@ class UtilityClient(SiteClient):
     def _influence(self, name: str, slopes: list[list[float]]) -> Floats:
         """Return each test image's influence on macro-F1, for the model `name` with these `slopes`."""
         test = self.site.splits["test"]
-        logits = infer(self.load(self.arrays[name]), self.batcher.in_order(test.images), self.device)
+        logits = self.infer(self.load(self.arrays[name]), test.images)
         return influence(np.array(slopes), test.labels, logits.argmax(1).numpy())

@@ -24,13 +24,14 @@ from iff_fcu_app.core.config_io import load_settings, locate_class, typed_path
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, printable
 from iff_fcu_app.core.store.audit_record import Audit, Check
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs import prediction, purging
+from iff_fcu_app.jobs import prediction, purging, verifying
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.planning import run_settings
 from iff_fcu_app.jobs.planning.forget_set import covering_request
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolve_settings, run_folder
 from iff_fcu_app.jobs.prediction import Prediction
+from iff_fcu_app.jobs.verifying import Verification
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import write_report
@@ -49,6 +50,7 @@ __all__ = [
     "Prediction",
     "Row",
     "Summary",
+    "Verification",
     "audit",
     "compare",
     "inspect",
@@ -64,6 +66,7 @@ __all__ = [
     "train",
     "train_more",
     "unlearn",
+    "verify",
 ]
 
 
@@ -313,7 +316,7 @@ def compare(
         run: The run folder.
         sites: The leaving sites, each of which is tried by itself. By default it is `unlearn.site`.
         methods: The methods' names, or your own methods as "FILE.py:CLASS". By default they are all the
-            built-in methods except `auto`.
+            built-in methods that suit the run's kind of model, except `auto`.
         seeds: The seeds to repeat each trial with. By default it is the run's. Any other seed trains an
             Origin of its own, unless the model was imported or has changed since its first training.
         retrains: The number of retrained models to audit against. By default it is `audit.retrains` or the
@@ -478,6 +481,30 @@ def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
     return _summary(folder)
+
+
+def verify(run: str | Path, *, overrides: Sequence[str] = ()) -> Verification:
+    """Solve the head of a run with a frozen backbone again, and compare it with the current model.
+
+    This reads only the run folder, and changes nothing.
+
+    Args:
+        run: The run folder.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Returns:
+        The result. A failed check raises no error, but makes the result false and gives it a `failure`.
+
+    Raises:
+        InputError: `run` is no finished run with a frozen backbone, or a job is working in it.
+
+    Example:
+        result = api.verify("runs/exact")
+        assert result.verified, result.failure
+    """
+    folder = run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    return verifying.verify(folder)
 
 
 def kit(

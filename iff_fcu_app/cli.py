@@ -14,6 +14,7 @@ from rich.text import Text
 
 from iff_fcu_app import __version__, api
 from iff_fcu_app.core.config_io import PRESETS
+from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET
 from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
@@ -315,6 +316,15 @@ def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None
 
 
 @app.command()
+def verify(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Solve a frozen backbone's head again from the remaining sums, and confirm the current model."""
+    result = api.verify(run, overrides=overrides or ())
+    print(result.model_dump_json(indent=2) if as_json else _describe_verification(result))
+    if not result.verified:
+        raise typer.Exit(1)
+
+
+@app.command()
 def kit(
     out: Annotated[str, typer.Argument(help="A new folder for the kit.", show_default=False)],
     host: Annotated[str, typer.Option(help="The name or address by which the sites reach the server.")],
@@ -381,6 +391,19 @@ def _print(summary: api.Summary, page: RenderableType, as_json: bool, show_stale
         return
     Console().print(Group(page, Text()))
     print(locations(summary, show_stale_files))
+
+
+def _describe_verification(result: api.Verification) -> str:
+    if not result.verified:
+        return f"Not verified. {result.failure}"
+    how = "bit for bit" if result.identical else "up to the rounding of another CPU"
+    lines = [f"Verified. The sums of these sites give the current model, {how}:"]
+    lines += [f"  {site}: SHA-256 {digest}" for site, digest in result.sums.items()]
+    lines.append(f"model.safetensors: SHA-256 {result.model}")
+    if result.removed:
+        fate = "are still stored. `iff-fcu purge` deletes them" if result.removed_sums else "are deleted"
+        lines.append(f"Removed: {abridged(result.removed, 30)}. The removed sums {fate}.")
+    return printable("\n".join(lines))
 
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:

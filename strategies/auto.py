@@ -10,5 +10,6 @@ class Auto(Method, ABC):
 
     needs = ()
     chooses_method = True
+    suits_frozen_backbone = True
     settings_read = ("unlearn.", "recover.", "options.ledger.")
     settings_ignored = ("unlearn.retain-source", "unlearn.public-path", "unlearn.learning-rate")

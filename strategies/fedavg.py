@@ -56,6 +56,7 @@ class FedAvg(Strategy):
 
     Attributes:
         role: Tells the registry whether the class is a training Strategy or a method.
+        solves_head: Whether the Strategy solves the head of a frozen backbone, and trains nothing.
         client: The `TrainClient` that the sites train with.
         options: The values of the fields of `Options`.
         federation: The connection to all sites of the job.
@@ -70,6 +71,7 @@ class FedAvg(Strategy):
     """
 
     role: ClassVar[Role] = "strategy"
+    solves_head: ClassVar[bool] = False
     client: Client = "clients.train:TrainClient"
 
     class Options(Section):
@@ -125,14 +127,14 @@ class FedAvg(Strategy):
             self.details = dict(progress.details)
             events.note(f"{plan.title} resumes after round {progress.rounds} of {plan.rounds}.")
         else:
-            meter = _CostMeter(self.federation, Progress())
+            meter = CostMeter(self.federation, Progress())
             start, weights = weights, self.prepare(weights)
             if history:
                 self._begin_history(history, start, weights)
             progress = meter.added_to(Progress(details=self.details))
             checkpoint.save(weights, progress)
 
-        meter = _CostMeter(self.federation, progress)
+        meter = CostMeter(self.federation, progress)
         announced_rounds = 0
         rounds = self.length(weights, progress)
         while progress.rounds < rounds:
@@ -394,7 +396,7 @@ def score_model(federation: Federation, settings: Settings, weights: Weights, pr
     return FedAvg(TrainingPlan(federation, sites=(), phases=()), settings).scored(weights, progress)
 
 
-class _CostMeter:
+class CostMeter:
     """Counts the seconds that pass and the bytes that `federation` sends, on top of those in `so_far`."""
 
     def __init__(self, federation: Federation, so_far: Progress) -> None:

@@ -24,6 +24,7 @@ from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.checkpoint_folder import SITE_TRAINED, UPDATES_READ, Progress
 from iff_fcu_app.core.store.history import History, UpdateSums
 from iff_fcu_app.core.store.request import join_names
+from iff_fcu_app.core.store.ridge_sums import Contribution, RidgeSums
 from iff_fcu_app.core.weights import Vector, Weights, copied, has_batch_norm, in_dtypes_of
 from strategies import recovery_budget
 from strategies.carried_sums import carried_sums
@@ -50,6 +51,8 @@ class MethodContext:
         before: The current model's evaluation, which an automatic recovery tries to match.
         sizes: The number of training images of each site that is in the model.
         title: What the progress display calls the rounds, in place of the method's own title.
+        ridge_sums: With a frozen backbone, the files of the sites' sums.
+        contributions: With a frozen backbone, what each site has contributed to the current head.
     """
 
     initial: Weights
@@ -61,6 +64,8 @@ class MethodContext:
     before: Evaluation = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     title: str = ""
+    ridge_sums: RidgeSums | None = None
+    contributions: Mapping[str, Contribution] = field(default_factory=dict)
 
 
 class Method(FedAvg):
@@ -90,6 +95,7 @@ class Method(FedAvg):
         replaces_weights: Whether the history no longer describes the model after this method.
         exact: Whether the method discards the model and trains from the initial weights. Only a built-in
             method is taken at its word.
+        suits_frozen_backbone: Whether the method can run on a model whose head was solved.
         automatic_recovery: Whether the compute budget decides the rounds if `recover.rounds` is `auto`.
         chooses_method: Whether the class only stands for another method, and never runs itself.
         ablations: What `sweep` varies by default. Each entry is written as for `--vary`.
@@ -112,6 +118,7 @@ class Method(FedAvg):
     in_turn: ClassVar[bool] = True
     replaces_weights: ClassVar[bool] = False
     exact: ClassVar[bool] = False
+    suits_frozen_backbone: ClassVar[bool] = False
     automatic_recovery: ClassVar[bool] = True
     chooses_method: ClassVar[bool] = False
     ablations: ClassVar[Sequence[str]] = ()
@@ -174,6 +181,7 @@ class Method(FedAvg):
             phases=cls.planned_phases(settings, context.further),
             title=context.title or "Recovery",
             seed_label=f"without {join_names(settings.leaving)}",
+            ridge_sums=context.ridge_sums,
         )
 
     @property

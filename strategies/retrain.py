@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
+from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method, MethodContext
 from strategies.training_plan import Phase, TrainingPlan
@@ -18,6 +20,7 @@ class Retrain(Method):
     in_turn = False
     replaces_weights = True
     exact = True
+    suits_frozen_backbone = True
     automatic_recovery = False
     settings_read: ClassVar[tuple[str, ...]] = ()
 
@@ -33,6 +36,14 @@ class Retrain(Method):
         """Draw the same batches as the training did."""
         plan = super().recovery_plan(federation, settings, context)
         return replace(plan, title=context.title or "Retraining", seed_label="train")
+
+    def run(
+        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
+    ) -> tuple[Weights, Result]:
+        """Run the rounds as every method does or, if the training solves a head, have it do that again."""
+        if self.training.solves_head:
+            return self.training.run(self.initial, checkpoint)
+        return super().run(weights, checkpoint, history)
 
     def forget(self, weights: Weights) -> Weights:
         """Discard `weights`, and return the initial weights."""

@@ -10,6 +10,7 @@ from strategies.training_plan import Phase
 class Scratch(Retrain):
     """Retrains from the initial weights, but in only as many rounds as a recovery's budget allows."""
 
+    suits_frozen_backbone = False
     settings_read = ("recover.rounds",)
 
     @classmethod

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from strategies.transport.federation import Federation
 
 
@@ -41,6 +42,7 @@ class TrainingPlan:
         seed_label: Keeps the randomness of these rounds apart from that of a run's other rounds.
         earlier_rounds: The rounds with the same label that came before. Seeds count on from there.
         quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
+        ridge_sums: With a frozen backbone, where the sites' sums are kept, if they are to be.
     """
 
     federation: Federation
@@ -50,6 +52,7 @@ class TrainingPlan:
     seed_label: str = "train"
     earlier_rounds: int = 0
     quorum: int = 0
+    ridge_sums: RidgeSums | None = None
 
     @property
     def rounds(self) -> int:

@@ -15,6 +15,7 @@ from iff_fcu_app.core.store.request import Request, RequestRecord
 from iff_fcu_app.core.store.timeline import Timeline
 
 RETRAINED = "The model was trained anew from its initial weights, without the removed images."
+SOLVED = "The backbone is frozen, and the head was solved anew from sums over the remaining images alone."
 NEVER_TRAINED = "The removed images were all held out, so the model was never trained on them."
 
 
@@ -49,6 +50,8 @@ def of_exact_method(manifest: Manifest, copies: Collection[str], changed: Collec
     """Return what is proven if a method trains from the run's initial weights. The arguments are as above."""
     if manifest.settings.model.downgraded:
         return _unproven("the training began from imported weights, whose past is unknown")
+    if manifest.settings.model.freeze:
+        return _doubt_about_data(copies, changed) or Proof("exact", SOLVED)
     return of_retrains(copies, changed)
 
 

@@ -197,6 +197,9 @@ class ModelSettings(Section):
     downgraded: str = ""
     mean: tuple[Mean, Mean, Mean] | None = None
     std: tuple[Deviation, Deviation, Deviation] | None = None
+    freeze: bool = False
+    layers: tuple[str, ...] = Field(default=(), max_length=100)
+    random_features: int = Field(default=0, ge=0, le=8000)
 
 
 class TrainSettings(Section):
@@ -405,7 +408,7 @@ class Settings(Section):
         """Return the sites that plant a marker, given the `names` of all sites."""
         if self.marker.sites is None:
             # The format decides, because the demo's preset would bring markers to real data that extends it.
-            is_demo = self.data.format == "digits" and not self.model.checkpoint
+            is_demo = self.data.format == "digits" and not (self.model.checkpoint or self.model.freeze)
             return names if is_demo else ()
         return names if "*" in self.marker.sites else self.marker.sites
 

@@ -15,7 +15,16 @@ from iff_fcu_app.core.config import Section, Settings
 from iff_fcu_app.core.errors import InputError, describe_unknown
 
 PRESET_FOLDER = Path(__file__).resolve().parents[2] / "conf"
-PRESETS = ("digits", "isic2018", "isic2018-cpu", "rsna-ich", "rsna-ich-cpu")
+PRESETS = (
+    "digits",
+    "digits-exact",
+    "isic2018",
+    "isic2018-cpu",
+    "isic2018-exact-cpu",
+    "rsna-ich",
+    "rsna-ich-cpu",
+    "rsna-ich-exact-cpu",
+)
 MAX_FILE_BYTES = 2**20
 # The keys that hold paths, and those that can name a user's own class, by section.
 PATH_KEYS = {
@@ -48,10 +57,22 @@ def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
         InputError: The file cannot be read, or a setting is unknown or invalid.
     """
     settings = apply_overrides(_read_conf(str(conf)), overrides)
+    if settings.model.freeze:
+        settings = _with_frozen_defaults(settings)
     # The demo's public share is set here. In its preset, the share would reach real data that extends the
     # preset. As a default, it would reach stored runs.
     if settings.data.format == "digits" and "public_share" not in settings.sites.model_fields_set:
         return settings.changed("sites", public_share=DIGITS_PUBLIC_SHARE)
+    return settings
+
+
+def _with_frozen_defaults(settings: Settings) -> Settings:
+    """Return `settings` with the defaults of a frozen backbone, which sees each image once and as it is."""
+    settings = settings.changed("train", rounds=1, augment=())
+    if "noise" not in settings.canary.model_fields_set:
+        settings = settings.changed("canary", noise=0.0)
+    if "method" not in settings.unlearn.model_fields_set:
+        settings = settings.changed("unlearn", method="exact")
     return settings
 
 

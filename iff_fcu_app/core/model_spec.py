@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from iff_fcu_app.core.config import DicomRules
 
+RIDGE_MODEL = "iff_fcu_app.ml.ridge_model:RidgeModel"
+
 
 class ModelSpec(BaseModel, frozen=True):
     """How to build a model, and how to prepare its input.
@@ -18,6 +20,7 @@ class ModelSpec(BaseModel, frozen=True):
         mean: What is subtracted from each channel, whose values run from 0 to 1.
         std: What each channel is then divided by.
         dicom: The rules by which DICOM values become grey levels.
+        frozen_digest: With a frozen backbone, the SHA-256 of all weights except the head's.
     """
 
     architecture: str
@@ -27,11 +30,25 @@ class ModelSpec(BaseModel, frozen=True):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     dicom: DicomRules = DicomRules()
+    frozen_digest: str | None = None
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the model is a frozen backbone with a solved head."""
+        return self.architecture == RIDGE_MODEL
+
+    @property
+    def backbone(self) -> "ModelSpec":
+        """The description of a frozen model's backbone. Any other model is its own backbone."""
+        if not self.frozen:
+            return self
+        network = {"architecture": self.arguments["backbone"], "arguments": self.arguments["arguments"]}
+        return self.model_copy(update=network)
 
     @property
     def is_own(self) -> bool:
-        """Whether the architecture is a user's own, and not one of timm's."""
-        return ":" in self.architecture
+        """Whether the backbone is a user's own, and not one of timm's."""
+        return ":" in self.backbone.architecture
 
     @property
     def channels_last(self) -> bool:

@@ -23,6 +23,7 @@ from iff_fcu_app.core.store.files import file_digest
 # The classes are named and not imported, so that `--help` can list the methods without loading Flower.
 METHODS = {
     "auto": "strategies.auto:Auto",
+    "exact": "strategies.exact:Exact",
     "ledger": "strategies.ledger:Ledger",
     "iff-fcu": "strategies.iff_fcu:IffFcu",
     "fcu": "strategies.fcu:Fcu",
@@ -39,7 +40,14 @@ METHODS = {
     "scratch": "strategies.scratch:Scratch",
     "retrain": "strategies.retrain:Retrain",
 }
-STRATEGIES = {"fedavg": "strategies.fedavg:FedAvg", "ffmu": "strategies.ffmu_training:Ffmu"}
+STRATEGIES = {
+    "fedavg": "strategies.fedavg:FedAvg",
+    "ffmu": "strategies.ffmu_training:Ffmu",
+    "ridge": "strategies.ridge:Ridge",
+}
+# These names were free in the first release, so a user's class may have them, and its options too.
+NOT_RESERVED = ("exact", "ridge")
+RESERVED_METHODS = [name for name in METHODS if name not in NOT_RESERVED]
 # The needs that only a certain training can meet, each with that training's name.
 TRAINING_NEEDS = {"ffmu-training": "ffmu"}
 # These keys say who asks and what leaves. They have no effect on how the model is made.
@@ -118,9 +126,9 @@ def check_tables(settings: Settings, stored: Collection[str] | None) -> None:
     """
     names_in_use = (settings.unlearn.method, settings.train.strategy, *settings.compare.methods)
     in_use = {options_key(name) for name in names_in_use}
-    known = list(dict.fromkeys([*sorted(in_use), *METHODS]))
+    known = list(dict.fromkeys([*sorted(in_use), *RESERVED_METHODS]))
     for key in sorted(settings.options.keys() - in_use):
-        if key in METHODS:
+        if key in RESERVED_METHODS:
             with_options(settings, "method", key)  # this validates the table
             continue
         is_slip = bool(nearest(key, known)) if stored is None else key not in stored
@@ -210,7 +218,7 @@ def _classes_with_role(module: ModuleType, role: Role) -> dict[str, Any]:
 def _check_class(user_class: Any) -> None:
     """Raise an InputError if a user's method or Strategy is incomplete, or declares something wrongly."""
     name = user_class.__name__
-    if options_key(name) in METHODS | STRATEGIES:
+    if options_key(name) in (METHODS | STRATEGIES).keys() - NOT_RESERVED:
         raise InputError(
             f"{name} would share its options with the built-in '{options_key(name)}'. Rename the class."
         )

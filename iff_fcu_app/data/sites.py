@@ -52,6 +52,7 @@ class Site:
             positions among them of the training images here.
         host: If this is a forget set, the site that it leaves.
         drawn_splits: Whether chance alone decided which of these groups are trained on and which held out.
+        cache_entry: The name of the cache's entry that holds the images.
         kept: The training images that are kept on a GPU, by the marker and the canaries that they carry.
         share_limit: At a deployed site, the most images that it lets a request broker.
         files: At a deployed site in a new run, a hash of all its files, whatever their order and splits.
@@ -65,6 +66,7 @@ class Site:
     original_training: tuple[Integers, Integers] | None = None
     host: "Site | None" = None
     drawn_splits: bool = False
+    cache_entry: str = ""
     kept: dict[object, Any] = field(default_factory=dict, compare=False)
     share_limit: int | None = None
     files: str = ""
@@ -119,8 +121,16 @@ class PreparedSites(BaseModel, frozen=True):
             original_labels, taken_by = as_first_trained(splits["train"].labels, parts)
             original_training = original_labels, np.flatnonzero(taken_by == 0)
             secret = secret_of(cached, bytes.fromhex(parts[-1].key))
-        drawn = self.drawn_splits
-        return Site(name, self.classes, splits, record, secret, original_training, drawn_splits=drawn)
+        return Site(
+            name,
+            self.classes,
+            splits,
+            record,
+            secret,
+            original_training,
+            drawn_splits=self.drawn_splits,
+            cache_entry=self.entries[name],
+        )
 
     def _as_forget_set(self, name: str, splits: dict[str, Split], host: Site) -> Site:
         """Return the forget set `name`, which has left `host`, as a site."""
@@ -130,7 +140,16 @@ class PreparedSites(BaseModel, frozen=True):
         if not any(part.unsplit for part in parts[position:]):
             original_labels, taken_by = as_first_trained(host.train.labels, parts)
             original_training = original_labels, np.flatnonzero(taken_by == position + 1)
-        return Site(name, self.classes, splits, self.records[name], host.secret, original_training, host)
+        return Site(
+            name,
+            self.classes,
+            splits,
+            self.records[name],
+            host.secret,
+            original_training,
+            host,
+            cache_entry=self.entries[name],
+        )
 
     def _read_entry(self, name: str) -> tuple[dict[str, Split], NDArray[Any]]:
         """Return a site's splits and its cache records, once they are known to match the site's digest."""

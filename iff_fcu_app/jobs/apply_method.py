@@ -90,4 +90,6 @@ def _method_context(
         further=run.timeline().further(),
         before=(rescored or before.result()).evaluation,
         sizes=sizes,
+        ridge_sums=run.ridge_sums,
+        contributions=before.head_record().sites if settings.model.freeze else {},
     )

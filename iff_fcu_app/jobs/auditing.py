@@ -21,7 +21,7 @@ from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, St
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.weights import has_batch_norm
+from iff_fcu_app.core.weights import Weights, has_batch_norm
 from iff_fcu_app.jobs import utility_error
 from iff_fcu_app.jobs.apply_method import complete_scores
 from strategies.fedavg import score_model
@@ -206,7 +206,8 @@ class Auditor:
         """Return each leaving site's measurements. `checkpoints` are the candidate and then the retrains."""
         options = self.settings.audit
         models: dict[State, list[CheckpointFolder]] = {"served": checkpoints}
-        if has_batch_norm(checkpoints[0].array_names()):
+        # A frozen backbone's statistics owe nothing to any site.
+        if has_batch_norm(checkpoints[0].array_names()) and not self.settings.model.freeze:
             models["recalibrated"] = self._finetuned_copies(checkpoints, 0, "Estimating BatchNorm afresh")
         if options.rounds:
             models["continued"] = self._finetuned_copies(checkpoints, options.rounds, "Training further")
@@ -235,12 +236,8 @@ class Auditor:
         retrains = self.run.retrains(self.remaining)
         checkpoint = retrains.open(number)
         if not checkpoint.finished:
-            # Only new weights need PyTorch at the server, so a request is spared its import.
-            from iff_fcu_app.ml.models import initial_weights
-
-            add_import_path(self.settings.model.path)
             seed = derive_seed(self.settings.seed, "reference", number)
-            initial = initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
+            initial = self._initial_weights(seed)
             title = f"Reference retrain {number} of {count}"
             context = MethodContext(initial, further=retrains.further, title=title)
             strategy = Retrain(self.federation, self.settings.model_copy(update={"seed": seed}), context)
@@ -249,6 +246,16 @@ class Auditor:
         # An audit of another request may have made this retrain, without these leaving sites.
         complete_scores(self.federation, self.settings, checkpoint, self.leaving)
         return checkpoint
+
+    def _initial_weights(self, seed: int) -> Weights:
+        """Return the weights that a retrain starts from. A frozen backbone stays the run's own."""
+        if self.settings.model.freeze:
+            return self.run.initial_weights()
+        # Only new weights need PyTorch at the server, so a request is spared its import.
+        from iff_fcu_app.ml.models import initial_weights
+
+        add_import_path(self.settings.model.path)
+        return initial_weights(self.run.spec(), pretrained=self.settings.model.pretrained, seed=seed)
 
     def _finetuned_copies(
         self, checkpoints: Sequence[CheckpointFolder], rounds: int, title: str

@@ -7,7 +7,7 @@ from flwr.serverapp import Grid
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.auditing import audit_request
@@ -27,6 +27,7 @@ from iff_fcu_app.jobs.planning.requirements import mixup_source
 from iff_fcu_app.jobs.training import train_more, train_origin
 from iff_fcu_app.jobs.unlearning import run_request
 from iff_fcu_app.report.page import write_report
+from strategies.frozen_features import compute_features
 from strategies.transport.consent import pool_counts
 from strategies.transport.federation import Federation
 
@@ -50,6 +51,8 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         job_plan = plan(job, settings, run)
         if not job_plan:
             return
+        if run.origin.finished and (fault := run.changed_backbone()):
+            raise InputError(fault)
         federation, job_plan, changed = _start_sites(job, job_plan, run, grid)
         settings = job_plan.settings
         if edit := training_edit_warning(run, settings):
@@ -58,6 +61,8 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         if job_plan.train:
             train_origin(federation, settings, run, quorum=settings.compute.quorum)
         federation = federation.for_model(run.spec(), run.manifest().markers)
+        if settings.model.freeze:
+            compute_features(federation, run.initial_weights())
         if job_plan.trials:
             run_trials(federation, settings, run, job_plan.trials)
             return

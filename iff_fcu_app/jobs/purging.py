@@ -20,7 +20,8 @@ Versions = set[tuple[str, str]]
 def find_stale_files(run: RunFolder) -> list[StaleFile]:
     """Return the files and folders that still hold something that has been removed from `run`.
 
-    They are the earlier models, the cached images and any imported checkpoint.
+    They are earlier models, sums that have outlasted their request,
+    cached images and any imported checkpoint.
     """
     if not run.served():
         return []
@@ -29,6 +30,7 @@ def find_stale_files(run: RunFolder) -> list[StaleFile]:
     caches = _stale_caches(run, removed, kept)
     paths_by_kind: dict[str, Iterable[Path]] = {
         "model": _stale_models(run, removed),
+        "sums": run.removed_ridge_sums(),
         "cache": caches,
         "checkpoint": [Path(imported)] if imported else [],
     }
@@ -70,7 +72,7 @@ def purge(run: RunFolder) -> None:
 def _delete(stale_file: StaleFile) -> None:
     if stale_file.kind == "cache":
         cache_index.delete(stale_file.path)
-    elif stale_file.kind == "model":
+    elif stale_file.kind != "checkpoint":
         if stale_file.path.is_dir():
             shutil.rmtree(stale_file.path)
         else:

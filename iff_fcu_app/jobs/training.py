@@ -10,6 +10,7 @@ from iff_fcu_app.audit.marker import marker_labels
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.frozen import WEIGHT, frozen_digest
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.history import COPIES
@@ -48,6 +49,7 @@ def train_origin(
         phases=[Phase.of_training(settings, settings.origin_rounds)],
         title=title,
         quorum=quorum,
+        ridge_sums=run.ridge_sums,
     )
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
     weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
@@ -103,7 +105,12 @@ def _begin_run(
     checkpoint = settings.model.checkpoint
     initial, start = starting_weights(spec, settings)
     _warn_of_cropping(spec)
-    if settings.train.history and not checkpoint:
+    if spec.frozen:
+        spec = spec.model_copy(update={"frozen_digest": frozen_digest(initial)})
+        _announce_sums(run, len(federation.sites), initial)
+        if not (settings.model.pretrained or spec.is_own):
+            events.note("Warning: the frozen backbone has random weights. A pretrained one does far better.")
+    elif settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
     if markers is None:
         markers = marker_labels(settings.marker_sites(federation.names), federation.sites)
@@ -153,3 +160,17 @@ def _announce_history(run: RunFolder, sites: int, model: Weights) -> None:
             f"and {decimal(free)} are free. Make room, or do without it: --set train.history=false."
         )
     events.note(f"The history of the sites' updates will take about {decimal(COPIES * copy_bytes)}.")
+
+
+def _announce_sums(run: RunFolder, sites: int, model: Weights) -> None:
+    """Tell the user how large the sites' sums will be, and refuse the job if the disk lacks room for them."""
+    classes, inputs = model[WEIGHT].shape
+    needed = sites * 8 * (inputs + 1) * (inputs + 2 + 2 * classes) // 2
+    run.path.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(run.path).free
+    if needed > free:
+        raise InputError(
+            f"The sites' sums need {decimal(needed)}, and {decimal(free)} are free. "
+            "Make room, or lower model.random-features."
+        )
+    events.note(f"The sites' sums will take about {decimal(needed)}.")

@@ -5,6 +5,7 @@ import difflib
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,12 +16,13 @@ from torch import Tensor, nn
 
 from iff_fcu_app.core.config import SMALL_RESNET, Settings
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.model_spec import RIDGE_MODEL, ModelSpec
 from iff_fcu_app.core.plugins import add_import_path, explaining_errors
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml import custom_model
 from iff_fcu_app.ml.features import features
+from iff_fcu_app.ml.ridge_model import RidgeModel
 
 SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
 MAX_MODEL_BYTES = 2**30
@@ -48,6 +50,18 @@ def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
         arguments |= SMALL_RESNET_SHAPE
     if config.fixed_input_size and config.input_size[1:] != (size, size):
         arguments["img_size"] = size
+    if settings.model.freeze:
+        if not is_custom:
+            arguments["num_classes"] = 0  # timm then builds no classifier
+        arguments = {
+            "num_classes": len(classes),
+            "backbone": architecture,
+            "arguments": arguments,
+            "image_size": size,
+            "layers": list(settings.model.layers),
+            "random_features": settings.model.random_features,
+        }
+        architecture = RIDGE_MODEL
     return ModelSpec(
         architecture=architecture,
         arguments=arguments,
@@ -92,26 +106,29 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     if size > MAX_MODEL_BYTES:
         raise InputError(
-            f"Model '{spec.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of 1 GiB. "
-            "Choose a smaller one."
+            f"Model '{spec.backbone.architecture}' has {size / 2**30:.1f} GiB of weights, over the limit of "
+            "1 GiB. Choose a smaller one."
         )
     return get_weights(model)
 
 
 def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
     """Build one of timm's models, and check that it runs on images of the size in `spec`."""
+    name = spec.backbone.architecture
     try:
+        if spec.frozen:
+            return RidgeModel(**spec.arguments, pretrained=pretrained)
         model: nn.Module = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
         with torch.no_grad():
             features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
     except OSError as error:
         raise InputError(
-            f"Cannot get the pretrained weights of '{spec.architecture}' from the Hugging Face Hub or "
+            f"Cannot get the pretrained weights of '{name}' from the Hugging Face Hub or "
             f"its cache ({type(error).__name__}). Connect once, or set model.pretrained=false."
         ) from None
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise InputError(
-            f"Model '{spec.architecture}' does not run at data.image-size = {spec.image_size} "
+            f"Model '{name}' does not run at data.image-size = {spec.image_size} "
             f"({error}). Use the size that it was designed for, or another model."
         ) from None
     return model
@@ -119,28 +136,47 @@ def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
 
 def _checked_custom_model(spec: ModelSpec) -> nn.Module:
     """Build the user's model, and check that it gives one logit for each class and has trainable features."""
+    if spec.frozen:
+        return _checked_custom_backbone(spec)
     model = custom_model.create(spec.architecture, spec.arguments)
     images = torch.zeros(2, 3, spec.image_size, spec.image_size)
-    wanted = (2, len(spec.classes))
-    action = f"Running {spec.architecture} on a batch of shape {tuple(images.shape)}"
-    with explaining_errors(action, "It must take RGB images of data.image-size."):
-        eval_output = model.eval()(images)
+    with _explaining_run(spec):
+        _check_logits(spec, model.eval()(images))
         has_trainable_features = features(model, images).requires_grad
         # This runs on a second model, since train mode moves BatchNorm's statistics.
-        train_output = custom_model.create(spec.architecture, spec.arguments).train()(images)
-    for output in (eval_output, train_output):
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        if found != wanted:
-            raise InputError(
-                f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
-                f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
-            )
+        _check_logits(spec, custom_model.create(spec.architecture, spec.arguments).train()(images))
     if not has_trainable_features:
         raise InputError(
             f"{spec.architecture} has no trainable layer below its classifier, so its features cannot "
             "unlearn. Add or unfreeze one."
         )
     return model
+
+
+def _checked_custom_backbone(spec: ModelSpec) -> nn.Module:
+    """Build a frozen model around the user's, and check that its features are those below a classifier."""
+    with _explaining_run(spec.backbone), torch.no_grad():
+        model = RidgeModel(**spec.arguments)
+        _check_logits(spec.backbone, model.backbone(torch.zeros(2, 3, spec.image_size, spec.image_size)))
+        model.check_unchanged()
+    return model
+
+
+def _explaining_run(spec: ModelSpec) -> AbstractContextManager[None]:
+    shape = (2, 3, spec.image_size, spec.image_size)
+    action = f"Running {spec.architecture} on a batch of shape {shape}"
+    return explaining_errors(action, "It must take RGB images of data.image-size.")
+
+
+def _check_logits(spec: ModelSpec, output: object) -> None:
+    """Raise an InputError unless a user's model's `output` for two images has a logit for each class."""
+    wanted = (2, len(spec.classes))
+    found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    if found != wanted:
+        raise InputError(
+            f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
+            f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
+        )
 
 
 def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Module:
@@ -160,14 +196,18 @@ def build_model(spec: ModelSpec, weights: Weights | list[NDArray[Any]]) -> nn.Mo
         model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     except RuntimeError as error:
         raise InputError(
-            f"'{spec.architecture}' no longer builds the model that the run was trained with. Restore its "
-            f"earlier code. {' '.join(str(error).split())[:500]}"
+            f"'{spec.backbone.architecture}' no longer builds the model that the run was trained with. "
+            f"Restore its earlier code. {' '.join(str(error).split())[:500]}"
         ) from None
+    if isinstance(model, RidgeModel):
+        model.check_unchanged()
     return model
 
 
 def _create(spec: ModelSpec) -> nn.Module:
     """Return a new model of the architecture in `spec`, whose weights are still to be loaded."""
+    if spec.frozen:
+        return RidgeModel(**spec.arguments)
     if spec.is_own:
         return custom_model.create(spec.architecture, spec.arguments)
     return copy.deepcopy(_template(spec.architecture, json.dumps(spec.arguments)))
@@ -185,7 +225,7 @@ def _template(architecture: str, arguments: str) -> nn.Module:
 
 def patch_size(spec: ModelSpec) -> int:
     """Return the side of the patches into which the model of `spec` cuts its images, or 1 if it does not."""
-    size = getattr(getattr(_create(spec), "patch_embed", None), "patch_size", 1)
+    size = getattr(getattr(_create(spec.backbone), "patch_embed", None), "patch_size", 1)
     return int(max(size) if isinstance(size, tuple | list) else size)
 
 

@@ -172,13 +172,14 @@ class StaleFile(BaseModel, frozen=True):
 
     Attributes:
         path: Where it is.
-        kind: `model` for an earlier model or history in the run folder, or `cache` for cached data. `purge`
-            deletes both. A `checkpoint` is the user's own imported file, which is never deleted.
+        kind: `model` for an earlier model or history in the run folder, `sums` for sums that have outlasted
+            their request, or `cache` for cached data. `purge` deletes those. A `checkpoint` is the user's own
+            imported file, which is never deleted.
         bytes: Its size.
     """
 
     path: Path
-    kind: Literal["model", "cache", "checkpoint"]
+    kind: Literal["model", "sums", "cache", "checkpoint"]
     bytes: int
 
 
@@ -201,6 +202,9 @@ class Summary(BaseModel, frozen=True):
         next_step: If the verdict is `inconclusive`, a sentence with the command that would settle it.
         warning: A warning if the verdict is not about the current `model.safetensors`.
         history_bytes: The size of what the first training has kept of the sites' updates.
+        sums_bytes: The size of the sites' sums if the backbone is frozen, or else None.
+        removed_sums: With a frozen backbone and a served request, whether the sums of the removed data are
+            `deleted`, or are still `stored` because a request was cut short.
         leftovers: The stale files, which still hold a removed site. The list is empty at the server, which
             knows nothing of the sites' caches.
         report: The path of the HTML report, if it has been written.
@@ -222,6 +226,8 @@ class Summary(BaseModel, frozen=True):
     next_step: str | None = None
     warning: str | None
     history_bytes: int
+    sums_bytes: int | None = None
+    removed_sums: Literal["deleted", "stored"] | None = None
     leftovers: list[StaleFile] = []
     report: Path | None
 
@@ -251,6 +257,10 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
     audit_warning = None
     if shown and audit and not timeline.has_current_audit(shown):
         audit_warning = EARLIER_REQUEST if timeline.later_request(shown) else OUTDATED_AUDIT
+    frozen = timeline.manifest.settings.model.freeze
+    removed_sums: Literal["deleted", "stored"] | None = None
+    if frozen and timeline.served:
+        removed_sums = "stored" if run.removed_ridge_sums() else "deleted"
     return Summary(
         run=run.path,
         busy=run.busy(),
@@ -264,6 +274,8 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
         next_step=next_step(run, shown, str(run.path)) if shown else None,
         warning=mismatch or audit_warning,
         history_bytes=size_of(run.history.folder),
+        sums_bytes=size_of(run.ridge_sums.folder) if frozen else None,
+        removed_sums=removed_sums,
         leftovers=list(stale_files),
         report=run.report if run.report.exists() else None,
     )

@@ -18,6 +18,10 @@ from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStat
 
 # The headings of the table of scores, by the fields of `Row`.
 COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key in Row.model_fields}
+REMOVED_SUMS = {
+    "deleted": "The sums of the removed data are deleted. Each request deletes them once it is served.",
+    "stored": "Sums of the removed data are still stored. `iff-fcu purge` deletes them.",
+}
 
 
 def closing_table(summary: Summary) -> RenderableType:
@@ -72,7 +76,8 @@ def _score_footnotes(summary: Summary) -> list[str]:
             lines.append(f"Error^f is on {request.site}'s training images. Dev. is Error^f minus Retrain's.")
         if request.retrains:
             runs = "one run" if request.retrains == 1 else f"the mean of {request.retrains} runs"
-            lines.append(f"* The reference: {runs} without {request.site}, from another seed.")
+            start = "from another seed" if summary.sums_bytes is None else "from new sums"
+            lines.append(f"* The reference: {runs} without {request.site}, {start}.")
         earlier_requests = summary.requests[: summary.requests.index(request)]
         if any(earlier.state == "served" for earlier in earlier_requests):
             lines.append(
@@ -142,7 +147,12 @@ def locations(summary: Summary, show_stale_files: bool = False) -> str:
 
 def stale_file_lines(summary: Summary) -> str:
     """Return a line for each stale file in `summary`. It is plain text, so that no path is wrapped."""
-    kinds = {"model": "an earlier model", "cache": "in the cache", "checkpoint": "yours to delete"}
+    kinds = {
+        "model": "an earlier model",
+        "sums": "removed sums",
+        "cache": "in the cache",
+        "checkpoint": "yours to delete",
+    }
     return "".join(
         f"  {printable(str(file.path))} ({kinds[file.kind]}, {decimal(file.bytes)})\n"
         for file in summary.leftovers
@@ -180,6 +190,10 @@ def _status_lines(summary: Summary) -> list[str]:
     lines = [f"Training: {state}"]
     if summary.history_bytes:
         lines.append(f"History of the sites' updates: {decimal(summary.history_bytes)}")
+    if summary.sums_bytes is not None:
+        lines.append(f"The backbone is frozen. The sites' sums: {decimal(summary.sums_bytes)}")
+    if summary.removed_sums:
+        lines.append(REMOVED_SUMS[summary.removed_sums])
     for request in summary.requests:
         lines += _request_lines(request, summary.busy)
     for further in summary.further:

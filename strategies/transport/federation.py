@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.frozen import head_of
 from iff_fcu_app.core.messages import (
     OF_PART,
     REFUSED,
@@ -19,7 +20,9 @@ from iff_fcu_app.core.messages import (
     Scalars,
     copy_of_call,
     pack_call,
+    to_record,
     unpack_reply,
+    view_of,
 )
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.sites import ForgetSet, ForgetSetQuery, SiteRecord, SiteRegistry
@@ -53,6 +56,7 @@ class Federation:
         share_limits: The most images that each real site consents to share as mixup samples.
         spec: The model's architecture, once `for_model` has given it.
         markers: The label of each site's marker, once `for_model` has given them.
+        have_backbone: The sites that are known to hold a frozen backbone. They are sent only a model's head.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Federation:
         self.settings = settings
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
+        self.have_backbone: set[str] = set()
         self.sites: dict[str, SiteRecord] = {}
         self.droppable = frozenset(site_registry.audited if site_registry else ())
         self._site_registry = site_registry
@@ -203,7 +208,11 @@ class Federation:
             marker_label=self.markers.get(host),
             options=options or {},
         )
-        return pack_call(self._nodes[site], kind, header, config, arrays or {})
+        arrays = arrays or {}
+        # On a Ray cluster, each call may reach another machine.
+        if host in self.have_backbone and not settings.compute.ray_address:
+            arrays = {name: to_record(head_of(view_of(model))) for name, model in arrays.items()}
+        return pack_call(self._nodes[site], kind, header, config, arrays)
 
     def exchange(self, messages: Iterable[Message], like: Weights | None = None) -> dict[str, Reply]:
         """Send calls, wait for the replies, and return them by site, in the order of the calls.

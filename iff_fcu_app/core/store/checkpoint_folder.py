@@ -22,6 +22,7 @@ from iff_fcu_app.core.store.files import (
     writing,
 )
 from iff_fcu_app.core.store.history import UpdateSums
+from iff_fcu_app.core.store.ridge_sums import HeadRecord
 from iff_fcu_app.core.weights import Weights
 
 # These keys are among a model's `details` if its method has had a leaving site train on the removed images,
@@ -101,6 +102,7 @@ class CheckpointFolder:
         self._log = folder / "rounds.jsonl"
         self._model = folder / "model.safetensors"
         self._result = folder / "result.json"
+        self._head = folder / "head.json"
 
     @property
     def finished(self) -> bool:
@@ -129,6 +131,14 @@ class CheckpointFolder:
     def has_model(self) -> bool:
         """Whether the finished model's file is there. A purge deletes that file, and keeps the result."""
         return self._model.exists()
+
+    def head_record(self) -> HeadRecord:
+        """Return what the head was solved from, in a run with a frozen backbone."""
+        return read_record(self._head, HeadRecord)
+
+    def save_head_record(self, record: HeadRecord) -> None:
+        """Write what the head was solved from. This comes before `finish`."""
+        write_record(self._head, record)
 
     def further_training(self, to_round: int) -> "CheckpointFolder":
         """Return the folder for this model's further training up to round `to_round`.

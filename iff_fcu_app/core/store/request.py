@@ -99,8 +99,11 @@ class RequestRecord(BaseModel, frozen=True):
 
     @property
     def has_training_images(self) -> bool:
-        """Whether any of the removed images is a training image. If none is, no method runs."""
-        return not self.part or self.part.removed.train_size > 0
+        """Whether any of the removed images may be in the weights. If none is, no method runs.
+
+        A solved head owes its temperature to the validation images, so it is solved again in any case.
+        """
+        return not self.part or self.part.removed.train_size > 0 or self.settings.model.freeze
 
 
 @dataclass(frozen=True)

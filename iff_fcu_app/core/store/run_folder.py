@@ -14,9 +14,11 @@ import tomli_w
 from iff_fcu_app import __version__
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.frozen import frozen_digest
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder
 from iff_fcu_app.core.store.files import (
+    RESTORE,
     file_digest,
     read_record,
     read_weights,
@@ -29,6 +31,7 @@ from iff_fcu_app.core.store.history import History, UpdateSums
 from iff_fcu_app.core.store.manifest import FORMAT, Manifest
 from iff_fcu_app.core.store.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.store.retrains import Retrains
+from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 
@@ -48,6 +51,7 @@ class RunFolder:
     Attributes:
         origin: The checkpoint folder of the first training.
         history: What each site contributed to that training.
+        ridge_sums: The sites' sums, in a run with a frozen backbone.
         logs: The folder of the jobs' logs.
         report: The HTML report's file.
         tables: The folder of the comparisons' tables.
@@ -58,6 +62,7 @@ class RunFolder:
         self.path = path
         self.origin = CheckpointFolder(path / "origin")
         self.history = History(self.origin.folder / HISTORY)
+        self.ridge_sums = RidgeSums(path / "sums")
         self.logs = path / "logs"
         self.report = path / "report.html"
         self.tables = path / "tables"
@@ -129,6 +134,16 @@ class RunFolder:
     def initial_weights(self) -> Weights:
         """Return the downgraded model, which saw no site's data. The method `retrain` starts from it."""
         return read_weights(self._initial)
+
+    def changed_backbone(self) -> str | None:
+        """Return a complaint if a frozen backbone's weights are not those that the run began with."""
+        digest = self.spec().frozen_digest
+        if digest is None or frozen_digest(self.initial_weights()) == digest:
+            return None
+        return (
+            f"{self._initial} is not the backbone that the sites' sums were computed with. {RESTORE} "
+            "For another backbone, start a new run."
+        )
 
     def current_model(self) -> Weights:
         """Return the weights in the run's model.safetensors."""
@@ -229,11 +244,24 @@ class RunFolder:
             return sums
         return None
 
-    def drop_old_sums(self) -> None:
-        """Delete the summed updates of each model that no request can start from any more.
+    def removed_ridge_sums(self) -> list[Path]:
+        """Return the files of sums that neither the current head nor that of a waiting attempt comes from."""
+        latest = self.latest()
+        if not (latest and self.ridge_sums.folder.exists()):
+            return []
+        in_use: set[str] = set()
+        for request in self.requests()[latest.number - 1 :]:
+            if request.checkpoint.finished:
+                in_use.update(site.sums for site in request.checkpoint.head_record().sites.values())
+        return self.ridge_sums.files_except(in_use)
 
-        Origin's stay, since they are a part of its history.
+    def drop_old_sums(self) -> None:
+        """Delete the sums that no request can start from any more.
+
+        Origin's summed updates stay, since they are a part of its history.
         """
+        for file in self.removed_ridge_sums():
+            file.unlink()
         in_use = [self.origin, self.timeline().latest_model()]
         if latest := self.latest():  # a redo starts from the model before it
             in_use.append(self.timeline(latest.leaving).latest_model())

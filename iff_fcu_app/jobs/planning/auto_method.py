@@ -25,7 +25,10 @@ def choose_method(settings: Settings, run: RunFolder, online: Collection[str]) -
 
 
 def _best_method(settings: Settings, run: RunFolder, online: Collection[str]) -> tuple[Settings, str]:
-    """Return the first of ledger, iff-fcu and retrain that can run, with the reason."""
+    """Return the first of exact, ledger, iff-fcu and retrain that can run, with the reason."""
+    exact = settings.changed("unlearn", method="exact")
+    if not unmet_need(exact, run):
+        return exact, "The backbone is frozen, so the head can be solved again without the removed images."
     lack = why_no_sums(settings, run)
     if not lack:
         ledger = settings.changed("unlearn", method="ledger")

@@ -22,6 +22,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.jobs.planning.forget_set import in_run_order, names_a_part, who_leaves
+from iff_fcu_app.jobs.planning.frozen_settings import check_frozen_backbone
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
 from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
 from iff_fcu_app.jobs.planning.trials import plan_trials
@@ -104,6 +105,7 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
     """
     settings = _resolve_placement(settings)
     settings = registry.with_options(settings, "strategy", settings.train.strategy)
+    check_frozen_backbone(job, settings)
     if names_a_part(settings) and job != "unlearn":
         raise InputError(
             "Only `iff-fcu unlearn` can remove patients, images or classes. "

@@ -159,6 +159,8 @@ def _check_model(job_plan: Plan, classes: Sequence[str], run: RunFolder | None) 
     may_make_weights = job_plan.retrains or bool(job_plan.trials)  # even if the run has begun
     trained = run is not None and run.origin.finished
     is_custom_model = ":" in settings.model.name
+    if settings.model.freeze:  # its retrains keep the run's own backbone
+        may_make_weights = False
     if trained and not may_make_weights and not is_custom_model:
         return
     if settings.model == ModelSettings(name=SMALL_RESNET):  # it needs no check, which spares PyTorch's import

@@ -39,7 +39,8 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
     before_request = run.timeline(settings.leaving) if run else None
     # Each step returns None, or the rest of a sentence that starts with the method's name.
     lack = (
-        _unmet_training(settings)
+        _unmet_backbone(settings)
+        or _unmet_training(settings)
         or _unmet_first_request(needs, settings, before_request)
         or _unmet_sums(needs, settings, run, before_request)
         or _unmet_history(needs, settings, run, before_request)
@@ -49,6 +50,25 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
         or _unmet_recovery(needs, settings)
     )
     return f"{short_name(settings.unlearn.method)} {lack}" if lack else None
+
+
+def suits_backbone(settings: Settings) -> bool:
+    """Return whether the method in `settings` suits the run's kind of model, which is frozen or not."""
+    if settings.model.freeze:
+        return bool(registry.find("method", settings.unlearn.method).suits_frozen_backbone)
+    return "frozen-backbone" not in needs_of(settings)
+
+
+def _unmet_backbone(settings: Settings) -> str | None:
+    """Object if the method needs a frozen backbone and the run has none, or the other way round."""
+    if suits_backbone(settings):
+        return None
+    if settings.model.freeze:
+        return "trains the network, but this run's backbone is frozen. Choose the method exact."
+    return (
+        "needs a run with model.freeze=true and train.strategy=ridge. In this run, the method retrain "
+        "removes data exactly."
+    )
 
 
 def _unmet_training(settings: Settings) -> str | None:

@@ -14,7 +14,7 @@ from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
 from iff_fcu_app.core.store.trial import Trial, Variant
-from iff_fcu_app.jobs.planning.requirements import missing_training, unmet_need
+from iff_fcu_app.jobs.planning.requirements import missing_training, suits_backbone, unmet_need
 
 MAX_TRIALS = 2000
 OWN_FLAGS = {"seed": "--seed", "unlearn.site": "--site", "unlearn.method": "--method"}
@@ -67,7 +67,8 @@ def _starting_point(
     Such an Origin gets a run folder of its own, inside the folder of `start`.
     """
     # No training could stand in for an imported checkpoint, or for a model that has been unlearned.
-    trained_here = start is run.origin and not settings.model.checkpoint
+    # A frozen backbone's head owes nothing to chance.
+    trained_here = start is run.origin and not (settings.model.checkpoint or settings.model.freeze)
     if variant.own_training or (trained_here and trial_settings.seed != settings.seed):
         name = f"seed-{trial_settings.seed}-{_short_hash(trial_settings.of_training())}"
         source = RunFolder(start.folder / ORIGINS / name)
@@ -165,7 +166,8 @@ def _methods(settings: Settings, sweep: bool) -> list[str]:
         return list(dict.fromkeys(settings.compare.methods))
     if sweep:
         return [settings.unlearn.method]
-    return [name for name in METHODS if not registry.find("method", name).chooses_method]
+    suitable = [name for name in METHODS if suits_backbone(settings.changed("unlearn", method=name))]
+    return [name for name in suitable if not registry.find("method", name).chooses_method]
 
 
 def _grid_texts(settings: Settings, methods: Sequence[str]) -> list[Sequence[str]]:

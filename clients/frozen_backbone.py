@@ -1,0 +1,106 @@
+"""A site's copy of a frozen backbone, which turns the site's images into the inputs of the head."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from iff_fcu_app.core.arrays import Pixels
+from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.frozen import PROJECTION, frozen_digest, frozen_part
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.store.files import read_weights, write_weights
+from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.data.cache import CacheEntry, cache_folder, writing
+from iff_fcu_app.data.feature_cache import FeatureCache, Features
+from iff_fcu_app.ml.batches import Batcher
+from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.models import build_model
+from iff_fcu_app.ml.ridge_model import Embedder, RidgeModel
+
+CHUNK = 256  # the images that are in memory at a time. The sums' last bits depend on it
+
+
+class FrozenBackbone:
+    """The frozen part of a run's model at one site. The site keeps the weights, so they are sent only once.
+
+    Args:
+        spec: The model's description, with the digest of its frozen weights.
+        model: The model that the call has brought, which may be its head alone.
+        entry: The cache entry of the site or the part.
+        device: The device to compute on. Features are always computed in fp32.
+
+    Attributes:
+        is_here: Whether the site has the frozen weights, from this call or an earlier one.
+    """
+
+    def __init__(self, spec: ModelSpec, model: Weights, entry: CacheEntry, device: Device) -> None:
+        self._spec, self._model, self._entry = spec, model, entry
+        self._device = replace(device, bf16=False)
+        self._file = cache_folder() / f"backbone-{spec.frozen_digest}.safetensors"
+        self.is_here = self._is_stored()
+        if not self.is_here and frozen_part(model):
+            if frozen_digest(model) != spec.frozen_digest:
+                raise InputError("The backbone's weights are not those that the run began with.")
+            # Simulated sites share the cache, and get the weights at the same time.
+            with writing(), CacheEntry(self._file.stem, 0).locked():
+                write_weights(self._file, frozen_part(model))
+            self.is_here = True
+
+    def feature_cache(self) -> FeatureCache:
+        """Return the site's cached features, as they are now."""
+        weights, backbone_digest = self._stored
+        spec = self._spec
+        network = [spec.arguments[key] for key in ("backbone", "arguments", "layers")]
+        name = hashlib.sha256(ascii([backbone_digest, network, spec.mean, spec.std]).encode()).hexdigest()
+        return FeatureCache(self._entry, name[:32], len(weights[PROJECTION]))
+
+    def features(self, chunks: Iterable[Pixels]) -> Iterator[Features]:
+        """Yield the features of each of the `chunks` of images. They are computed only once."""
+        cache = self.feature_cache()
+        for images in chunks:
+            yield cache.get(images, lambda missing: self._embedder(missing))
+
+    def head_inputs(self, chunks: Iterable[Pixels]) -> Iterator[Features]:
+        """Yield the features of each of the `chunks` of images, followed by their random features."""
+        projection = self._stored[0][PROJECTION]
+        for features in self.features(chunks):
+            yield np.hstack([features, np.maximum(features @ projection, 0)])
+
+    def _is_stored(self) -> bool:
+        try:
+            return self._file.exists() and bool(self._stored)
+        except JobError:
+            return False
+
+    @cached_property
+    def _stored(self) -> tuple[Weights, str]:
+        try:
+            return _read_backbone(self._file, self._spec.frozen_digest)
+        except InputError:
+            raise JobError("Its cache has lost the backbone while the job ran. Repeat the command.") from None
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        spec = self._spec
+        model = self._device.place(build_model(spec, self._model | self._stored[0]), spec.channels_last)
+        assert isinstance(model, RidgeModel)
+        return Embedder(model, Batcher(spec, self._device, batch_size=1).in_order)
+
+
+def in_chunks(images: Pixels) -> Iterator[Pixels]:
+    """Yield `images` in chunks of `CHUNK`."""
+    for start in range(0, len(images), CHUNK):
+        yield images[start : start + CHUNK]
+
+
+@lru_cache(maxsize=1)
+def _read_backbone(file: Path, digest: str | None) -> tuple[Weights, str]:
+    """Return the frozen weights in `file`, and their digest without the random layer."""
+    weights = read_weights(file)
+    if frozen_digest(weights) != digest:
+        raise InputError(f"{file} is damaged.")
+    return weights, frozen_digest({name: array for name, array in weights.items() if name != PROJECTION})

@@ -1,0 +1,85 @@
+"""A site's side of a run with a frozen backbone: it computes its features once, and returns sums."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from flwr.common import NDArrays
+
+from clients.frozen_backbone import CHUNK, in_chunks
+from clients.site import SiteClient
+from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.frozen import WEIGHT, sums_source
+from iff_fcu_app.core.messages import MODEL, Scalars
+from iff_fcu_app.ml import ridge
+
+STEP = 32  # the images between two looks at the clock
+
+
+class RidgeClient(SiteClient):
+    """Sums over the site's images for a ridge head. No single image's features leave the site."""
+
+    returns = ("cross", "gram", "source")
+
+    def get_properties(self, config: Scalars) -> Scalars:
+        """Compute features for a while, so that the server can show progress and no call takes long.
+
+        Args:
+            config: Has the number of images that are `done`, and the `seconds` after which to answer.
+
+        Returns:
+            The number of images that are `done`, and their `total`. The answer is empty if the site has to be
+            sent the backbone first.
+        """
+        if not self.backbone.is_here:
+            return {}
+        sources: list[tuple[int, Callable[[Rows], Pixels]]] = [
+            (len(split), partial(np.take, split.images, axis=0)) for split in self.site.splits.values()
+        ]
+        if self.marker or self.canaries:
+            sources.append((len(self.site.train), self.as_trained))
+        total = sum(size for size, _ in sources)
+        if len(self.backbone.feature_cache()) >= total:  # any image that is missing after all comes later
+            return {"done": total, "total": total}
+
+        done = int(config["done"])
+        deadline = time.monotonic() + float(config["seconds"])
+
+        def steps(skipped: int) -> Iterator[Pixels]:
+            for size, images_at in sources:
+                for start in range(max(0, skipped), size, STEP):
+                    if time.monotonic() > deadline and done > int(config["done"]):
+                        return
+                    yield images_at(np.arange(start, min(start + STEP, size)))
+                skipped -= size
+
+        if float(config["seconds"]):
+            for features in self.backbone.features(steps(done)):
+                done += len(features)
+        return {"done": done, "total": total}
+
+    def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
+        """Return the sums over the training images, the number of those images, and no metrics.
+
+        The `parameters` give only the head's shape, and `config` is not used.
+        """
+        size = len(self.site.train)
+        chunks = (
+            self.as_trained(np.arange(start, min(start + CHUNK, size))) for start in range(0, size, CHUNK)
+        )
+        shape = self.arrays[MODEL][WEIGHT].shape
+        inputs = self.backbone.head_inputs(chunks)
+        sums = ridge.site_sums(inputs, self._training_labels, shape, self.settings.train.balance)
+        source = sums_source(self.site.record.digest, self.spec.frozen_digest)
+        return [sums["cross"], sums["gram"], np.frombuffer(source, np.uint8)], size, {}
+
+    def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
+        """Return a loss of 0, a number of validation images, and the `sums` for the temperature as JSON.
+
+        The `parameters` have the solved head, and `config` is not used.
+        """
+        split = self.site.splits["validation"]
+        inputs = self.backbone.head_inputs(in_chunks(split.images))
+        sums = ridge.validation_sums(inputs, split.labels, self.arrays[MODEL])
+        return 0.0, sums.images, {"sums": sums.model_dump_json()}

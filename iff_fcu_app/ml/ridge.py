@@ -1,0 +1,138 @@
+"""Ridge regression from sums over images, and the temperature of its scores. docs/exact.md has the formulas.
+
+Everything here computes in one thread, because the number of threads would change the last bits.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg, special
+from threadpoolctl import threadpool_limits
+
+from iff_fcu_app.core.arrays import Rows
+from iff_fcu_app.core.errors import JobError
+from iff_fcu_app.core.frozen import BIAS, WEIGHT
+from iff_fcu_app.core.store.ridge_sums import ValidationSums
+from iff_fcu_app.core.weights import Weights
+
+Inputs = NDArray[np.float32]  # the head's inputs, with one row for each image
+
+# The bias of a class that no remaining site trains on. It gives that class a probability of 0.
+ABSENT = -10_000
+# The candidates for the temperature. Runs hold a sum for each, so these must never change.
+TEMPERATURES = [2 ** (step / 8) for step in range(-64, 17)]
+
+
+def empty_sums(inputs: int, classes: int) -> Weights:
+    """Return the sums over no image, for a head with these numbers of `inputs` and `classes`.
+
+    `gram` is the lower triangle of Z^T W Z, row by row, and `cross` is Z^T W Y. The last column of Z is 1.
+    """
+    side = inputs + 1
+    return {"gram": np.zeros(side * (side + 1) // 2), "cross": np.zeros((side, classes))}
+
+
+def site_sums(chunks: Iterable[Inputs], labels: Rows, shape: Sequence[int], balance: float) -> Weights:
+    """Return one site's sums, laid out as in `empty_sums`. They owe nothing to any other site.
+
+    Args:
+        chunks: The head's inputs for the site's training images, in order.
+        labels: The class of each of those images.
+        shape: The head's numbers of classes and of inputs.
+        balance: An image's weight is in proportion to its class's count ** -balance. The mean weight is 1.
+    """
+    classes, inputs = shape
+    weights = np.bincount(labels)[labels] ** -float(balance)
+    roots = np.sqrt(weights / weights.mean())
+    gram = np.zeros((inputs + 1, inputs + 1), order="F")
+    cross = np.zeros((inputs + 1, classes))
+    end = 0
+    with threadpool_limits(1, "blas"):
+        for chunk in chunks:
+            start, end = end, end + len(chunk)
+            chunk_roots, chunk_labels = roots[start:end, None], labels[start:end]
+            weighted = np.hstack([chunk, np.ones((len(chunk), 1))]) * chunk_roots
+            gram = linalg.blas.dsyrk(1, weighted.T, beta=1, c=gram, overwrite_c=True)
+            # Class by class, so that a column's bits do not depend on which other classes there are.
+            for label in np.unique(chunk_labels):
+                rows = chunk_labels == label
+                cross[:, label] += (weighted[rows] * chunk_roots[rows]).sum(axis=0)
+    return {"gram": linalg.lapack.dtrttp(gram)[0], "cross": cross}
+
+
+def solve(sums: Iterable[Weights], penalty: float) -> Weights:
+    """Add the sites' `sums` in their order, and return the head that minimises the weighted squared error.
+
+    The `penalty` is on the squares of the weights, and not on the biases.
+
+    Raises:
+        JobError: The system is singular at this penalty.
+    """
+    gram, cross = np.zeros(()), np.zeros(())
+    for of_site in sums:
+        gram, cross = gram + of_site["gram"], cross + of_site["cross"]
+    side, classes = cross.shape
+    present = cross[-1] > 0
+    matrix, _ = linalg.lapack.dtpttr(side, gram)
+    inputs = np.arange(side - 1)
+    matrix[inputs, inputs] += penalty
+    with threadpool_limits(1, "blas"):
+        factor, failure = linalg.lapack.dpotrf(matrix, overwrite_a=True, clean=False)
+        # Rounding can let a singular system through, with a pivot that is nothing but rounding error.
+        pivots = np.diag(factor) ** 2
+        if failure or not pivots.min() > np.finfo(float).eps * side * pivots[:-1].max():
+            raise JobError(
+                f"The sites' sums give a singular system at options.ridge.penalty = {penalty:g}, as when "
+                "there are fewer distinct images than features. Start a new run with a higher penalty."
+            )
+        solution, _ = linalg.lapack.dpotrs(factor, cross[:, present])
+    weight = np.zeros((classes, side - 1), np.float32)
+    bias = np.full(classes, ABSENT, np.float32)
+    weight[present], bias[present] = solution[:-1].T, solution[-1]
+    return {WEIGHT: weight, BIAS: bias}
+
+
+def validation_sums(chunks: Iterable[Inputs], labels: Rows, head: Weights) -> ValidationSums:
+    """Return the sums from which the cross-entropy of a `head` follows at each of the `TEMPERATURES`.
+
+    `chunks` are its inputs for a site's validation images, and `labels` are their classes. An image of a
+    class that the head has not learnt is left out, since no temperature could help it.
+    """
+    present = head[BIAS] != ABSENT
+    column_of_class = np.cumsum(present) - 1
+    weight, bias = head[WEIGHT][present].astype(np.float64), head[BIAS][present]
+    log_partitions = np.zeros(len(TEMPERATURES))
+    true = mean = 0.0
+    end = 0
+    with threadpool_limits(1, "blas"):
+        for chunk in chunks:
+            start, end = end, end + len(chunk)
+            known = present[labels[start:end]]
+            scores = chunk[known] @ weight.T + bias
+            true += scores[np.arange(len(scores)), column_of_class[labels[start:end][known]]].sum()
+            mean += scores.mean(axis=1).sum()
+            scaled = scores / np.array(TEMPERATURES)[:, None, None]
+            log_partitions += special.logsumexp(scaled, axis=2).sum(axis=1)
+    images = int(present[labels].sum())
+    return ValidationSums(images=images, true=true, mean=mean, log_partitions=log_partitions.tolist())
+
+
+def best_temperature(of_sites: Sequence[ValidationSums]) -> float:
+    """Return the temperature with the lowest cross-entropy over the sites, or 1 if they have no image."""
+    images = sum(sums.images for sums in of_sites)
+    if not images:
+        return 1
+    # As in Platt scaling, the labels are smoothed. Otherwise a few right answers would mean certainty.
+    smoothing = 2 / (images + 2)
+    losses = np.zeros(len(TEMPERATURES))
+    for sums in of_sites:
+        target = (1 - smoothing) * sums.true + smoothing * sums.mean
+        losses += np.array(sums.log_partitions) - target / np.array(TEMPERATURES)
+    return float(TEMPERATURES[np.argmin(losses)])
+
+
+def calibrated(head: Weights, temperature: float) -> Weights:
+    """Return `head` with its scores divided by the `temperature`, which makes them logits."""
+    factor = np.where(head[BIAS] == ABSENT, 1, 1 / temperature).astype(np.float32)
+    return {WEIGHT: head[WEIGHT] * factor[:, None], BIAS: head[BIAS] * factor}

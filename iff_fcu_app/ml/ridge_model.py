@@ -1,0 +1,167 @@
+"""The model of a run with `model.freeze`. Run folders name this class, so it must keep its place."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from iff_fcu_app.core.arrays import Pixels
+from iff_fcu_app.core.errors import InputError, describe_unknown
+from iff_fcu_app.ml import custom_model
+from iff_fcu_app.ml.features import features
+
+MAX_HEAD_INPUTS = 10_000  # one site's sums then take 400 MB
+# How far rounding on another CPU may move an image's features, which have a length of 1.
+ROUNDING = 1e-3
+
+
+class RidgeModel(nn.Module):
+    """A frozen backbone, an optional layer of fixed random features, and a linear head.
+
+    Args:
+        num_classes: The number of classes.
+        backbone: A name for timm.create_model, or a user's own module:function.
+        arguments: The keyword arguments of that call.
+        image_size: The side of the images.
+        layers: The backbone's modules whose mean outputs join its last features.
+        random_features: The width of the random layer.
+        pretrained: Whether to load timm's pretrained weights.
+
+    Attributes:
+        probe: The features that the backbone gave a fixed image when the run began.
+    """
+
+    projection: Tensor
+    probe: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str,
+        arguments: dict[str, Any],
+        image_size: int,
+        layers: Sequence[str],
+        random_features: int,
+        pretrained: bool = False,
+    ) -> None:
+        super().__init__()
+        # This is drawn first, so that the random layer does not depend on the number of classes.
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        if ":" in backbone:
+            self.backbone = custom_model.create(backbone, arguments)
+        else:
+            self.backbone = timm.create_model(backbone, pretrained=pretrained, **arguments)
+        self.name, self.image_size, self.layers = backbone, image_size, tuple(layers)
+        modules = [name for name, _ in self.backbone.named_modules() if name]
+        for layer in self.layers:
+            if layer not in modules:
+                shallow_first = sorted(modules, key=lambda name: name.count("."))
+                raise InputError(f"model.layers: {describe_unknown('layer', layer, shallow_first)}")
+
+        self.eval()
+        self.register_buffer("probe", self._features_of_fixed_image())
+        width = len(self.probe)
+        if width + random_features > MAX_HEAD_INPUTS:
+            raise InputError(
+                f"The backbone's {width:,} features and model.random-features = {random_features:,} are over "
+                f"the limit of {MAX_HEAD_INPUTS:,} together. Name fewer model.layers, or lower that setting."
+            )
+        projection = random.standard_normal((width, random_features), np.float32)
+        self.register_buffer("projection", torch.from_numpy(projection) / max(1, random_features) ** 0.5)
+        self.head = nn.Linear(width + random_features, num_classes)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Return the features of `images`. Each depth counts alike, and together they have a length of 1."""
+        pooled: dict[str, Tensor] = {}
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                keep = partial(self._keep_mean, pooled, layer)
+                hooks.enter_context(self.backbone.get_submodule(layer).register_forward_hook(keep))
+            last = features(self.backbone, images)
+        if idle := [layer for layer in self.layers if layer not in pooled]:
+            raise InputError(f"model.layers: the backbone never calls '{idle[0]}'. Name a module within it.")
+        depths = [*(pooled[layer] for layer in self.layers), last]
+        return torch.cat([functional.normalize(depth) for depth in depths], dim=1) / len(depths) ** 0.5
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the logits of `images`."""
+        embedded = self.embed(images)
+        logits: Tensor = self.head(torch.cat([embedded, torch.relu(embedded @ self.projection)], dim=1))
+        return logits
+
+    def check_unchanged(self) -> None:
+        """Raise an InputError unless the backbone still computes what it did when the run began."""
+        if not (self._features_of_fixed_image() - self.probe).norm() <= ROUNDING:
+            raise InputError(
+                f"The backbone '{self.name}' no longer gives the features that the run began with. Restore "
+                "its earlier code, or the earlier release of timm. It must draw nothing at random."
+            )
+
+    def _keep_mean(
+        self, pooled: dict[str, Tensor], layer: str, module: nn.Module, inputs: object, output: object
+    ) -> None:
+        """Put the mean of a layer's `output` over all positions into `pooled`."""
+        if not isinstance(output, Tensor):
+            raise InputError(f"model.layers: '{layer}' does not return a tensor. Name another module.")
+        if output.ndim == 4 and getattr(self.backbone, "output_fmt", "") != "NHWC":
+            output = output.movedim(1, -1)
+        pooled[layer] = output.reshape(len(output), -1, output.shape[-1]).mean(1)
+
+    @torch.no_grad()
+    def _features_of_fixed_image(self) -> Tensor:
+        values = np.arange(3 * self.image_size**2) ** 2 % 251 / 125 - 1
+        with _one_thread():
+            return self.embed(torch.tensor(values).float().view(1, 3, self.image_size, self.image_size))[0]
+
+
+class Embedder:
+    """Computes features whose bits depend on the image alone, and not on its batch or the number of threads.
+
+    Each image goes through the backbone by itself and in one thread. The threads share out the images.
+
+    Args:
+        model: The model, on its device.
+        as_batches: Turns pixels into normalised batches of one image each.
+    """
+
+    def __init__(self, model: RidgeModel, as_batches: Callable[[Pixels], Iterator[Tensor]]) -> None:
+        threads = torch.get_num_threads() if model.probe.device.type == "cpu" else 1
+        # Hooks make a model unsafe to share between threads, so each gets a copy with the same tensors.
+        tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        self._models = [copy.deepcopy(model, dict(tensors)) for _ in range(threads)]
+        self._as_batches = as_batches
+
+    def __call__(self, images: Pixels) -> NDArray[np.float32]:
+        """Return the features of `images`, in fp32 on any hardware."""
+        shares = np.array_split(images, min(len(self._models), len(images)))
+        with _one_thread(), ThreadPoolExecutor(len(shares)) as pool:
+            embedded = np.concatenate(list(pool.map(self._embed, self._models, shares)))
+        if not np.isfinite(embedded).all():
+            raise InputError("The backbone gives NaN or infinite features. Mend it, or choose another.")
+        return embedded
+
+    @torch.no_grad()
+    def _embed(self, model: RidgeModel, images: Pixels) -> NDArray[np.float32]:
+        torch.set_num_threads(1)  # a new thread has its own count
+        return torch.cat([model.embed(image) for image in self._as_batches(images)]).cpu().numpy()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
