@@ -1,6 +1,7 @@
 """Methods whose true state is known, to test the audit with. Name one as benchmarks.controls:Untouched."""
 
 from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.frozen import BIAS
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.extend import Method, Section, Weights
 from iff_fcu_app.ml.models import initial_weights
@@ -11,6 +12,8 @@ from strategies.transport.federation import Federation
 
 class Untouched(Method):
     """Origin, passed off as unlearned."""
+
+    suits_frozen_backbone = True
 
     def length(self, *_: object) -> int:
         return 0
@@ -30,13 +33,16 @@ class Muted(Untouched):
 
     def forget(self, weights: Weights) -> Weights:
         label = self.options.label if self.options.label >= 0 else self.federation.markers[self.leaving]
-        bias = weights["fc.bias"].copy()
+        name = BIAS if self.spec.frozen else "fc.bias"
+        bias = weights[name].copy()
         bias[label % len(bias)] -= 50
-        return weights | {"fc.bias": bias}
+        return weights | {name: bias}
 
 
 class Reinitialised(Untouched):
     """New weights, with no training."""
+
+    suits_frozen_backbone = False
 
     def forget(self, weights: Weights) -> Weights:
         return initial_weights(self.spec, pretrained=False, seed=self.settings.seed + 1000)
@@ -47,7 +53,9 @@ class Independent(Retrain):
 
     def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
         seed = derive_seed(settings.seed, "independent")
-        initial = initial_weights(federation.spec, pretrained=settings.model.pretrained, seed=seed)
+        initial = context.initial  # a frozen backbone stays the run's own
+        if not settings.model.freeze:
+            initial = initial_weights(federation.spec, pretrained=settings.model.pretrained, seed=seed)
         super().__init__(federation, settings.model_copy(update={"seed": seed}), MethodContext(initial))
 
 

@@ -7,19 +7,20 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from iff_fcu_app.core.arrays import Pixels
 from iff_fcu_app.core.errors import InputError, JobError
-from iff_fcu_app.core.frozen import PROJECTION, frozen_digest, frozen_part
+from iff_fcu_app.core.frozen import BIAS, PROJECTION, WEIGHT, frozen_digest, frozen_part
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.files import read_weights, write_weights
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.cache import CacheEntry, cache_folder, writing
 from iff_fcu_app.data.feature_cache import FeatureCache, Features
-from iff_fcu_app.ml.batches import Batcher
 from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.embedder import Embedder
 from iff_fcu_app.ml.models import build_model
-from iff_fcu_app.ml.ridge_model import Embedder, RidgeModel
+from iff_fcu_app.ml.ridge_model import RidgeModel
 
 CHUNK = 256  # the images that are in memory at a time. The sums' last bits depend on it
 
@@ -38,7 +39,7 @@ class FrozenBackbone:
     """
 
     def __init__(self, spec: ModelSpec, model: Weights, entry: CacheEntry, device: Device) -> None:
-        self._spec, self._model, self._entry = spec, model, entry
+        self._spec, self._entry = spec, entry
         self._device = replace(device, bf16=False)
         self._file = cache_folder() / f"backbone-{spec.frozen_digest}.safetensors"
         self.is_here = self._is_stored()
@@ -62,7 +63,7 @@ class FrozenBackbone:
         """Yield the features of each of the `chunks` of images. They are computed only once."""
         cache = self.feature_cache()
         for images in chunks:
-            yield cache.get(images, lambda missing: self._embedder(missing))
+            yield cache.get(images, self._compute)
 
     def head_inputs(self, chunks: Iterable[Pixels]) -> Iterator[Features]:
         """Yield the features of each of the `chunks` of images, followed by their random features."""
@@ -83,12 +84,9 @@ class FrozenBackbone:
         except InputError:
             raise JobError("Its cache has lost the backbone while the job ran. Repeat the command.") from None
 
-    @cached_property
-    def _embedder(self) -> Embedder:
-        spec = self._spec
-        model = self._device.place(build_model(spec, self._model | self._stored[0]), spec.channels_last)
-        assert isinstance(model, RidgeModel)
-        return Embedder(model, Batcher(spec, self._device, batch_size=1).in_order)
+    def _compute(self, images: Pixels) -> Features:
+        threads = torch.get_num_threads() if self._device.target.type == "cpu" else 1
+        return _embedder(self._file, self._spec.model_dump_json(), self._device, threads)(images)
 
 
 def in_chunks(images: Pixels) -> Iterator[Pixels]:
@@ -104,3 +102,14 @@ def _read_backbone(file: Path, digest: str | None) -> tuple[Weights, str]:
     if frozen_digest(weights) != digest:
         raise InputError(f"{file} is damaged.")
     return weights, frozen_digest({name: array for name, array in weights.items() if name != PROJECTION})
+
+
+@lru_cache(maxsize=1)
+def _embedder(file: Path, spec_as_json: str, device: Device, threads: int) -> Embedder:
+    """Return an embedder with the frozen weights in `file`. A worker keeps it between messages."""
+    spec = ModelSpec.model_validate_json(spec_as_json)
+    weights, _ = _read_backbone(file, spec.frozen_digest)
+    shape = (len(spec.classes), sum(weights[PROJECTION].shape))
+    model = build_model(spec, weights | {WEIGHT: np.zeros(shape), BIAS: np.zeros(len(spec.classes))})
+    assert isinstance(model, RidgeModel)
+    return Embedder(spec, model, device, threads)

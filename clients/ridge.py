@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+import torch
 from flwr.common import NDArrays
 
 from clients.frozen_backbone import CHUNK, in_chunks
@@ -14,7 +15,7 @@ from iff_fcu_app.core.frozen import WEIGHT, sums_source
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.ml import ridge
 
-STEP = 32  # the images between two looks at the clock
+STEP = 32  # the images for each thread between two looks at the clock
 
 
 class RidgeClient(SiteClient):
@@ -43,15 +44,15 @@ class RidgeClient(SiteClient):
         if len(self.backbone.feature_cache()) >= total:  # any image that is missing after all comes later
             return {"done": total, "total": total}
 
-        done = int(config["done"])
+        done, step = int(config["done"]), STEP * torch.get_num_threads()
         deadline = time.monotonic() + float(config["seconds"])
 
         def steps(skipped: int) -> Iterator[Pixels]:
             for size, images_at in sources:
-                for start in range(max(0, skipped), size, STEP):
+                for start in range(max(0, skipped), size, step):
                     if time.monotonic() > deadline and done > int(config["done"]):
                         return
-                    yield images_at(np.arange(start, min(start + STEP, size)))
+                    yield images_at(np.arange(start, min(start + step, size)))
                 skipped -= size
 
         if float(config["seconds"]):

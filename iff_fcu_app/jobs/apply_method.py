@@ -91,5 +91,5 @@ def _method_context(
         before=(rescored or before.result()).evaluation,
         sizes=sizes,
         ridge_sums=run.ridge_sums,
-        contributions=before.head_record().sites if settings.model.freeze else {},
+        contributions=before.contributions(),
     )

@@ -1,8 +1,6 @@
 """The model of a run with `model.freeze`. Run folders name this class, so it must keep its place."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,11 +8,9 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from iff_fcu_app.core.arrays import Pixels
 from iff_fcu_app.core.errors import InputError, describe_unknown
 from iff_fcu_app.ml import custom_model
 from iff_fcu_app.ml.features import features
@@ -121,44 +117,13 @@ class RidgeModel(nn.Module):
     @torch.no_grad()
     def _features_of_fixed_image(self) -> Tensor:
         values = np.arange(3 * self.image_size**2) ** 2 % 251 / 125 - 1
-        with _one_thread():
+        with one_thread():
             return self.embed(torch.tensor(values).float().view(1, 3, self.image_size, self.image_size))[0]
 
 
-class Embedder:
-    """Computes features whose bits depend on the image alone, and not on its batch or the number of threads.
-
-    Each image goes through the backbone by itself and in one thread. The threads share out the images.
-
-    Args:
-        model: The model, on its device.
-        as_batches: Turns pixels into normalised batches of one image each.
-    """
-
-    def __init__(self, model: RidgeModel, as_batches: Callable[[Pixels], Iterator[Tensor]]) -> None:
-        threads = torch.get_num_threads() if model.probe.device.type == "cpu" else 1
-        # Hooks make a model unsafe to share between threads, so each gets a copy with the same tensors.
-        tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        self._models = [copy.deepcopy(model, dict(tensors)) for _ in range(threads)]
-        self._as_batches = as_batches
-
-    def __call__(self, images: Pixels) -> NDArray[np.float32]:
-        """Return the features of `images`, in fp32 on any hardware."""
-        shares = np.array_split(images, min(len(self._models), len(images)))
-        with _one_thread(), ThreadPoolExecutor(len(shares)) as pool:
-            embedded = np.concatenate(list(pool.map(self._embed, self._models, shares)))
-        if not np.isfinite(embedded).all():
-            raise InputError("The backbone gives NaN or infinite features. Mend it, or choose another.")
-        return embedded
-
-    @torch.no_grad()
-    def _embed(self, model: RidgeModel, images: Pixels) -> NDArray[np.float32]:
-        torch.set_num_threads(1)  # a new thread has its own count
-        return torch.cat([model.embed(image) for image in self._as_batches(images)]).cpu().numpy()
-
-
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
+    """Have PyTorch compute in one thread during the block, since more would change the last bits."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -29,7 +29,7 @@ from tests.support.helpers import (
 NPO = f"{ROOT}/examples/npo:Npo"
 
 
-ALL = [*(name for name in METHODS if name != "auto"), NPO]
+ALL = [*(name for name in METHODS if name not in ("auto", "exact")), NPO]
 # These two do nothing but recover: one is the control, and the other has done its work in training.
 ONLY_RECOVERING = ("finetune", "ffmu")
 

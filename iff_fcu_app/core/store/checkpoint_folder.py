@@ -22,7 +22,7 @@ from iff_fcu_app.core.store.files import (
     writing,
 )
 from iff_fcu_app.core.store.history import UpdateSums
-from iff_fcu_app.core.store.ridge_sums import HeadRecord
+from iff_fcu_app.core.store.ridge_sums import Contribution, HeadRecord
 from iff_fcu_app.core.weights import Weights
 
 # These keys are among a model's `details` if its method has had a leaving site train on the removed images,
@@ -135,6 +135,10 @@ class CheckpointFolder:
     def head_record(self) -> HeadRecord:
         """Return what the head was solved from, in a run with a frozen backbone."""
         return read_record(self._head, HeadRecord)
+
+    def contributions(self) -> dict[str, Contribution]:
+        """Return what each site has contributed to the head, or nothing if no solved head is on record."""
+        return self.head_record().sites if self._head.exists() else {}
 
     def save_head_record(self, record: HeadRecord) -> None:
         """Write what the head was solved from. This comes before `finish`."""

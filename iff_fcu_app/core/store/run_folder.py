@@ -251,8 +251,7 @@ class RunFolder:
             return []
         in_use: set[str] = set()
         for request in self.requests()[latest.number - 1 :]:
-            if request.checkpoint.finished:
-                in_use.update(site.sums for site in request.checkpoint.head_record().sites.values())
+            in_use.update(site.sums for site in request.checkpoint.contributions().values())
         return self.ridge_sums.files_except(in_use)
 
     def drop_old_sums(self) -> None:
