@@ -40,7 +40,7 @@ class ProbeClient(SiteClient):
 
     def finite_logits(self, model: nn.Module, images: Pixels) -> Floats:
         """Return the logits of `model` for `images`. Raise a DivergedError if any is not finite."""
-        logits = self.infer(model, images)
+        logits = self.logits_of_pixels(model, images)
         if not logits.isfinite().all():
             raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
         return logits.numpy()

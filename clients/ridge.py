@@ -21,7 +21,7 @@ STEP = 32  # the images for each thread between two looks at the clock
 class RidgeClient(SiteClient):
     """Sums over the site's images for a ridge head. No single image's features leave the site."""
 
-    returns = ("cross", "gram", "source")
+    names_in_reply = ("cross", "gram", "source")
 
     def get_properties(self, config: Scalars) -> Scalars:
         """Compute features for a while, so that the server can show progress and no call takes long.
@@ -33,7 +33,7 @@ class RidgeClient(SiteClient):
             The number of images that are `done`, and their `total`. The answer is empty if the site has to be
             sent the backbone first.
         """
-        if not self.backbone.is_here:
+        if not self.frozen_backbone.is_here:
             return {}
         sources: list[tuple[int, Callable[[Rows], Pixels]]] = [
             (len(split), partial(np.take, split.images, axis=0)) for split in self.site.splits.values()
@@ -41,7 +41,9 @@ class RidgeClient(SiteClient):
         if self.marker or self.canaries:
             sources.append((len(self.site.train), self.as_trained))
         total = sum(size for size, _ in sources)
-        if len(self.backbone.feature_cache()) >= total:  # any image that is missing after all comes later
+        if (
+            len(self.frozen_backbone.feature_cache()) >= total
+        ):  # any image that is missing after all comes later
             return {"done": total, "total": total}
 
         done, step = int(config["done"]), STEP * torch.get_num_threads()
@@ -56,7 +58,7 @@ class RidgeClient(SiteClient):
                 skipped -= size
 
         if float(config["seconds"]):
-            for features in self.backbone.features(steps(done)):
+            for features in self.frozen_backbone.features(steps(done)):
                 done += len(features)
         return {"done": done, "total": total}
 
@@ -70,7 +72,7 @@ class RidgeClient(SiteClient):
             self.as_trained(np.arange(start, min(start + CHUNK, size))) for start in range(0, size, CHUNK)
         )
         shape = self.arrays[MODEL][WEIGHT].shape
-        inputs = self.backbone.head_inputs(chunks)
+        inputs = self.frozen_backbone.head_inputs(chunks)
         sums = ridge.site_sums(inputs, self._training_labels, shape, self.settings.train.balance)
         source = sums_source(self.site.record.digest, self.spec.frozen_digest)
         return [sums["cross"], sums["gram"], np.frombuffer(source, np.uint8)], size, {}
@@ -81,6 +83,6 @@ class RidgeClient(SiteClient):
         The `parameters` have the solved head, and `config` is not used.
         """
         split = self.site.splits["validation"]
-        inputs = self.backbone.head_inputs(in_chunks(split.images))
+        inputs = self.frozen_backbone.head_inputs(in_chunks(split.images))
         sums = ridge.validation_sums(inputs, split.labels, self.arrays[MODEL])
         return 0.0, sums.images, {"sums": sums.model_dump_json()}

@@ -45,14 +45,14 @@ class SiteClient(NumPyClient):
         arrays: All sets of arrays that the call has brought, by name.
 
     Attributes:
-        returns: The sorted names of the arrays that `fit` returns, if they are not the model's.
+        names_in_reply: The sorted names of the arrays that `fit` returns, if they are not the model's.
         settings: The job's settings.
         options: The options of the Strategy that calls, as attributes.
         site_registry: The run's sites and parts, or None in a run's first job.
         device: The device and the precision to compute with.
     """
 
-    returns: ClassVar[tuple[str, ...]] = ()
+    names_in_reply: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class SiteClient(NumPyClient):
         return Batcher(self.spec, self.device, self.settings.train.batch_size)
 
     @cached_property
-    def backbone(self) -> FrozenBackbone:
+    def frozen_backbone(self) -> FrozenBackbone:
         """The site's copy of the backbone, in a run that has a frozen one."""
         entry = CacheEntry(self.site.cache_entry, self.spec.image_size)
         return FrozenBackbone(self.spec, self.arrays[MODEL], entry, self.device)
@@ -164,7 +164,7 @@ class SiteClient(NumPyClient):
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
         """Return a new model with the weights `parameters`, on the site's device.
 
-        With a frozen backbone it is the head alone, which `infer` applies to the cached features.
+        With a frozen backbone it is the head alone, which `logits_of_pixels` applies to cached features.
         """
         if not self.spec.frozen:
             return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
@@ -176,12 +176,15 @@ class SiteClient(NumPyClient):
         )
         return head.requires_grad_(False)
 
-    def infer(self, model: nn.Module, images: Pixels) -> Tensor:
+    def logits_of_pixels(self, model: nn.Module, images: Pixels) -> Tensor:
         """Return the logits of a `model` from `load` for `images`, in fp32 and on the CPU."""
         if not self.spec.frozen:
             return infer(model, self.batcher.in_order(images), self.device)
         return torch.cat(
-            [model(torch.from_numpy(inputs)) for inputs in self.backbone.head_inputs(in_chunks(images))]
+            [
+                model(torch.from_numpy(inputs))
+                for inputs in self.frozen_backbone.head_inputs(in_chunks(images))
+            ]
         )
 
     def dump(self, model: nn.Module) -> NDArrays:
@@ -258,5 +261,5 @@ class SiteClient(NumPyClient):
         """Return the confusion matrix of `model` on the images of `split`."""
         predictions = np.empty(0, dtype=np.int64)
         if len(split):
-            predictions = self.infer(model, split.images).argmax(1).numpy()
+            predictions = self.logits_of_pixels(model, split.images).argmax(1).numpy()
         return confusion_matrix(split.labels, predictions, len(self.site.classes))

@@ -35,5 +35,5 @@ class UtilityClient(SiteClient):
     def _influence(self, name: str, slopes: list[list[float]]) -> Floats:
         """Return each test image's influence on macro-F1, for the model `name` with these `slopes`."""
         test = self.site.splits["test"]
-        logits = self.infer(self.load(self.arrays[name]), test.images)
+        logits = self.logits_of_pixels(self.load(self.arrays[name]), test.images)
         return influence(np.array(slopes), test.labels, logits.argmax(1).numpy())

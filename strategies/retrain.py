@@ -1,6 +1,6 @@
 """Retraining, which is the exact removal that the other methods are measured against."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from strategies.transport.federation import Federation
 class Retrain(Method):
     """Repeats the whole training without the leaving sites, from the same initial weights and seed."""
 
-    needs = ()
+    needs: ClassVar[Collection[str]] = ()
     in_turn = False
     replaces_weights = True
     exact = True

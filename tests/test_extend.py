@@ -218,3 +218,11 @@ def test_a_method_of_ones_own_may_declare_that_it_replaces_the_weights(mine, tra
     (tmp_path / "mine.py").unlink()  # the record has the trait
     with pytest.raises(api.InputError, match="mine:Mine has replaced them"):
         api.unlearn(trained, site="site-2", method="ledger")
+
+
+def test_a_class_may_keep_a_name_that_a_later_built_in_has_taken(mine, trained, tmp_path):
+    mine(scaling(1).replace("Mine", "Exact") + "    class Options(Section): size: int = 1")
+    do("unlearn", trained, f"unlearn.method={tmp_path}/mine:Exact", "options.exact.size=2")
+    assert api.status(trained).shown.basis == "approximate"
+    do("unlearn", trained, "unlearn.method=finetune", "options.exact.size=2")
+    assert api.status(trained).shown.method == "finetune"

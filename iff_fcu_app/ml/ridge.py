@@ -69,7 +69,8 @@ def solve(sums: Iterable[Weights], penalty: float) -> Weights:
     Raises:
         JobError: The system is singular at this penalty.
     """
-    gram, cross = np.zeros(()), np.zeros(())
+    gram: NDArray[np.float64] = np.zeros(())
+    cross: NDArray[np.float64] = np.zeros(())
     for of_site in sums:
         gram, cross = gram + of_site["gram"], cross + of_site["cross"]
     side, classes = cross.shape

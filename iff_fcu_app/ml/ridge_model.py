@@ -1,5 +1,6 @@
 """The model of a run with `model.freeze`. Run folders name this class, so it must keep its place."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -88,7 +89,7 @@ class RidgeModel(nn.Module):
         if idle := [layer for layer in self.layers if layer not in pooled]:
             raise InputError(f"model.layers: the backbone never calls '{idle[0]}'. Name a module within it.")
         depths = [*(pooled[layer] for layer in self.layers), last]
-        return torch.cat([functional.normalize(depth) for depth in depths], dim=1) / len(depths) ** 0.5
+        return torch.cat([functional.normalize(depth) for depth in depths], dim=1) / math.sqrt(len(depths))
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits of `images`."""

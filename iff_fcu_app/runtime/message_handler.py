@@ -63,7 +63,7 @@ def _call_client(message: Message, context: Context, find_host: FindHost) -> Rep
         _, examples, metrics = client.evaluate(parameters, config)
         return Reply(metrics, examples)
     parameters, examples, metrics = client.fit(parameters, config)
-    return Reply(metrics, examples, dict(zip(client.returns or names, parameters, strict=True)))
+    return Reply(metrics, examples, dict(zip(client.names_in_reply or names, parameters, strict=True)))
 
 
 def _import_without_gc(module: str) -> ModuleType:

@@ -3,7 +3,7 @@
 import pytest
 
 from iff_fcu_app import api
-from tests.support.helpers import SHARED, do
+from tests.support.helpers import SHARED, do, here
 
 SETS = {
     "isic2018": (10_015, "isic2018", "sites.split=column", "unlearn.site=rosendahl"),
@@ -25,3 +25,22 @@ def test_a_real_set_passes_through_run(tmp_path, name):
     summary = api.status(tmp_path)
     assert sum(site.train + site.validation + site.test for site in summary.sites) == images
     assert summary.forgotten == ("rosendahl" if name == "isic2018" else "site-1")
+
+
+def test_a_pretrained_frozen_backbone_passes_through_run(tmp_path):
+    if not (SHARED / "rsna-ich").exists():
+        pytest.skip("needs ../shared/data/rsna-ich")
+    overrides = [
+        f"data.path={SHARED / 'rsna-ich'}",
+        "sites.count=3",
+        "sites.split=iid",
+        "unlearn.insist=true",
+    ]
+    try:
+        summary, _ = here(api.run, "rsna-ich-exact-cpu", out=tmp_path, overrides=overrides)
+    except api.InputError as error:
+        if "Hugging Face" not in str(error):
+            raise
+        pytest.skip("needs DINOv2 from the Hugging Face Hub")
+    assert summary.shown.basis == "exact" and api.verify(tmp_path).identical
+    assert summary.rows[-1].error_retain < 10 and "Basis: exact" in summary.report.read_text()
