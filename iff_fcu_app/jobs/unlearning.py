@@ -143,11 +143,15 @@ def _promote_unless_collapsed(
     outcome = {"model_after": request.checkpoint.digest(), "collapse": collapse_reason}
     if collapse_reason and not insist:
         request.update_record(**outcome)
+        remedy = (
+            "Repeat the request with another method, more recover.rounds or a gentler setting, such as a "
+            "lower unlearn.learning-rate if that is fixed."
+        )
+        if request.record.settings.model.freeze:
+            remedy = "It is the model that the remaining data gives, so no method does better."
         raise JobError(
             f"The unlearned model has collapsed, so the current model stays as it was. {collapse_reason} "
-            "Repeat the request with another method, more recover.rounds or a gentler setting, such as a "
-            "lower unlearn.learning-rate if that is fixed. "
-            "To take this model all the same, add --insist."
+            f"{remedy} To take this model all the same, add --insist."
         )
     # In this order, a request never counts as served while the old model is still the current one.
     run.promote_model(request.checkpoint.model())

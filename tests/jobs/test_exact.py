@@ -325,6 +325,16 @@ def test_a_purge_deletes_the_removed_images_features(table, tmp_path, monkeypatc
     assert len(keys) == 120 - 30 - 2
 
 
+def test_a_withheld_model_keeps_the_old_sums_and_its_own_until_the_operator_insists(run):
+    here(api.unlearn, run, site="Leeds")
+    with mock.patch("iff_fcu_app.jobs.unlearning.collapse", return_value="It fell."):
+        with pytest.raises(JobError, match="no method does better"):
+            here(api.unlearn, run, site="Graz", patients="p0")
+        assert api.verify(run) and not api.verify(run).removed_sums and len(list(run.glob("sums/*"))) == 4
+        here(api.unlearn, run, site="Graz", patients="p0", insist=True)
+    assert api.verify(run).removed == ["Leeds", "Graz (part 1)"] and len(list(run.glob("sums/*"))) == 3
+
+
 OWN = """
 import torch
 from torch import nn
