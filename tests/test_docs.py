@@ -126,7 +126,8 @@ def test_the_diagram_names_modules_that_exist():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[[^]]+\]\((docs/\w+\.md)\)", PAGES[0].read_text(), re.MULTILINE)
+    contents = PAGES[0].read_text().partition("## Documentation")[2]
+    listed = re.findall(r"^\| \[[^]]+\]\((docs/\w+\.md)\)", contents, re.MULTILINE)
     assert sorted(ROOT / path for path in listed) == PAGES[1:]
 
 

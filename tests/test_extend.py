@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from iff_fcu_app import api
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.strategies.test_baselines import Request
@@ -224,5 +225,4 @@ def test_a_class_may_keep_a_name_that_a_later_built_in_has_taken(mine, trained, 
     mine(scaling(1).replace("Mine", "Exact") + "    class Options(Section): size: int = 1")
     do("unlearn", trained, f"unlearn.method={tmp_path}/mine:Exact", "options.exact.size=2")
     assert api.status(trained).shown.basis == "approximate"
-    do("unlearn", trained, "unlearn.method=finetune", "options.exact.size=2")
-    assert api.status(trained).shown.method == "finetune"
+    registry.check_tables(tiny("options.exact.size=2"), stored=["exact"])  # as a run's stored settings

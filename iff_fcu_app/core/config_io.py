@@ -17,12 +17,12 @@ from iff_fcu_app.core.errors import InputError, describe_unknown
 PRESET_FOLDER = Path(__file__).resolve().parents[2] / "conf"
 PRESETS = (
     "digits",
-    "digits-exact",
     "isic2018",
     "isic2018-cpu",
-    "isic2018-exact-cpu",
     "rsna-ich",
     "rsna-ich-cpu",
+    "digits-exact",
+    "isic2018-exact-cpu",
     "rsna-ich-exact-cpu",
 )
 MAX_FILE_BYTES = 2**20

@@ -39,7 +39,11 @@ def trained_by(grid):
 
 def test_all_methods_are_tried_against_one_retrain_and_the_run_is_left_alone(compared, training):
     run, comparison = compared
-    assert [row.model for row in comparison.rows] == ["origin", "retrain", *list(METHODS)[1:]]  # but auto
+    assert [row.model for row in comparison.rows] == [
+        "origin",
+        "retrain",
+        *list(METHODS)[2:],
+    ]  # but auto and exact
     origin, reference, *candidates = comparison.rows
     assert (origin.role, reference.role, {row.role for row in candidates}) == (
         "origin",
