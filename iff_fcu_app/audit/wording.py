@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from math import isinf
 
-from iff_fcu_app.audit.basis import Proof
+from iff_fcu_app.audit.basis import SOLVED, Proof
 from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, utility_allowance
 from iff_fcu_app.audit.verdict import (
     DOUBTS,
@@ -120,7 +120,7 @@ def reasons(checks: Sequence[Check], verdict: Verdict, proof: Proof) -> list[str
         if check.state == "served" or is_new_failure:
             explained.append(check)
     explained.sort(key=lambda check: (not _has_failed(check), not check.primary, check.verdict != verdict))
-    lines = [_reason(check) for check in explained]
+    lines = [_reason(check, proof) for check in explained]
 
     if proof.basis == "exact":
         return [proof.reason, *lines] if verdict == "forgotten" else [*lines, proof.reason]
@@ -170,11 +170,11 @@ def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
     return lines
 
 
-def _reason(check: Check) -> str:
-    """Say what a deciding `check` measured, and what follows from that."""
+def _reason(check: Check, proof: Proof) -> str:
+    """Say what a deciding `check` measured, and what follows from that and the `proof`."""
     assert check.band and check.reference is not None
     if check.name == UTILITY_CHECK:
-        return _utility_reason(check, check.reference)
+        return _utility_reason(check, check.reference, solved=proof.reason == SOLVED)
     low, high = check.band
     chance = f"up to {high:.1f}%" if check.name in ("marker", "most-exposed") else f"{low:.1f} to {high:.1f}"
     appeared = (
@@ -230,10 +230,12 @@ def _measured(check: Check, reference: float) -> str:
     )
 
 
-def _utility_reason(check: Check, reference: float) -> str:
-    """Say how the macro-F1 in `check` compares with its `reference`, and what follows from that."""
+def _utility_reason(check: Check, reference: float, solved: bool) -> str:
+    """Say how the macro-F1 in `check` compares with its `reference`, in a model that may be `solved`."""
     baseline = "for retraining without the site" if check.retrains else "before the removal"
-    if len(check.retrains) > 1:
+    if solved:
+        doubt = "which is due to the missing images"
+    elif len(check.retrains) > 1:
         doubt = "but chance cannot be ruled out"
     else:
         doubt = "but without two retrains it cannot be laid to the method rather than to the missing images"

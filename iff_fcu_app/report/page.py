@@ -109,7 +109,8 @@ def _draw_plots(
             drawn["curves"] = plots.curves(training, retrains, recovery, validation_images >= min_count)
         if request:
             # A model that was trained elsewhere has no rounds here, and no time to show.
-            seconds = {row.role: row.seconds for row in summary.rows if row.role != "origin" or training}
+            rows = [row for row in summary.rows if row.role != "origin" or summary.training.rounds]
+            seconds = {row.role: row.seconds for row in rows}
             drawn["cost"] = plots.cost(seconds, request.method)
         if summary.audit:
             drawn |= _draw_audit_plots(summary.audit, before_label)
