@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder
+from iff_fcu_app.core.store.checkpoint_folder import HEAD_RECORD, HISTORY, CheckpointFolder
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.request import now
 from iff_fcu_app.core.store.retrains import all_retrains
@@ -127,7 +127,8 @@ def _weights_in(folder: Path) -> list[Path]:
     checkpoints = [folder, *(checkpoint.folder for checkpoint in CheckpointFolder(folder).further())]
     subfolders = [checkpoint / name for checkpoint in checkpoints for name in (HISTORY, ORIGINS, TRIALS)]
     files = []
-    for file in sorted(folder.rglob("*.safetensors*")):  # half-written ones too
+    # Half-written files count too, and a head's record has sums over the validation images.
+    for file in sorted([*folder.rglob("*.safetensors*"), *folder.rglob(HEAD_RECORD)]):
         if not any(file.is_relative_to(subfolder) for subfolder in subfolders):
             files.append(file)
     return files + subfolders

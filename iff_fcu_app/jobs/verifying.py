@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from iff_fcu_app.audit import basis
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, abridged
 from iff_fcu_app.core.frozen import BIAS, HEAD, frozen_digest, sums_source
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.ridge_sums import HeadRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.weights import Weights
 
 # Another CPU rounds the solve otherwise. This share of the largest weight allows for that, and for no more.
@@ -21,8 +23,9 @@ class Verification(BaseModel, frozen=True):
 
     Attributes:
         run: The run folder.
-        verified: Whether the current model is the one that the remaining sites' sums give.
-        failure: Why it is not, or None.
+        verified: Whether the current model is the one that the remaining sites' sums give, and every
+            request has been served exactly.
+        failure: Why that is not so, or None.
         identical: Whether the two are equal bit for bit. On another CPU they may differ by rounding.
         model: The SHA-256 of the confirmed model.safetensors.
         sums: The SHA-256 of each remaining site's sums, once they are confirmed.
@@ -85,6 +88,9 @@ def _confirmed(run: RunFolder) -> Verification:
         raise JobError("The head in model.safetensors is not the one that the remaining sites' sums give.")
     if mismatch := run.mismatch():
         raise JobError(mismatch)
+    if run.spec().classes != timeline.manifest.classes:
+        raise JobError("The classes in model.json are not those that the run began with.")
+    _check_requests(run, timeline)
     return Verification(
         run=run.path,
         verified=True,
@@ -94,6 +100,19 @@ def _confirmed(run: RunFolder) -> Verification:
         removed=list(timeline.removed()),
         removed_sums=run.removed_ridge_sums(),
     )
+
+
+def _check_requests(run: RunFolder, timeline: Timeline) -> None:
+    """Raise a JobError unless every request has been served exactly, so that no pass overstates a removal."""
+    for request in run.requests():
+        if not timeline.request_for(request.leaving):
+            raise JobError(
+                f"The request for {request.site} has not been served, so the model still holds it."
+            )
+    for request in timeline.served:
+        proof = basis.of_latest_model(request, timeline)
+        if proof.basis != "exact":
+            raise JobError(f"The sums give the model, but it may still hold {request.site}. {proof.reason}")
 
 
 def _solved_again(run: RunFolder, record: HeadRecord) -> Weights:

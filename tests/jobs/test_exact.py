@@ -187,6 +187,7 @@ def test_copies_at_another_site_make_the_removal_approximate(table, tmp_path):
     copy["path"] = str(shutil.copy(copy.path.iloc[0], tmp_path / "copy.png"))
     summary, _ = here(api.unlearn, train(tmp_path, pd.concat([table, copy])), site="Graz")
     assert (summary.shown.basis, summary.audit.verdict) == ("approximate", "inconclusive")
+    assert "may still hold Graz" in api.verify(summary.run).failure
 
 
 def test_real_sites_give_the_simulations_bytes_and_get_the_backbone_once(run, table, tmp_path, monkeypatch):
@@ -281,6 +282,7 @@ FORGERIES = {
     "is not the backbone": lambda run, _: change(run / "initial.safetensors", "projection", 2),
     "remaining data of Graz": lambda run, _: change_record(run, lambda now, before: now.update(before)),
     "remaining data of Wien": lambda run, _: change_record(run, lambda now, _: now.pop("Wien")),
+    "classes in model.json": lambda run, _: edit(run / "model.json", lambda text: text.replace('"a"', '"z"')),
     "from other data": bring_back_old_sums,
 }
 
@@ -323,6 +325,7 @@ def test_a_purge_deletes_the_removed_images_features(table, tmp_path, monkeypatc
     api.purge(run)
     keys = np.concatenate([np.fromfile(file, "V16") for file in tmp_path.glob("cache/*/features-*.keys")])
     assert len(keys) == 120 - 30 - 2
+    assert list(run.rglob("head.json")) == [run / "requests" / "0002" / "head.json"]
 
 
 def test_a_withheld_model_keeps_the_old_sums_and_its_own_until_the_operator_insists(run):
@@ -330,7 +333,8 @@ def test_a_withheld_model_keeps_the_old_sums_and_its_own_until_the_operator_insi
     with mock.patch("iff_fcu_app.jobs.unlearning.collapse", return_value="It fell."):
         with pytest.raises(JobError, match="no method does better"):
             here(api.unlearn, run, site="Graz", patients="p0")
-        assert api.verify(run) and not api.verify(run).removed_sums and len(list(run.glob("sums/*"))) == 4
+        assert "Graz (part 1) has not been served" in api.verify(run).failure
+        assert api.status(run).removed_sums == "deleted" and len(list(run.glob("sums/*"))) == 4
         here(api.unlearn, run, site="Graz", patients="p0", insist=True)
     assert api.verify(run).removed == ["Leeds", "Graz (part 1)"] and len(list(run.glob("sums/*"))) == 3
 

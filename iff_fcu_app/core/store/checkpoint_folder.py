@@ -31,6 +31,7 @@ SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
 # This one is, if the method has stopped on a membership signal from some of the leaving site's images.
 MEMBERSHIP_READ = "leaving_membership_auc"
 HISTORY = "history"
+HEAD_RECORD = "head.json"
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
@@ -102,7 +103,7 @@ class CheckpointFolder:
         self._log = folder / "rounds.jsonl"
         self._model = folder / "model.safetensors"
         self._result = folder / "result.json"
-        self._head = folder / "head.json"
+        self._head = folder / HEAD_RECORD
 
     @property
     def finished(self) -> bool:

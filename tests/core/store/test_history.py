@@ -105,5 +105,6 @@ def test_the_demo_and_the_cpu_presets_set_one_aside_but_the_demo_takes_none_of_r
         "digits",
         "isic2018-cpu",
         "rsna-ich-cpu",
+        "digits-exact",
     ]
     assert not load_settings("digits", ["data.format=folder"]).sites.public_share
