@@ -8,7 +8,8 @@ from tests.support.helpers import do, tiny
 
 
 def test_a_pretrained_run_starts_from_imagenet_weights_and_unlearns_towards_them(tmp_path, imagenet):
-    grid = do("run", tmp_path, "model.name=resnet18.a1_in1k", "model.pretrained=true", "train.rounds=1")
+    brief = ("train.rounds=1", "train.history=false", "recover.rounds=0", "unlearn.insist=true")
+    grid = do("run", tmp_path, "model.name=resnet18.a1_in1k", "model.pretrained=true", *brief)
     (downgraded,) = [e.arrays["downgraded"] for e in grid.exchanges if e.client == "UnlearnClient"]
     assert downgraded["fc.weight"].shape == (10, 512)
     for name in imagenet.keys() - {"fc.weight", "fc.bias"}:

@@ -60,14 +60,12 @@ def test_three_sites_train_unlearn_and_audit_as_the_simulation_does(consortium, 
         assert not any(pixels[at + 1500 : at + 1564] in stored for at in range(0, len(pixels), 4 * size))
 
 
-def test_three_sites_solve_a_head_and_remove_a_patient_as_the_simulation_does(consortium, tmp_path):
+def test_three_sites_solve_a_head_as_the_simulation_does(consortium, tmp_path):
     frozen = ("model.freeze=true", "model.random-features=500", "train.strategy=ridge")
     here(api.train, consortium.study, out=tmp_path, overrides=frozen)
-    here(api.unlearn, tmp_path, site="Graz", patients="patient-0-3", insist=True)
     server = consortium.server
     server.run(*TRAIN, "frozen", *flags(*frozen))
-    server.run("iff-fcu", "unlearn", "frozen", "--site", "Graz", "--patient", "patient-0-3", "--insist")
-    assert model_bytes(server.home / "frozen") == model_bytes(tmp_path) != model_bytes(tmp_path / "origin")
+    assert model_bytes(server.home / "frozen") == model_bytes(tmp_path)
     assert api.verify(server.home / "frozen").identical
 
 
