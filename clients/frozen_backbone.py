@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from iff_fcu_app.core.arrays import Pixels
+from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.frozen import BIAS, PROJECTION, WEIGHT, frozen_digest, frozen_part
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.files import read_weights, write_weights
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.data.cache import CacheEntry, cache_folder, writing
+from iff_fcu_app.data.cache import CacheEntry, cache_folder
 from iff_fcu_app.data.feature_cache import FeatureCache, Features
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.embedder import Embedder
@@ -23,6 +24,7 @@ from iff_fcu_app.ml.models import build_model
 from iff_fcu_app.ml.ridge_model import RidgeModel
 
 CHUNK = 256  # the images that are in memory at a time. The sums' last bits depend on it
+PerImage = TypeVar("PerImage", Pixels, Rows)
 
 
 class FrozenBackbone:
@@ -47,7 +49,7 @@ class FrozenBackbone:
             if frozen_digest(model) != spec.frozen_digest:
                 raise InputError("The backbone's weights are not those that the run began with.")
             # Simulated sites share the cache, and get the weights at the same time.
-            with writing(), CacheEntry(self._file.stem, 0).locked():
+            with CacheEntry(self._file.stem, 0).locked():
                 write_weights(self._file, frozen_part(model))
             self.is_here = True
 
@@ -89,8 +91,8 @@ class FrozenBackbone:
         return _embedder(self._file, self._spec.model_dump_json(), self._device, threads)(images)
 
 
-def in_chunks(images: Pixels) -> Iterator[Pixels]:
-    """Yield `images` in chunks of `CHUNK`."""
+def in_chunks(images: PerImage) -> Iterator[PerImage]:
+    """Yield `images`, given as pixels or as rows, in chunks of `CHUNK`."""
     for start in range(0, len(images), CHUNK):
         yield images[start : start + CHUNK]
 

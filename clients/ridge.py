@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from flwr.common import NDArrays
 
-from clients.frozen_backbone import CHUNK, in_chunks
+from clients.frozen_backbone import in_chunks
 from clients.site import SiteClient
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.frozen import WEIGHT, sums_source
@@ -41,9 +41,8 @@ class RidgeClient(SiteClient):
         if self.marker or self.canaries:
             sources.append((len(self.site.train), self.as_trained))
         total = sum(size for size, _ in sources)
-        if (
-            len(self.frozen_backbone.feature_cache()) >= total
-        ):  # any image that is missing after all comes later
+        # A count is enough, since any image that is missing after all is computed when it is needed.
+        if len(self.frozen_backbone.feature_cache()) >= total:
             return {"done": total, "total": total}
 
         done, step = int(config["done"]), STEP * torch.get_num_threads()
@@ -68,9 +67,7 @@ class RidgeClient(SiteClient):
         The `parameters` give only the head's shape, and `config` is not used.
         """
         size = len(self.site.train)
-        chunks = (
-            self.as_trained(np.arange(start, min(start + CHUNK, size))) for start in range(0, size, CHUNK)
-        )
+        chunks = map(self.as_trained, in_chunks(np.arange(size)))
         shape = self.arrays[MODEL][WEIGHT].shape
         inputs = self.frozen_backbone.head_inputs(chunks)
         sums = ridge.site_sums(inputs, self._training_labels, shape, self.settings.train.balance)

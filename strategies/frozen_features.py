@@ -2,7 +2,7 @@
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.frozen import head_of
-from iff_fcu_app.core.messages import MODEL, to_record
+from iff_fcu_app.core.messages import MODEL, Scalars, to_record
 from iff_fcu_app.core.weights import Weights
 from strategies.transport.federation import Federation
 
@@ -28,8 +28,8 @@ def compute_features(federation: Federation, initial: Weights) -> None:
     while waiting:
         calls = []
         for site in waiting:
-            task = {"done": done[site], "seconds": seconds}
-            calls.append(federation.message(site, "query", RIDGE_CLIENT, {**task}, {MODEL: model}))
+            task: Scalars = {"done": done[site], "seconds": seconds}
+            calls.append(federation.message(site, "query", RIDGE_CLIENT, task, {MODEL: model}))
         replies = federation.exchange(calls)
         waiting = []
         for site, reply in replies.items():

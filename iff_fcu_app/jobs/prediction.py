@@ -72,8 +72,7 @@ def classify(
     Raises:
         InputError: The run has no model yet, or some files are unreadable. The error lists those files.
     """
-    if not run.origin.finished and not run.requests():
-        raise InputError(f"{run.path} has no model yet. Repeat its `iff-fcu train` command first.")
+    run.check_has_model()
     spec = run.spec()
     weights = run.current_model()
 

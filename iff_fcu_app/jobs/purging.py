@@ -20,8 +20,8 @@ Versions = set[tuple[str, str]]
 def find_stale_files(run: RunFolder) -> list[StaleFile]:
     """Return the files and folders that still hold something that has been removed from `run`.
 
-    They are earlier models, sums that have outlasted their request,
-    cached images and any imported checkpoint.
+    They are earlier models, sums that have outlasted their request, cached images and any imported
+    checkpoint.
     """
     if not run.served():
         return []

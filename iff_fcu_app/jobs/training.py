@@ -150,15 +150,11 @@ def _warn_of_cropping(spec: ModelSpec) -> None:
 def _announce_history(run: RunFolder, sites: int, model: Weights) -> None:
     """Tell the user how large the history will be, and refuse the job if the disk lacks room for it."""
     copy_bytes = sites * sum(array.nbytes for array in model.values())  # one model for each site
-    run.path.mkdir(parents=True, exist_ok=True)
     # One more copy is needed in the last round, when the sums of the round before are still on disk.
     needed = (COPIES + 1) * copy_bytes
-    free = shutil.disk_usage(run.path).free
-    if needed > free:
-        raise InputError(
-            f"The history of the sites' updates needs {decimal(needed)}, "
-            f"and {decimal(free)} are free. Make room, or do without it: --set train.history=false."
-        )
+    _check_room(
+        run, needed, "The history of the sites' updates needs", "do without it: --set train.history=false"
+    )
     events.note(f"The history of the sites' updates will take about {decimal(COPIES * copy_bytes)}.")
 
 
@@ -166,11 +162,15 @@ def _announce_sums(run: RunFolder, sites: int, model: Weights) -> None:
     """Tell the user how large the sites' sums will be, and refuse the job if the disk lacks room for them."""
     classes, inputs = model[WEIGHT].shape
     needed = sites * 8 * (inputs + 1) * (inputs + 2 + 2 * classes) // 2
+    _check_room(run, needed, "The sites' sums need", "lower model.random-features")
+    events.note(f"The sites' sums will take about {decimal(needed)}.")
+
+
+def _check_room(run: RunFolder, needed: int, what_needs: str, remedy: str) -> None:
+    """Raise an InputError if the disk of `run` has fewer than `needed` bytes free."""
     run.path.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(run.path).free
     if needed > free:
         raise InputError(
-            f"The sites' sums need {decimal(needed)}, and {decimal(free)} are free. "
-            "Make room, or lower model.random-features."
+            f"{what_needs} {decimal(needed)}, and {decimal(free)} are free. Make room, or {remedy}."
         )
-    events.note(f"The sites' sums will take about {decimal(needed)}.")

@@ -58,8 +58,7 @@ def verify(run: RunFolder) -> Verification:
         )
     if run.busy():
         raise run.busy_error()
-    if not (run.origin.finished or run.requests()):
-        raise InputError(f"{run.path} has no model yet. Repeat its `iff-fcu train` command first.")
+    run.check_has_model()
     try:
         return _confirmed(run)
     except IffFcuError as error:
@@ -72,9 +71,8 @@ def _confirmed(run: RunFolder) -> Verification:
     record = timeline.latest_model().head_record()
     remaining = timeline.remaining()
     used = {site: contribution.data for site, contribution in record.sites.items()}
-    differing = {site for site, _ in used.items() ^ remaining.items()} | (
-        used.keys() & set(timeline.removed())
-    )
+    differing = {site for site, _ in used.items() ^ remaining.items()}
+    differing |= used.keys() & set(timeline.removed())
     if differing:
         raise JobError(f"The head was not solved from the remaining data of {abridged(sorted(differing))}.")
     if fault := run.changed_backbone():

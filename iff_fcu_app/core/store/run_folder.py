@@ -145,6 +145,11 @@ class RunFolder:
             "For another backbone, start a new run."
         )
 
+    def check_has_model(self) -> None:
+        """Raise an InputError unless the first training has given the run a model."""
+        if not (self.origin.finished or self.requests()):
+            raise InputError(f"{self.path} has no model yet. Repeat its `iff-fcu train` command first.")
+
     def current_model(self) -> Weights:
         """Return the weights in the run's model.safetensors."""
         return read_weights(self._model)

@@ -156,11 +156,10 @@ def _check_model(job_plan: Plan, classes: Sequence[str], run: RunFolder | None) 
     Pretrained weights are downloaded here, since Flower's processes run offline.
     """
     settings = job_plan.settings
-    may_make_weights = job_plan.retrains or bool(job_plan.trials)  # even if the run has begun
+    # Retrains and trials make new weights even if the run has begun, unless they keep its frozen backbone.
+    may_make_weights = (job_plan.retrains or bool(job_plan.trials)) and not settings.model.freeze
     trained = run is not None and run.origin.finished
     is_custom_model = ":" in settings.model.name
-    if settings.model.freeze:  # its retrains keep the run's own backbone
-        may_make_weights = False
     if trained and not may_make_weights and not is_custom_model:
         return
     if settings.model == ModelSettings(name=SMALL_RESNET):  # it needs no check, which spares PyTorch's import
