@@ -5,7 +5,7 @@ from iff_fcu_app.core.frozen import BIAS
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.extend import Method, Section, Weights
 from iff_fcu_app.ml.models import initial_weights
-from strategies.method import MethodContext
+from strategies.method_context import MethodContext
 from strategies.retrain import Retrain
 from strategies.transport.federation import Federation
 
@@ -14,14 +14,12 @@ class Untouched(Method):
     """Origin, passed off as unlearned."""
 
     suits_frozen_backbone = True
+    recalibrates = False
 
-    def length(self, *_: object) -> int:
+    def _length(self, *_: object) -> int:
         return 0
 
     def forget(self, weights: Weights) -> Weights:
-        return weights
-
-    def recalibrate(self, weights: Weights) -> Weights:
         return weights
 
 
@@ -32,8 +30,8 @@ class Muted(Untouched):
         label: int = -1  # by default, the class that the site's marker teaches
 
     def forget(self, weights: Weights) -> Weights:
-        label = self.options.label if self.options.label >= 0 else self.federation.markers[self.leaving]
-        name = BIAS if self.spec.frozen else "fc.bias"
+        label = self.options.label if self.options.label >= 0 else self._federation.markers[self.leaving]
+        name = BIAS if self._spec.frozen else "fc.bias"
         bias = weights[name].copy()
         bias[label % len(bias)] -= 50
         return weights | {name: bias}
@@ -45,7 +43,7 @@ class Reinitialised(Untouched):
     suits_frozen_backbone = False
 
     def forget(self, weights: Weights) -> Weights:
-        return initial_weights(self.spec, pretrained=False, seed=self.settings.seed + 1000)
+        return initial_weights(self._spec, pretrained=False, seed=self.settings.seed + 1000)
 
 
 class Independent(Retrain):

@@ -29,7 +29,7 @@ from benchmarks.timing import Figures, alone, alternate
 from iff_fcu_app.ml.batches import Batcher, shuffled_rows
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.training import adam, train
-from iff_fcu_app.ml.unlearning.contrastive import mixup
+from iff_fcu_app.ml.unlearning.contrastive import cosines, fusion_loss, mixup
 from iff_fcu_app.ml.unlearning.fgmp import Fgmp, preserve_memory
 from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 from iff_fcu_app.ml.unlearning.step import LocalStage
@@ -95,7 +95,9 @@ def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, b
             (mix(batch(next(order)), batch(next(order))), n % 10 == 0 or n == steps)
             for n in range(1, steps + 1)
         )
-        local_stage = LocalStage(*frozen, device, 0.5, Fgmp("paper", 0.7))
+        local_stage = LocalStage(
+            *frozen, device, lambda *z: fusion_loss(*cosines(*z), 0.5), Fgmp("paper", 0.7).apply
+        )
         return local_stage.run(model, batches, adam(model, ADAM, RATE))["loss"]
 
     model, start = load(other), load(trained).state_dict()

@@ -99,6 +99,8 @@ class CanaryClient(ProbeClient):
         views = [images]
         if "flip" in self.settings.train.augment:
             views += [images[:, ::-1], images[:, :, ::-1], images[:, ::-1, ::-1]]
+        elif "horizontal-flip" in self.settings.train.augment:
+            views.append(images[:, :, ::-1])
         if "transpose" in self.settings.train.augment:
             views += [view.transpose(0, 2, 1, 3) for view in views]
         by_view = [confidence(self.finite_logits(model, view), labels) for view in views]

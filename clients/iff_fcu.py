@@ -1,21 +1,27 @@
 """The leaving site's step of IFF-FCU: mixup, contrastive unlearning and FGMP."""
 
-from flwr.common import NDArrays
+from collections.abc import Mapping
+from functools import cached_property
 
+import numpy as np
+from flwr.common import NDArrays
+from torch import Tensor, nn
+
+from clients.extensible import ExtensibleClient
 from clients.mixup_pool import MixupSamples
-from clients.site import SiteClient
 from iff_fcu_app.core.config import AUTO
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.ml.training import adam
-from iff_fcu_app.ml.unlearning.contrastive import mixup
+from iff_fcu_app.ml.unlearning.contrastive import cosines, fusion_loss, mixup
 from iff_fcu_app.ml.unlearning.fgmp import Fgmp
 from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 from iff_fcu_app.ml.unlearning.step import Batches, LocalStage
 
 
-class UnlearnClient(SiteClient):
+class IffFcuClient(ExtensibleClient):
     """Unlearns at the leaving site, by the contrastive loss.
 
+    In a subclass, override `mixup`, `loss` or `fgmp`. docs/extending.md describes what else you can use.
     Beside the trained model, the call brings the arrays `downgraded` and, for brokered mixup, `pool`.
     """
 
@@ -32,19 +38,42 @@ class UnlearnClient(SiteClient):
         metrics: Scalars = {}
         batches = self.mixed_batches(config, local_stage.trained, metrics)
         figures = local_stage.run(model, batches, optimiser)
-        metrics["fgmp_share"] = local_stage.fgmp.share_of(model)
+        metrics["fgmp_share"] = self._fgmp.share_of(model)
         return self.dump(model), len(self.site.train), {**metrics, **figures}
+
+    def mixup(self, forget: Tensor, retain: Tensor, random: np.random.Generator) -> Tensor:
+        """Return one step's batch, in which some images to forget are blended with their mixup samples.
+
+        Args:
+            forget: The images to forget, augmented and normalised.
+            retain: One mixup sample for each of them.
+            random: A seeded generator.
+        """
+        alpha, p = float(self._config["alpha"]), self.settings.unlearn.p_mixup
+        return mixup(forget, retain, alpha=alpha, p=p, random=random, strength=self._mixup_strength)
+
+    def loss(self, features: Tensor, trained: Tensor, downgraded: Tensor) -> Tensor:
+        """Return the contrastive loss of one batch, as a scalar.
+
+        Args:
+            features: The batch's features under the model that unlearns, in the shape (n, d).
+            trained: Its features under the trained model, from which the loss pushes away.
+            downgraded: Its features under the downgraded model, towards which the loss pulls.
+        """
+        return fusion_loss(*cosines(features, trained, downgraded), self.settings.unlearn.tau)
+
+    def fgmp(self, model: nn.Module, trained: Mapping[str, Tensor]) -> None:
+        """Restore the low frequencies of `model` in place, from the `trained` parameters by name."""
+        self._fgmp.apply(model, trained)
+
+    @cached_property
+    def _fgmp(self) -> Fgmp:
+        unlearn = self.settings.unlearn
+        return Fgmp(unlearn.fgmp, unlearn.fgmp_ratio, every_kernel=unlearn.learning_rate == AUTO)
 
     def local_stage(self) -> LocalStage:
         """Return the unlearning loop, set up with the trained and the downgraded model of the call."""
-        unlearn = self.settings.unlearn
-        return LocalStage(
-            trained=self._frozen(MODEL),
-            downgraded=self._frozen("downgraded"),
-            device=self.device,
-            tau=unlearn.tau,
-            fgmp=Fgmp(unlearn.fgmp, unlearn.fgmp_ratio, every_kernel=unlearn.learning_rate == AUTO),
-        )
+        return LocalStage(self._frozen(MODEL), self._frozen("downgraded"), self.device, self.loss, self.fgmp)
 
     def _frozen(self, name: str) -> FrozenModel:
         """Return the model that the call has brought under `name`, frozen."""
@@ -72,13 +101,7 @@ class UnlearnClient(SiteClient):
             rows = next(forget_rows)
             images = self.batch_of(rows, self.settings.train.augment, forget_random)
             if mixup_samples:
-                images = mixup(
-                    images,
-                    mixup_samples.of(rows),
-                    alpha=float(config["alpha"]),
-                    p=unlearn.p_mixup,
-                    random=mixup_random,
-                    strength=1 - (step - 1) / steps if unlearn.mix_schedule == "decay" else 1,
-                )
+                self._mixup_strength = 1 - (step - 1) / steps if unlearn.mix_schedule == "decay" else 1
+                images = self.mixup(images, mixup_samples.of(rows), mixup_random)
             fgmp_is_due = step % unlearn.fgmp_every == 0 or step == steps
             yield images, fgmp_is_due

@@ -1,10 +1,11 @@
 """The base class of every client, with the access to the site's images and to the model."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from types import SimpleNamespace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,9 +17,10 @@ from clients.frozen_backbone import FrozenBackbone, in_chunks
 from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.frozen import BIAS, WEIGHT
-from iff_fcu_app.core.messages import MODEL, CallHeader, Scalars
-from iff_fcu_app.core.metrics import Confusion, confusion_matrix
+from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, Scalars
+from iff_fcu_app.core.metrics import Confusion, confusion_matrix, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.weights import Weights
@@ -26,6 +28,7 @@ from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.ml.device import Device
+from iff_fcu_app.ml.features import input_layer
 from iff_fcu_app.ml.models import build_model, get_weights
 from iff_fcu_app.ml.training import infer
 
@@ -72,6 +75,9 @@ class SiteClient(NumPyClient):
         self._open_site = open_site
         self._spec = header.spec
         self._marker_label = header.marker_label
+        self._header = header
+        self._config: Scalars = {}
+        self._passes = Counter[bool]()  # the images that have entered a model, with and without gradients
         add_import_path(self.settings.model.path)
 
     @cached_property
@@ -128,6 +134,21 @@ class SiteClient(NumPyClient):
         entry = CacheEntry(self.site.cache_entry, self.spec.image_size)
         return FrozenBackbone(self.spec, self.arrays[MODEL], entry, self.device)
 
+    def _answer(self, kind: str, config: Scalars, state: bytes) -> Reply:
+        """Call the method that a `kind` of message stands for, with `config`. Only a user's has a `state`."""
+        self._config = config
+        if kind == "query":
+            return Reply(self.get_properties(config))
+        names = sorted(self.arrays[MODEL])
+        parameters = [self.arrays[MODEL][name] for name in names]
+        weights = {}
+        if kind == "evaluate":
+            _, examples, metrics = self.evaluate(parameters, config)
+        else:
+            parameters, examples, metrics = self.fit(parameters, config)
+            weights = dict(zip(self.names_in_reply or names, parameters, strict=True))
+        return Reply(metrics, examples, weights, compute=self._passes[True] + self._passes[False] / 3)
+
     def get_properties(self, config: Scalars) -> Scalars:
         """Return the site's description of itself, for node discovery. `config` is not used."""
         answer: Scalars = {
@@ -138,7 +159,11 @@ class SiteClient(NumPyClient):
         if self._open_site is None:  # the site has been removed, and its images may have been deleted since
             return answer
         if self.site.share_limit is not None:
-            answer |= {"share-limit": self.site.share_limit, "files": self.site.files}
+            answer |= {
+                "share-limit": self.site.share_limit,
+                "share-labels": self.site.share_labels,
+                "files": self.site.files,
+            }
         return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),
@@ -150,7 +175,8 @@ class SiteClient(NumPyClient):
 
         Args:
             parameters: The model.
-            config: May name one `split`. By default, all splits are scored.
+            config: May name one `split`. By default, all splits are scored. With `scores`, the result also
+                has the scores over those splits, as numbers.
 
         Returns:
             A loss of 0, the number of images that were scored, and each split's confusion matrix as JSON.
@@ -159,6 +185,9 @@ class SiteClient(NumPyClient):
         names = [str(config["split"])] if "split" in config else self.site.splits
         matrices = {name: self.confusion(model, self.site.splits[name]) for name in names}
         metrics: Scalars = {name: json.dumps(matrix) for name, matrix in matrices.items()}
+        if config.get("scores"):
+            metrics |= dict.fromkeys(("accuracy", "macro_f1", "balanced_accuracy"), 0.0)
+            metrics |= scores(pooled(matrices.values()))
         return 0.0, int(np.sum(list(matrices.values()))), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
@@ -167,7 +196,14 @@ class SiteClient(NumPyClient):
         With a frozen backbone it is the head alone, which `logits_of_pixels` applies to cached features.
         """
         if not self.spec.frozen:
-            return self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
+            model = self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
+            passes = self._passes
+
+            def count(layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+                passes[bool(getattr(output, "requires_grad", False))] += len(inputs[0])
+
+            input_layer(model).register_forward_hook(count)
+            return model
         if isinstance(parameters, list):
             parameters = dict(zip(sorted(self.arrays[MODEL]), parameters, strict=True))
         head = nn.Linear(parameters[WEIGHT].shape[1], len(parameters[BIAS]))
@@ -246,6 +282,8 @@ class SiteClient(NumPyClient):
         """Return endless batches of rows of the training split, drawn by `random` under `train.balance`."""
         train = self.settings.train
         labels = self._training_labels
+        if not len(labels):
+            raise InputError("It has no training image, so a method cannot have it train.")
         if train.balance:
             return balanced_rows(labels, train.balance, train.batch_size, random)
         return shuffled_rows(len(labels), train.batch_size, random)

@@ -27,6 +27,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs import prediction, purging, verifying
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.inspection import inspect_data
+from iff_fcu_app.jobs.listing import AssignedImage, list_partition
 from iff_fcu_app.jobs.planning import run_settings
 from iff_fcu_app.jobs.planning.forget_set import covering_request
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolve_settings, run_folder
@@ -40,6 +41,7 @@ from iff_fcu_app.report.summary import Row, Summary, summarise
 from iff_fcu_app.runtime.launcher import launch
 
 __all__ = [
+    "AssignedImage",
     "Audit",
     "Check",
     "Comparison",
@@ -55,6 +57,7 @@ __all__ = [
     "compare",
     "inspect",
     "kit",
+    "partition",
     "predict",
     "purge",
     "report",
@@ -161,7 +164,7 @@ def train(
 def unlearn(
     run: str | Path,
     *,
-    site: str | Sequence[str],
+    site: str | Sequence[str] = (),
     patients: str | Sequence[str] | None = None,
     images: str | Path | None = None,
     classes: str | Sequence[str] | None = None,
@@ -172,17 +175,18 @@ def unlearn(
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Remove the influence of sites, or of a part of one site, from the run's current model.
+    """Remove the influence of sites, of a part of one site, or of whole classes from the run's current model.
 
     The unlearned model becomes the current one. It is then audited, with only the retrains that exist
     already. With `patients`, `images` or `classes`, only those images leave, and their one site stays.
+    With `classes` and no `site`, those classes leave every site.
 
     Args:
         run: The run folder.
         site: The name of the leaving site, or the names of several sites that leave together.
         patients: The IDs of the patients whose images leave the site.
         images: A text file that lists the images that leave the site, with one path on each line.
-        classes: The classes whose images leave the site.
+        classes: The classes whose images leave the site or, if no site is named, every site.
         method: A method's name, or your own method as "FILE.py:CLASS". By default it is the run's method
             or, for a repeated request, the method of the earlier attempt.
         reference: Your own reference for the request, which goes into its record.
@@ -205,10 +209,12 @@ def unlearn(
     """
     folder = run_folder(run)
     sites = _listed(site)
+    if not sites and (classes, patients, images) == (None, None, None):
+        raise InputError("Name what leaves: a site with --site, or a class at every site with --class.")
     if method:
         method = locate_class(method, Path.cwd())
     named = {
-        "unlearn.site": sites[0] if len(sites) == 1 else sites,
+        "unlearn.site": sites if len(sites) > 1 else "".join(sites),
         "unlearn.patients": None if patients is None else _listed(patients),
         "unlearn.classes": None if classes is None else _listed(classes),
         "unlearn.method": method,
@@ -216,10 +222,7 @@ def unlearn(
         "unlearn.insist": insist or None,
         "compute.connection": connection,
     }
-    # This is not in `named`, because the setting becomes an absolute path, which would seem to contradict it.
-    if images is not None:
-        overrides = [*overrides, _override("unlearn.images", images)]
-    settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
+    settings = _with_arguments(run_settings.request_settings, folder, named, _with_images(images, overrides))
     launch("unlearn", settings, folder, progress)
     return _summary(folder, covering_request(settings, folder))
 
@@ -305,6 +308,13 @@ def compare(
     sites: str | Sequence[str] = (),
     methods: str | Sequence[str] = (),
     seeds: Sequence[int] = (),
+    patients: str | Sequence[str] | None = None,
+    images: str | Path | None = None,
+    classes: str | Sequence[str] | None = None,
+    share: float | None = None,
+    vary_partition: bool = False,
+    metrics: str | Sequence[str] = (),
+    name: str | None = None,
     retrains: int | None = None,
     connection: str | None = None,
     overrides: Sequence[str] = (),
@@ -319,6 +329,14 @@ def compare(
             built-in methods that suit the run's kind of model, except `auto`.
         seeds: The seeds to repeat each trial with. By default it is the run's. Any other seed trains an
             Origin of its own, unless the model was imported or has changed since its first training.
+        patients: The IDs of the patients who leave each of `sites`, in place of the whole site.
+        images: A text file that lists the images that leave it, as in `unlearn`.
+        classes: The classes that leave each of `sites` or, if there is none, every site at once.
+        share: The share of the training patients, drawn at random, that leaves in the same way.
+        vary_partition: Whether each seed other than the run's also draws the sites and the splits anew.
+        metrics: Your own metrics, each as "FILE.py:FUNCTION". Each becomes a column.
+        name: The name of the table's files. By default it is the first of compare, compare-2 and so on that
+            no other comparison has.
         retrains: The number of retrained models to audit against. By default it is `audit.retrains` or the
             number that exist, and at least one for each seed.
         connection: The Flower connection of a deployment. By default it is the run's, if it has one.
@@ -338,9 +356,9 @@ def compare(
         for row in comparison.rows:
             print(row.model, row.macro_f1)
     """
-    return _run_comparison(
-        "compare", run, sites, methods, seeds, (), retrains, connection, overrides, progress
-    )
+    named = _what_leaves(sites, patients, classes, share)
+    named |= _how_to_compare(methods, seeds, vary_partition, metrics, name, retrains, connection)
+    return _run_comparison("compare", run, named, _with_images(images, overrides), progress)
 
 
 def sweep(
@@ -350,6 +368,13 @@ def sweep(
     vary: str | Sequence[str] = (),
     methods: str | Sequence[str] = (),
     seeds: Sequence[int] = (),
+    patients: str | Sequence[str] | None = None,
+    images: str | Path | None = None,
+    classes: str | Sequence[str] | None = None,
+    share: float | None = None,
+    vary_partition: bool = False,
+    metrics: str | Sequence[str] = (),
+    name: str | None = None,
     retrains: int | None = None,
     connection: str | None = None,
     overrides: Sequence[str] = (),
@@ -364,6 +389,13 @@ def sweep(
             they are the paper's two ablations.
         methods: The methods' names, or your own methods as "FILE.py:CLASS". By default it is the run's.
         seeds: The seeds to repeat each trial with, as in `compare`.
+        patients: The patients who leave, as in `compare`.
+        images: The file that lists the images that leave, as in `compare`.
+        classes: The classes that leave, as in `compare`.
+        share: The random share that leaves, as in `compare`.
+        vary_partition: Whether the seeds vary the partition, as in `compare`.
+        metrics: Your own metrics, as in `compare`.
+        name: The name of the table's files. By default it is sweep, followed by the varied keys.
         retrains: The number of retrained models to audit against, as in `compare`.
         connection: The Flower connection of a deployment. By default it is the run's, if it has one.
         overrides: Changes to the run's settings, each as for `--set`, such as "recover.rounds=3".
@@ -379,9 +411,9 @@ def sweep(
     Example:
         api.sweep("runs/mine", sites="site-2", vary=["unlearn.alpha=0.2,2"])
     """
-    return _run_comparison(
-        "sweep", run, sites, methods, seeds, vary, retrains, connection, overrides, progress
-    )
+    named = _what_leaves(sites, patients, classes, share) | {"compare.vary": _listed(vary) or None}
+    named |= _how_to_compare(methods, seeds, vary_partition, metrics, name, retrains, connection)
+    return _run_comparison("sweep", run, named, _with_images(images, overrides), progress)
 
 
 def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequence[str] = ()) -> Path:
@@ -483,6 +515,29 @@ def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     return _summary(folder)
 
 
+def partition(
+    run: str | Path, *, overrides: Sequence[str] = (), progress: bool = True
+) -> list[AssignedImage]:
+    """Return which image of a simulation belongs to which site and split, and whether it has been removed.
+
+    Public images, and images that the run has left out, are not listed.
+
+    Args:
+        run: The run folder.
+        overrides: Changes to the run's settings, each as for `--set`, such as "data.path=images".
+        progress: Whether to show progress on stderr.
+
+    Raises:
+        InputError: `run` is no run folder, its sites are real, or the data is not that of the run.
+
+    Example:
+        removed = [image.path for image in api.partition("runs/mine") if image.removed]
+    """
+    folder = run_folder(run)
+    with display(progress) as screen:
+        return list_partition(folder, run_settings.stored_settings(folder, overrides), screen.show)
+
+
 def verify(run: str | Path, *, overrides: Sequence[str] = ()) -> Verification:
     """Solve the head of a run with a frozen backbone again, and compare it with the current model.
 
@@ -573,27 +628,53 @@ def site(folder: str | Path) -> NoReturn:
     run_site(typed_path(folder).absolute(), _tell)
 
 
-def _run_comparison(
-    job: JobName,
-    run: str | Path,
+def _what_leaves(
     sites: str | Sequence[str],
+    patients: str | Sequence[str] | None,
+    classes: str | Sequence[str] | None,
+    share: float | None,
+) -> dict[str, object]:
+    """Return those arguments of a comparison under the keys of their settings."""
+    if share == 0:
+        raise InputError("A share of 0 removes nothing. Give one such as 0.1, or leave it out.")
+    return {
+        "compare.sites": _listed(sites) or None,
+        "unlearn.patients": None if patients is None else _listed(patients),
+        "unlearn.classes": None if classes is None else _listed(classes),
+        "compare.share": share,
+    }
+
+
+def _how_to_compare(
     methods: str | Sequence[str],
     seeds: Sequence[int],
-    vary: str | Sequence[str],
+    vary_partition: bool,
+    metrics: str | Sequence[str],
+    name: str | None,
     retrains: int | None,
     connection: str | None,
-    overrides: Sequence[str],
-    progress: bool,
-) -> Comparison:
-    folder = run_folder(run)
-    named = {
-        "compare.sites": _listed(sites) or None,
-        "compare.methods": [locate_class(name, Path.cwd()) for name in _listed(methods)] or None,
+) -> dict[str, object]:
+    """Return those arguments of a comparison under the keys of their settings."""
+    return {
+        "compare.methods": [locate_class(each, Path.cwd()) for each in _listed(methods)] or None,
         "compare.seeds": list(seeds) or None,
-        "compare.vary": _listed(vary) or None,
+        "compare.vary-partition": vary_partition or None,
+        "compare.metrics": [locate_class(each, Path.cwd()) for each in _listed(metrics)] or None,
+        "compare.name": name,
         "audit.retrains": retrains,
         "compute.connection": connection,
     }
+
+
+def _with_images(images: str | Path | None, overrides: Sequence[str]) -> Sequence[str]:
+    """Add the list of `images` to `overrides`. As an argument, it would contradict its absolute path."""
+    return overrides if images is None else [*overrides, _override("unlearn.images", images)]
+
+
+def _run_comparison(
+    job: JobName, run: str | Path, named: Mapping[str, object], overrides: Sequence[str], progress: bool
+) -> Comparison:
+    folder = run_folder(run)
     settings = _with_arguments(run_settings.comparison_settings, folder, named, overrides)
     launch(job, settings, folder, progress)
     return write_comparison_files(folder, resolve_settings(job, settings, folder), sweep=job == "sweep")

@@ -38,6 +38,36 @@ Sites = Annotated[
     list[str] | None,
     typer.Option("--site", metavar="NAME", help="The site that leaves. Repeat it to try each in turn."),
 ]
+Patients = Annotated[
+    list[str] | None,
+    typer.Option("--patient", metavar="ID", help="Only this patient leaves the site. Repeatable."),
+]
+Images = Annotated[
+    str | None,
+    typer.Option("--images", metavar="FILE", help="Only the images that it lists, one a line, leave."),
+]
+Classes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--class",
+        metavar="NAME",
+        help="This class leaves the site or, with no --site, every site. Repeatable.",
+    ),
+]
+Share = Annotated[
+    float | None,
+    typer.Option(
+        "--share", metavar="0.1", help="This random share leaves the site or, with no --site, every site."
+    ),
+]
+VaryPartition = Annotated[
+    bool, typer.Option("--vary-partition", help="Have each --seed draw the sites and the splits anew.")
+]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option("--metric", metavar="FILE.py:FUNCTION", help="Your own metric, as a column. Repeatable."),
+]
+Name = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The name of the table's files.")]
 Seeds = Annotated[
     list[int] | None,
     typer.Option(
@@ -118,19 +148,12 @@ def train(
 def unlearn(
     run: Run,
     site: Annotated[
-        list[str], typer.Option(metavar="NAME", help="The site that leaves. Repeat it for several at once.")
-    ],
-    patients: Annotated[
         list[str] | None,
-        typer.Option("--patient", metavar="ID", help="Only this patient leaves the site. Repeatable."),
+        typer.Option(metavar="NAME", help="The site that leaves. Repeat it for several at once."),
     ] = None,
-    images: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Only the images that it lists, one a line, leave.")
-    ] = None,
-    classes: Annotated[
-        list[str] | None,
-        typer.Option("--class", metavar="NAME", help="Only the site's images of this class. Repeatable."),
-    ] = None,
+    patients: Patients = None,
+    images: Images = None,
+    classes: Classes = None,
     method: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"{METHOD_HELP} By default the run's own."),
@@ -143,10 +166,10 @@ def unlearn(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Remove the influence of sites, or of a part of one, and replace the run's current model."""
+    """Remove the influence of sites, of a part of one or of a class, and replace the run's current model."""
     summary = api.unlearn(
         run,
-        site=site,
+        site=site or (),
         patients=patients or None,
         images=images,
         classes=classes or None,
@@ -199,11 +222,18 @@ def audit(
 def compare(
     run: Run,
     sites: Sites = None,
+    patients: Patients = None,
+    images: Images = None,
+    classes: Classes = None,
+    share: Share = None,
     methods: Annotated[
         list[str] | None,
         typer.Option("--method", metavar="NAME", help=f"{METHOD_HELP} Repeatable. By default all."),
     ] = None,
     seeds: Seeds = None,
+    vary_partition: VaryPartition = False,
+    metrics: Metrics = None,
+    name: Name = None,
     retrains: Retrains = None,
     connection: Connection = None,
     overrides: Overrides = None,
@@ -215,6 +245,13 @@ def compare(
         sites=sites or (),
         methods=methods or (),
         seeds=seeds or (),
+        patients=patients or None,
+        images=images,
+        classes=classes or None,
+        share=share,
+        vary_partition=vary_partition,
+        metrics=metrics or (),
+        name=name,
         retrains=retrains,
         connection=connection,
         overrides=overrides or (),
@@ -226,6 +263,10 @@ def compare(
 def sweep(
     run: Run,
     sites: Sites = None,
+    patients: Patients = None,
+    images: Images = None,
+    classes: Classes = None,
+    share: Share = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(
@@ -238,6 +279,9 @@ def sweep(
         typer.Option("--method", metavar="NAME", help="Repeatable. By default the run's own."),
     ] = None,
     seeds: Seeds = None,
+    vary_partition: VaryPartition = False,
+    metrics: Metrics = None,
+    name: Name = None,
     retrains: Retrains = None,
     connection: Connection = None,
     overrides: Overrides = None,
@@ -250,6 +294,13 @@ def sweep(
         vary=vary or (),
         methods=methods or (),
         seeds=seeds or (),
+        patients=patients or None,
+        images=images,
+        classes=classes or None,
+        share=share,
+        vary_partition=vary_partition,
+        metrics=metrics or (),
+        name=name,
         retrains=retrains,
         connection=connection,
         overrides=overrides or (),
@@ -313,6 +364,19 @@ def status(run: Run, overrides: Overrides = None, as_json: Json = False) -> None
     """Show what has happened in a run folder."""
     summary = api.status(run, overrides=overrides or ())
     _print(summary, status_page(summary), as_json, show_stale_files=True)
+
+
+@app.command()
+def partition(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
+    """List each image of a simulation with its site, its split and whether it is removed, as CSV."""
+    images = api.partition(run, overrides=overrides or ())
+    if as_json:
+        print(json.dumps({"images": [image.model_dump() for image in images]}, indent=2))
+        return
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", "site", "split", "removed"])
+    for image in images:
+        writer.writerow([as_cell(image.path), as_cell(image.site), image.split, str(image.removed).lower()])
 
 
 @app.command()

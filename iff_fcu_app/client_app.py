@@ -6,7 +6,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-from flwr.app import Context, Message
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from iff_fcu_app.core.messages import SILENT, CallHeader, header_of, pack_failure
@@ -39,6 +39,15 @@ def answer(message: Message, context: Context) -> Message:
 app.query()(answer)
 app.train()(answer)
 app.evaluate()(answer)
+
+
+@app.query("nodes")
+def count_nodes(message: Message, context: Context) -> Message:
+    """Answer `message` with the number of nodes in the simulation that the node of `context` belongs to."""
+    if not node.is_simulated(context):
+        return pack_failure("It is a real node.", message)
+    count = MetricRecord({"count": int(context.node_config["num-partitions"])})
+    return Message(RecordDict({"nodes": count}), reply_to=message)
 
 
 def _simulated_host(context: Context, header: CallHeader) -> node.Host:

@@ -35,6 +35,7 @@ from iff_fcu_app.report.export import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.terminal import as_text
 from iff_fcu_app.runtime.processes import end_with_launcher
+from strategies.transport.discovery import count_simulated_nodes
 
 # The jobs that work on an existing run folder, each with the function that loads its settings from there.
 SETTINGS_LOADERS = {
@@ -70,7 +71,7 @@ def run_server_job(grid: Grid, config: UserConfig) -> None:
     """Run the job that the run `config` describes on the nodes of `grid`, and report its start and end."""
     with reporting(str(config["launcher"])):
         emit(Event(kind="started"))
-        job, settings, run = _read_run_config(config)
+        job, settings, run = _read_run_config(config, grid)
         run_job(job, settings, run, grid)
         if not config["launcher"]:  # a launcher prints the table itself
             note(f"Results\n{_results(job, settings, run)}")
@@ -85,7 +86,7 @@ def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
     return as_text(summarise(run, settings.leaving))
 
 
-def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
+def _read_run_config(config: UserConfig, grid: Grid) -> tuple[JobName, Settings, RunFolder]:
     """Return the job that `config` describes, its settings and its run folder, which may be made here."""
     name = str(config["job"])
     conf = str(config["conf"])
@@ -98,12 +99,24 @@ def _read_run_config(config: UserConfig) -> tuple[JobName, Settings, RunFolder]:
         changes = shlex.split(overrides)
     except ValueError:
         raise InputError(f"The run config's set = {overrides!r} has unbalanced quotes.") from None
+    for key, value in config.items():
+        if (key == "seed" or "." in key) and value != "":
+            changes.append(f"{key}={value}")
     if job in SETTINGS_LOADERS and not out:
         raise InputError(f"The job '{job}' needs the run folder. Give its absolute path as out.")
     if job in SETTINGS_LOADERS and not conf:
         run = run_folder(out)
         return job, SETTINGS_LOADERS[job](run, changes), run
     settings = load_settings(conf or DEFAULT_PRESET, changes)
+    sites = settings.sites
+    if (
+        not (config["launcher"] or settings.deployed or "count" in sites.model_fields_set)
+        and sites.generated_names
+    ):
+        # Flower decides the number of nodes, so a simulation that names no number of sites takes that.
+        settings = load_settings(
+            conf or DEFAULT_PRESET, [*changes, f"sites.count={count_simulated_nodes(grid)}"]
+        )
     if out:
         return job, settings, run_folder(out)
     plan(job, resolve_settings(job, settings, None), None)  # so that bad input leaves no empty folder

@@ -18,7 +18,7 @@ def carried_sums(
 
     The step is explained as a factor on the remaining sites' sums, another on the rest, and a remainder. A
     remaining site keeps its sum times that factor. Everything else is shared out among those sites, so that
-    no file holds a removed site's updates by themselves. If only a part has left, all that goes to its site.
+    no file holds a removed site's updates by themselves. If parts have left, all that goes to their sites.
 
     Args:
         sum_of: Returns a site's sum before the step.
@@ -36,8 +36,9 @@ def carried_sums(
     if np.linalg.norm(after - columns @ factors) > np.linalg.norm(before):
         return  # the method has moved the weights further than all the training did
     rest = after - factors[0] * of_others
+    mean_of_hosts = sum(sum_of(site) for site in hosts) / max(1, len(hosts))
     for site, share in shares.items():
-        if site in hosts:
-            yield site, rest / len(hosts)
+        if site in hosts:  # each keeps what tells it from the other hosts
+            yield site, rest / len(hosts) + factors[1] * (sum_of(site) - mean_of_hosts)
         else:
             yield site, factors[0] * sum_of(site) + (0 if hosts else share) * rest

@@ -32,11 +32,11 @@ def measure_drifts(
     """
     arrays = {"model": to_record(weights), "change": to_record(change)}
     config: Scalars = {"steps": BATCHES, "strengths": json.dumps(strengths)}
-    replies = method.federation.exchange(
-        method.message(site, "evaluate", DRIFT_CLIENT, method.seed("drift", site) | config, **arrays)
+    replies = method._federation.exchange(
+        method._message(site, "evaluate", DRIFT_CLIENT, method._seed("drift", site) | config, **arrays)
         for site in sites
     )
-    method.spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
+    method._spend(FORWARD * BATCHES * len(sites) * (1 + len(strengths)))
     by_site = {site: json.loads(str(reply.metrics["drifts"])) for site, reply in replies.items()}
     if broken := [site for site, drifts in by_site.items() if not np.isfinite(drifts[0])]:
         raise DivergedError(f"At {abridged(broken)}, even the weakest change gives NaN or infinite answers.")

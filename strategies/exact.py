@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
-from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Weights
 from strategies.retrain import Retrain
 from strategies.ridge import Ridge
@@ -18,9 +16,8 @@ class Exact(Retrain):
 
     needs = ("frozen-backbone",)
 
-    def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
-    ) -> tuple[Weights, Result]:
-        """Return the model that the remaining data gives, with its result. `weights` have no part in it."""
-        training = Ridge(replace(self.training_plan, title="Solving the head"), self.settings)
-        return training.solve(self.initial, checkpoint, self._context.contributions)
+    def _run(self, weights: Weights) -> Weights:
+        """Return the model that the remaining data gives. `weights` have no part in it."""
+        training = Ridge(replace(self._plan, title="Solving the head"), self.settings)
+        training.earlier = self._context.contributions
+        return self._solved_by(training)

@@ -6,17 +6,15 @@ import numpy as np
 from pydantic import Field
 
 from iff_fcu_app.core.config import Rate, Section
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
-from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Vector, Weights, with_norm
-from strategies.method import Method
+from strategies.iterative import IterativeMethod
 
 UNLEARNING_CLIENT = "clients.fedosd:UnlearningLossClient"
 SGD_CLIENT = "clients.fedosd:SgdClient"
 SMALLEST_SINGULAR_VALUE = 1e-6  # of the gradients' Gram matrix. Smaller ones count as zero.
 
 
-class FedOsd(Method):
+class FedOsd(IterativeMethod):
     """Unlearns by orthogonal steepest descent, and keeps recovery from leading back to the trained model."""
 
     needs = ("leaving-site",)
@@ -34,31 +32,21 @@ class FedOsd(Method):
         rounds: int = Field(default=10, ge=1, le=10_000)
         learning_rate: Rate = 4e-3
 
-    def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
-    ) -> tuple[Weights, Result]:
-        """Remember the trained model for `aggregate`, and then run as every method does."""
-        # This cannot wait for `forget`, because a resumed recovery does not call that.
-        self._trained = self.vector(weights)
-        return super().run(weights, checkpoint, history)
+    @property
+    def forget_rounds(self) -> int:
+        """The number of rounds of unlearning."""
+        return int(self.options.rounds)
 
-    def forget(self, weights: Weights) -> Weights:
+    def forget_round(self, weights: Weights, number: int) -> Weights:
         """Move `weights` along the part of the leaving site's gradient that is orthogonal to the others."""
         rate = self.options.learning_rate
-        for done in range(self.options.rounds):
-            self.report(done, self.options.rounds)
-            calls = self.calls(weights, [self.leaving], UNLEARNING_CLIENT, rate)
-            calls += self.calls(weights, self.sites, SGD_CLIENT, rate)
-            start = self.vector(weights)
-            # The models come in the order of the calls, so the first gradient is the leaving site's.
-            gradients = [
-                (start - self.vector(model)) / rate for model in self.gather(calls, weights).values()
-            ]
-            weights = self.with_vector(
-                weights, start - rate * _orthogonal(gradients[0], np.array(gradients[1:]))
-            )
-        self.report(self.options.rounds, self.options.rounds)
-        return weights
+        others = self._sample(f"forget {self.leaving} {number}")
+        calls = self._calls("train", weights, [self.leaving], UNLEARNING_CLIENT, {"learning-rate": rate})
+        calls += self._calls("train", weights, others, SGD_CLIENT, {"learning-rate": rate})
+        start = self.vector(weights)
+        # The models come in the order of the calls, so the first gradient is the leaving site's.
+        gradients = [(start - self.vector(model)) / rate for model in self._gather(calls, weights).values()]
+        return self.with_vector(weights, start - rate * _orthogonal(gradients[0], np.array(gradients[1:])))
 
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
         """Return the model after a round of recovery, which must not undo the unlearning.
@@ -67,7 +55,7 @@ class FedOsd(Method):
         are then averaged with equal weights.
         """
         start = self.vector(weights)
-        away_from_trained = with_norm(start - self._trained, 1)
+        away_from_trained = with_norm(start - self.vector(self._start_weights), 1)
         updates = (self.vector(model) - start for model in models.values())
         total = sum(_without_direction(update, away_from_trained) for update in updates)
         return self.with_vector(self.average(models), start + total / len(models))

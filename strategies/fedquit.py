@@ -26,7 +26,7 @@ class FedQuit(Method):
 
     def forget(self, weights: Weights) -> Weights:
         """Return the leaving site's model after its distillation from `weights`."""
-        self.report(0, 1)
+        self._report(0, 1)
         models = self.fit(
             weights,
             [self.leaving],
@@ -34,5 +34,5 @@ class FedQuit(Method):
             learning_rate=self.options.learning_rate,
             steps=self.steps_in(self.options.epochs),
         )
-        self.report(1, 1)
+        self._report(1, 1)
         return models[self.leaving]

@@ -1,10 +1,9 @@
 """FFMU's training (Che et al., 2023), in an approximate form. It claims no certificate."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from statistics import fmean
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 from pydantic import Field
 
 from iff_fcu_app.core.config import Section
@@ -32,20 +31,14 @@ class Ffmu(FedAvg):
         threshold: float = Field(default=0.01, ge=0, le=1000)
         step: float = Field(default=0.25, gt=0, le=1000)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Note how far a site can move a parameter in this round, and return FedAvg's calls."""
-        phase, _ = self.training_plan.locate(server_round)
-        self._longest_path = self.rate_in(server_round) * phase.local_steps
-        return super().configure_train(server_round, arrays, config, grid)
-
     def aggregate(self, weights: Weights, models: Mapping[str, Weights]) -> Weights:
         """Return `weights` after a step against the quantised mean gradient of the sites' `models`."""
         start = self.vector(weights)
-        all_paths = len(models) * self._longest_path
+        # The farthest that a site can move a parameter in this round, on average.
+        longest_path = self._rate * fmean(map(self._steps_at, models))
+        all_paths = len(models) * longest_path
         gradient = sum(start - self.vector(model) for model in models.values()) / all_paths
         largest_zeroed = dead_zone(self.options.sigma, self.options.threshold)
         quantised = np.sign(gradient) * (np.abs(gradient) > largest_zeroed)
-        step_size = self.options.step * self._longest_path
+        step_size = self.options.step * longest_path
         return self.with_vector(self.average(models), start - step_size * quantised)

@@ -13,6 +13,7 @@ class Finetune(Method):
     needs: ClassVar[Collection[str]] = ()
     in_turn = False
     settings_read = ("recover.",)
+    _is_one_round = False
 
     def forget(self, weights: Weights) -> Weights:
         """Return `weights` unchanged."""

@@ -9,6 +9,7 @@ from iff_fcu_app.core.config import Rate, Section
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from strategies.method import Method
+from strategies.recovery_budget import FORWARD
 
 
 class Fukd(Method):
@@ -39,19 +40,21 @@ class Fukd(Method):
         student = self.with_vector(weights, subtracted)
         if not self.options.epochs:
             return student
-        self.report(0, 1)
+        self._report(0, 1)
+        images = self.public_images()
+        self._federation.count_compute(self.options.epochs * len(images) * (1 + FORWARD))  # with the teacher
         student = distil(
             student,
             weights,
-            self.public_images(),
-            self.spec,
+            images,
+            self._spec,
             self.settings,
             epochs=self.options.epochs,
             temperature=self.options.temperature,
             optimiser=self._optimiser,
-            seed=derive_seed(self.settings.seed, self.training_plan.seed_label, "distil"),
+            seed=derive_seed(self.settings.seed, self._plan.seed_label, "distil"),
         )
-        self.report(1, 1)
+        self._report(1, 1)
         return student
 
     def _optimiser(self, model: Any) -> Any:

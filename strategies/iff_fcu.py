@@ -1,12 +1,13 @@
 """The server's side of IFF-FCU (arXiv 2605.26715). docs/methods.md gives the formulas."""
 
 import json
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord
-from numpy.typing import NDArray
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
@@ -15,13 +16,10 @@ from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.checkpoint_folder import MEMBERSHIP_READ
 from iff_fcu_app.core.weights import Weights, flatten, with_norm
 from strategies.drift import measure_drifts
-from strategies.method import Method
+from strategies.method import RUNS_TRAINING, Method
 from strategies.recovery_budget import FORWARD
-from strategies.transport.consent import pool_counts
 
-UNLEARN_CLIENT = "clients.iff_fcu:UnlearnClient"
 MEMBERSHIP_CLIENT = "clients.membership:MembershipClient"
-SHARE_IMAGES_CLIENT = "clients.share_images:ShareImagesClient"
 
 # What unlearn.alpha = auto tries: the paper's default, the paper's best value, and its largest.
 ALPHAS = (0.2, 0.7, 2)
@@ -45,8 +43,19 @@ class IffFcu(Method):
     If `unlearn.learning-rate` is a number, this is the paper's form of the method. If it is `auto`, the model
     then also moves towards the downgraded weights, until the site's training images look like its validation
     images. The method has no `Options`, because its settings are under `unlearn`.
+
+    To change the mixup, the loss or FGMP, set `client` to a subclass of `IffFcuClient`.
+
+    Example:
+        class NoFgmpClient(IffFcuClient):
+            def fgmp(self, model, trained):
+                pass
+
+        class NoFgmp(IffFcu):
+            client = NoFgmpClient
     """
 
+    client = "clients.iff_fcu:IffFcuClient"
     needs = ("leaving-site",)
     ablations: ClassVar[Sequence[str]] = ("unlearn.alpha=0.2,0.5,0.7,2", "unlearn.p-mixup=0.25,0.5,0.75,1")
 
@@ -72,19 +81,22 @@ class IffFcu(Method):
 
     def forget(self, weights: Weights) -> Weights:
         """Have the leaving site unlearn from `weights` once for each alpha, and go on with the best model."""
-        self.report(0, 1)
+        self._report(0, 1)
         unlearn = self.settings.unlearn
         automatic = unlearn.learning_rate == AUTO
         arrays = {"downgraded": to_record(self.initial)}
-        config = self.seed("unlearn", self.leaving)
+        config = self._seed("unlearn", self.leaving)
+        together = self._unlearning_together
         if automatic:
-            config |= self._automatic_task(weights)
+            if self.leaving == together[0]:
+                self._task = self._automatic_task(weights, len(together))
+            config |= self._task
         else:
             config |= {"learning-rate": unlearn.learning_rate, "steps": unlearn.steps}
-        if self.mixes():
+        if self._mixes():
             config["mixup-source"] = unlearn.retain_source
             if unlearn.retain_source == "brokered":
-                arrays["pool"] = to_record({"images": self.collect_mixup_samples()})
+                arrays["pool"] = to_record(self._brokered_samples(labelled=False))
             elif unlearn.retain_source == "public":
                 config["digests"] = json.dumps(sorted(self._context.digests))
 
@@ -93,24 +105,28 @@ class IffFcu(Method):
         if len(candidates) > 1:
             model, details = max(candidates, key=lambda candidate: self._selectivity(weights, candidate[0]))
             events.note(f"unlearn.alpha = {details['alpha']:g} is the most selective.")
-        self.details |= details
+        self._details |= details
         if details["fgmp_share"] < LEAST_FGMP_SHARE:
             events.note(
                 f"Warning: FGMP reaches only {details['fgmp_share']:.0%} of this model's weights. It reaches "
                 "every kind of kernel with unlearn.fgmp=paper and unlearn.learning-rate=auto."
             )
-        if automatic:
+        if automatic and self.leaving == together[-1]:
             model = self._move_to_downgraded(model)
-        self.report(1, 1)
+        self._report(1, 1)
         return model
 
-    def _automatic_task(self, weights: Weights) -> Scalars:
-        """Return the steps and the learning rate with which the leaving site is to unlearn from `weights`.
+    @property
+    def _unlearning_together(self) -> list[str]:
+        """The leaving site or, if parts leave, all that leaves. Those share the steps and the moves."""
+        return self._all_leaving if any(map(self._is_part, self._all_leaving)) else [self.leaving]
+
+    def _automatic_task(self, weights: Weights, sites: int) -> Scalars:
+        """Return the steps and the learning rate with which each of some `sites` unlearns from `weights`.
 
         The rate follows the size of what the training has changed, so it suits any optimiser and model.
         """
-        train = self.settings.train
-        steps = round(STEP_SHARE * train.rounds * train.local_steps * len(self.sites))
+        steps = round(STEP_SHARE * self.settings.train.rounds * self._steps_in_round)
         steps = min(self.settings.unlearn.steps, max(FEWEST_STEPS, steps))
         trained, downgraded = self.vector(weights), self.vector(self.initial)
         if self._cosine_of_kernels(weights) < UNRELATED:
@@ -121,7 +137,7 @@ class IffFcu(Method):
             )
         typical_change = float(np.sqrt(np.mean((trained - downgraded) ** 2)))
         rate = REACH * typical_change / self._first_kept_share / max(FEWEST_STEPS, steps)
-        return {"learning-rate": rate, "steps": steps}
+        return {"learning-rate": rate, "steps": math.ceil(steps / sites)}
 
     @property
     def _first_kept_share(self) -> float:
@@ -134,7 +150,7 @@ class IffFcu(Method):
 
         Other parameters are left out, since they start at the same constants in any two models.
         """
-        names = [name for name in self.trainable if weights[name].ndim > 1] or self.trainable
+        names = [name for name in self._trainable if weights[name].ndim > 1] or self._trainable
         trained, downgraded = (with_norm(flatten(model, names), 1) for model in (weights, self.initial))
         return float(trained @ downgraded)
 
@@ -147,7 +163,7 @@ class IffFcu(Method):
         kept = 1.0
         for share in (self._first_kept_share, *[0.5] * (MOST_MOVES - 1)):
             kept *= share
-            self.details["kept"] = kept
+            self._details["kept"] = kept
             weights = self.with_vector(weights, downgraded + share * (self.vector(weights) - downgraded))
             self._added_in_forget = {site: share * added for site, added in self._added_in_forget.items()}
             if self.settings.recover.rounds == 0:
@@ -163,10 +179,13 @@ class IffFcu(Method):
 
     def _train_one_round(self, weights: Weights) -> Weights:
         """Return `weights` after a round at the remaining sites, and note what each of them has added."""
-        models = self.fit(weights, self.sites, learning_rate=self.settings.recover.learning_rate)
-        self.spend(self.settings.train.local_steps * len(self.sites))
+        sites = self._sample(f"move {self._calls_made}")
+        rate = self.settings.recover.learning_rate or self.settings.train.learning_rate
+        calls = self._calls("train", weights, sites, RUNS_TRAINING, {"learning-rate": rate})
+        models = self._gather(calls, weights)
+        self._spend(sum(map(self._steps_at, sites)))
         start = self.vector(weights)
-        for site, share in self.shares(self.sites).items():
+        for site, share in self.shares(sites).items():
             update = share * (self.vector(models[site]) - start)
             self._added_in_forget[site] = self._added_in_forget.get(site, 0) + update
         return self.average(models)
@@ -174,22 +193,26 @@ class IffFcu(Method):
     def _stands_out(self, weights: Weights) -> bool:
         """Return whether `weights` are surer of the leaving site's training images than of unseen ones."""
         record = to_record(self.recalibrate(weights))
-        self.spend_on_recalibration(weights)
-        config = self.seed("membership", self.leaving)
-        call = self.message(self.leaving, "evaluate", MEMBERSHIP_CLIENT, config, model=record)
-        reply = self.federation.exchange([call])[self.leaving]
-        if not reply.metrics:  # it has too few patients to tell
+        self._spend_on_recalibration(weights)
+        calls = [
+            self._message(site, "evaluate", MEMBERSHIP_CLIENT, self._seed("membership", site), model=record)
+            for site in self._unlearning_together
+        ]
+        # A site that has too few patients to tell returns nothing.
+        replies = [reply for reply in self._federation.exchange(calls).values() if reply.metrics]
+        if not replies:
             return False
-        self.spend(FORWARD * reply.examples / self.settings.train.batch_size)
-        auc = self.details[MEMBERSHIP_READ] = float(reply.metrics["auc"])
-        return auc > 50 + 2 * float(reply.metrics["error"])
+        self._spend(FORWARD * sum(reply.examples for reply in replies) / self.settings.train.batch_size)
+        auc = self._details[MEMBERSHIP_READ] = fmean(float(reply.metrics["auc"]) for reply in replies)
+        error = math.hypot(*(float(reply.metrics["error"]) for reply in replies)) / len(replies)
+        return auc > 50 + 2 * error
 
     def _alphas(self) -> Sequence[float]:
         """Return the values of mixup's alpha to try."""
         alpha = self.settings.unlearn.alpha
         if alpha != AUTO:
             return (alpha,)
-        if self.mixes():
+        if self._mixes():
             return ALPHAS
         return ALPHAS[:1]  # without mixup, alpha has no effect
 
@@ -197,43 +220,26 @@ class IffFcu(Method):
         self, weights: Weights, config: Scalars, arrays: dict[str, ArrayRecord]
     ) -> tuple[Weights, dict[str, float]]:
         """Have the leaving site unlearn once, and return the new model with the figures to record."""
-        call = self.message(self.leaving, "train", UNLEARN_CLIENT, config, model=to_record(weights), **arrays)
-        reply = self.federation.exchange([call], weights)[self.leaving]
+        call = self._message(self.leaving, "train", self.client, config, model=to_record(weights), **arrays)
+        reply = self._federation.exchange([call], weights)[self.leaving]
+        self._keep_results(self.leaving, reply)
         # Each step also runs the trained and the downgraded model forward.
-        self.spend(int(config["steps"]) * (1 + 2 * FORWARD))
-        details = {name: float(value) for name, value in reply.metrics.items()}
+        self._spend(int(config["steps"]) * (1 + 2 * FORWARD))
+        details = {
+            name: float(value) for name, value in reply.metrics.items() if isinstance(value, int | float)
+        }
         details["steps"] = float(config["steps"])
-        if self.mixes():
+        if self._mixes():
             details["alpha"] = float(config["alpha"])
         return reply.weights, details
 
     def _selectivity(self, weights: Weights, model: Weights) -> float:
         """Return the drift from `weights` to `model` at the leaving site, over that at the other sites."""
-        change = {name: np.asarray(model[name] - weights[name]) for name in self.trainable}
+        change = {name: np.asarray(model[name] - weights[name]) for name in self._trainable}
         (leaving_drift,) = measure_drifts(self, weights, change, [1], [self.leaving])
         (remaining_drift,) = measure_drifts(self, weights, change, [1], self.sites)
         return leaving_drift / remaining_drift if remaining_drift > 0 else 0
 
-    def mixes(self) -> bool:
+    def _mixes(self) -> bool:
         """Return whether this request uses mixup."""
         return self.mixup_source(self.settings) is not None
-
-    def collect_mixup_samples(self) -> NDArray[np.uint8]:
-        """Return training images from the remaining sites, in proportion to the sites' sizes.
-
-        These are the brokered images. They must never be written to disk.
-        """
-        counts = pool_counts(self.federation, self.settings, self.sites)
-        pool_size = self.settings.unlearn.pool_size
-        total = sum(counts.values())
-        if pool_size > total:
-            events.note(
-                f"unlearn.pool-size = {pool_size}, but only {total} images remain. The pool holds them all."
-            )
-        replies = self.federation.exchange(
-            self.message(site, "query", SHARE_IMAGES_CLIENT, self.seed("pool", site) | {"count": count})
-            for site, count in counts.items()
-        )
-        pixels = b"".join(bytes(reply.metrics["images"]) for reply in replies.values())  # type: ignore[arg-type]
-        side = self.settings.data.image_size
-        return np.frombuffer(pixels, dtype=np.uint8).reshape(total, side, side, 3)

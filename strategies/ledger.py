@@ -56,11 +56,11 @@ class Ledger(ProjectedMethod):
         return {"history", "trained-weights"}
 
     @property
-    def gentle_recovery(self) -> bool:
+    def _gentle_recovery(self) -> bool:
         """Whether the form has a strength, and so is meant to leave the remaining sites' answers intact."""
         return self.options.chosen_form in STRENGTHS
 
-    def prepare(self, weights: Weights) -> Weights:
+    def _prepare(self, weights: Weights) -> Weights:
         """Warn if the form or the sums are known to leave traces, and then unlearn as every method does."""
         form = self.options.chosen_form
         if form != "once":
@@ -73,24 +73,24 @@ class Ledger(ProjectedMethod):
                 "Warning: the sites' summed updates end with the first training, so what the leaving site "
                 "has taught in the recoveries since stays in the model. --method retrain removes that too."
             )
-        return super().prepare(weights)
+        return super()._prepare(weights)
 
     def forget(self, weights: Weights) -> Weights:
         """Return `weights` minus the leaving site's summed updates, in the chosen form."""
-        self.report(0, 1)
+        self._report(0, 1)
         if self.options.chosen_form == "once":
             weights = self._subtract_once(weights)
         else:
             weights = self._subtract_with_strength(weights)
-        self.report(1, 1)
+        self._report(1, 1)
         return weights
 
     def _subtract_once(self, weights: Weights) -> Weights:
         """Return `weights` without the site's sum. A part takes the sum of its whole site with it."""
         sums = self._context.sums or self._context.history
         assert sums
-        self.details[UPDATES_READ] = 1
-        site = self.federation.host_of(self.leaving)
+        self._details[UPDATES_READ] = 1
+        site = self._federation.host_of(self.leaving)
         summed_update = self.vector(sums.summed_update(site))
         if not summed_update.any():
             events.note(f"{site} has missed every round, so there is nothing to subtract.")
@@ -101,15 +101,15 @@ class Ledger(ProjectedMethod):
         change = self._change(weights)
         strength = self.options.strength
         if strength == AUTO:
-            strength = self.search(weights, change, STRENGTHS[self.options.chosen_form])
-        self.details["strength"] = strength
+            strength = self._search(weights, change, STRENGTHS[self.options.chosen_form])
+        self._details["strength"] = strength
         return add_scaled(weights, change, strength)
 
     def _change(self, weights: Weights) -> Weights:
         """Return what the chosen form adds to `weights` at a strength of 1."""
         summed_update = self.history.summed_update(self.leaving)
         if self.options.chosen_form == "filtered":
-            projections = self.projections(weights)
+            projections = self._projections(weights)
             return {name: -project(summed_update[name], matrix) for name, matrix in projections.items()}
         return self.with_vector(summed_update, self._fair_share() - self.vector(summed_update))
 

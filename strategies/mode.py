@@ -3,11 +3,12 @@
 from pydantic import Field
 
 from iff_fcu_app.core.config import Section, Share
+from iff_fcu_app.core.messages import TEACHER, Scalars
 from iff_fcu_app.core.weights import Weights
-from strategies.method import Method
+from strategies.iterative import IterativeMethod
 
 
-class MoDe(Method):
+class MoDe(IterativeMethod):
     """Moves the weights towards a degradation model, which the remaining sites train from random weights.
 
     That model never saw the leaving site. In each guidance round, the leaving site trains on its answers,
@@ -35,18 +36,20 @@ class MoDe(Method):
         leaving_rate: float = Field(default=1, gt=0, le=1000)
         remaining_rate: float = Field(default=0.005, gt=0, le=1000)
 
-    def forget(self, weights: Weights) -> Weights:
-        """Return `weights` after the rounds of degradation and guidance."""
-        options = self.options
-        degradation_model = self.random_weights(0)
-        for done in range(options.guidance_rounds):
-            self.report(done, options.guidance_rounds)
-            if done < options.degradation_rounds:
-                degradation_model = self.average(self.fit(degradation_model, self.sites))
-                weights = self._degrade(weights, degradation_model)
-            weights = self._guide(weights, degradation_model)
-        self.report(options.guidance_rounds, options.guidance_rounds)
-        return weights
+    @property
+    def forget_rounds(self) -> int:
+        """The number of guidance rounds."""
+        return int(self.options.guidance_rounds)
+
+    def forget_round(self, weights: Weights, number: int) -> Weights:
+        """Return `weights` after guidance round `number`, which may begin with a degradation."""
+        if number == 1:
+            self._degradation_model = self.random_weights(0)
+        remaining = self._sample(f"forget {self.leaving} {number}")
+        if number <= self.options.degradation_rounds:
+            self._degradation_model = self.average(self.fit(self._degradation_model, remaining))
+            weights = self._degrade(weights, self._degradation_model)
+        return self._guide(weights, self._degradation_model, remaining)
 
     def _degrade(self, weights: Weights, degradation_model: Weights) -> Weights:
         """Return `weights`, moved a part of the way to `degradation_model`."""
@@ -54,12 +57,12 @@ class MoDe(Method):
         blend = momentum * self.vector(weights) + (1 - momentum) * self.vector(degradation_model)
         return self.with_vector(weights, blend)
 
-    def _guide(self, weights: Weights, degradation_model: Weights) -> Weights:
+    def _guide(self, weights: Weights, degradation_model: Weights, remaining: list[str]) -> Weights:
         """Return `weights` after a round in which `degradation_model` labels the leaving site's images."""
-        leaving_rate = self.options.leaving_rate * self.settings.train.learning_rate
-        remaining_rate = self.options.remaining_rate * self.settings.train.learning_rate
-        calls = self.calls(
-            weights, [self.leaving], learning_rate=leaving_rate, teacher=degradation_model, relabel=True
+        rate = self.settings.train.learning_rate
+        relabelled: Scalars = {"learning-rate": self.options.leaving_rate * rate, "relabel": True}
+        calls = self._calls("train", weights, [self.leaving], None, relabelled, {TEACHER: degradation_model})
+        calls += self._calls(
+            "train", weights, remaining, None, {"learning-rate": self.options.remaining_rate * rate}
         )
-        calls += self.calls(weights, self.sites, learning_rate=remaining_rate)
-        return self.average(self.gather(calls, weights))
+        return self.average(self._gather(calls, weights))

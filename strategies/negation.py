@@ -29,7 +29,7 @@ class NoT(Method):
         from iff_fcu_app.ml.models import kernel_names
 
         negated = dict(weights)
-        for names in kernel_names(self.spec)[: self.options.layers]:
+        for names in kernel_names(self._spec)[: self.options.layers]:
             for name in names:  # a tied kernel has several names
                 negated[name] = -weights[name]
         return negated

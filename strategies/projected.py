@@ -26,7 +26,7 @@ class ProjectedMethod(Method, ABC):
     sites' images, reaches `unlearn.drift`.
     """
 
-    def projections(self, weights: Weights) -> Weights:
+    def _projections(self, weights: Weights) -> Weights:
         """Return the null-space projection of each kernel of `weights` that may change, by the kernel's name.
 
         Raises:
@@ -48,16 +48,18 @@ class ProjectedMethod(Method, ABC):
         """Return the unweighted mean of the remaining sites' input covariances under `weights`."""
         record = to_record(weights)
         config: Scalars = {"steps": BATCHES}
-        replies = self.federation.exchange(
-            self.message(site, "train", COVARIANCE_CLIENT, self.seed("moments", site) | config, model=record)
+        replies = self._federation.exchange(
+            self._message(
+                site, "train", COVARIANCE_CLIENT, self._seed("moments", site) | config, model=record
+            )
             for site in self.sites
         )
-        self.spend(FORWARD * BATCHES * len(self.sites))
+        self._spend(FORWARD * BATCHES * len(self.sites))
         by_site = {site: reply.weights for site, reply in replies.items()}
         _check_covariances(by_site)
         return weighted_average(list(by_site.values()), [1] * len(by_site))
 
-    def search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
+    def _search(self, weights: Weights, change: Weights, strengths: Sequence[float]) -> float:
         """Return the strength of a change at which the remaining sites' drift reaches `unlearn.drift`.
 
         Args:

@@ -30,11 +30,12 @@ class Puf(Method):
 
     def forget(self, weights: Weights) -> Weights:
         """Return `weights` after one round in which the leaving site's update counts negatively."""
-        self.report(0, 1)
+        self._report(0, 1)
         start = self.vector(weights)
-        all_sites = [site for site in self.federation.sites if site == self.leaving or site in self.sites]
+        remaining = self._sample(f"forget {self.leaving}")
+        all_sites = [site for site in self._federation.sites if site == self.leaving or site in remaining]
         models = self.fit(weights, all_sites if self.options.mode == "regular" else [self.leaving])
         factors = self.shares(all_sites) | {self.leaving: -self.options.rate}
         update = sum(factors[site] * (self.vector(model) - start) for site, model in models.items())
-        self.report(1, 1)
+        self._report(1, 1)
         return self.with_vector(weights, start + update)

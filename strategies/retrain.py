@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
-from iff_fcu_app.core.store.history import UpdateSums
 from iff_fcu_app.core.weights import Weights
-from strategies.method import Method, MethodContext
+from strategies.fedavg import FedAvg
+from strategies.method import Method
+from strategies.method_context import MethodContext
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
 
@@ -22,6 +23,8 @@ class Retrain(Method):
     exact = True
     suits_frozen_backbone = True
     automatic_recovery = False
+    recalibrates = False  # the initial statistics owe nothing to any site
+    _is_one_round = False
     settings_read: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -37,18 +40,35 @@ class Retrain(Method):
         plan = super().recovery_plan(federation, settings, context)
         return replace(plan, title=context.title or "Retraining", seed_label="train")
 
-    def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
-    ) -> tuple[Weights, Result]:
-        """Run the rounds as every method does or, if the training solves a head, have it do that again."""
-        if self.training.solves_head:
-            return self.training.run(self.initial, checkpoint)
-        return super().run(weights, checkpoint, history)
-
     def forget(self, weights: Weights) -> Weights:
         """Discard `weights`, and return the initial weights."""
         return self.initial
 
-    def recalibrate(self, weights: Weights) -> Weights:
-        """Return `weights` unchanged, because the initial statistics owe nothing to any site."""
+    def _run(self, weights: Weights) -> Weights:
+        """Run the rounds as every method does or, if the training solves a head, have it do that again."""
+        if not registry.find("strategy", self.settings.train.strategy).solves_head:
+            return super()._run(weights)
+        return self._solved_by(self._training)
+
+    def _solved_by(self, training: FedAvg) -> Weights:
+        """Return the model that a `training` which solves a head makes from the initial weights."""
+        training._checkpoint = self._checkpoint
+        weights = training._run(self.initial)
+        self._progress = training._progress
         return weights
+
+    def _begin_round(self, number: int, weights: Weights) -> float:
+        """Begin a round. Each further training had a new Strategy with no state, and so has its repeat."""
+        _, number_in_phase = self._plan.locate(number)
+        if self._rounds_before != number - number_in_phase:
+            self._rounds_before = number - number_in_phase
+            vars(self).pop("_training", None)
+            self._train_config.clear()
+            self._federation.site_states.clear()
+        return super()._begin_round(number, weights)
+
+    def _phases_of_training(self) -> Sequence[Phase]:
+        if not self._plan.rounds:
+            return ()
+        phase, _ = self._plan.locate(self._rounds_before + 1)
+        return [phase]

@@ -13,22 +13,28 @@ from iff_fcu_app.core.config import Section
 from iff_fcu_app.core.errors import InputError, JobError, abridged
 from iff_fcu_app.core.frozen import BIAS, WEIGHT, sums_source
 from iff_fcu_app.core.messages import to_record
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
-from iff_fcu_app.core.store.history import UpdateSums
+from iff_fcu_app.core.store.checkpoint_folder import Progress
 from iff_fcu_app.core.store.ridge_sums import Contribution, HeadRecord, ValidationSums
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml import ridge
-from strategies.fedavg import CostMeter, FedAvg
+from strategies.cost_meter import CostMeter
+from strategies.fedavg import FedAvg
 from strategies.frozen_features import RIDGE_CLIENT, compute_features
 
 SITES_AT_ONCE = 8  # whose sums the server holds in memory
 
 
 class Ridge(FedAvg):
-    """Solves a linear head from the sites' sums, and then fits its temperature on their validation images."""
+    """Solves a linear head from the sites' sums, and then fits its temperature on their validation images.
+
+    Attributes:
+        earlier: What the sites have contributed before. A site whose data is still the same is not asked for
+            its sums again.
+    """
 
     client = RIDGE_CLIENT
     solves_head = True
+    earlier: Mapping[str, Contribution] = {}
 
     class Options(Section):
         """The settings under `options.ridge`.
@@ -39,29 +45,15 @@ class Ridge(FedAvg):
 
         penalty: float = Field(default=0.1, gt=0, le=1e6)
 
-    def run(
-        self, weights: Weights, checkpoint: CheckpointFolder, history: UpdateSums | None = None
-    ) -> tuple[Weights, Result]:
-        """Return `weights` with a head from every site's new sums. There are no updates for a `history`."""
-        return self.solve(weights, checkpoint, {})
-
-    def solve(
-        self, initial: Weights, checkpoint: CheckpointFolder, earlier: Mapping[str, Contribution]
-    ) -> tuple[Weights, Result]:
-        """Return the model with its solved head, and its result.
-
-        Args:
-            initial: The run's initial weights.
-            checkpoint: The model's folder, which gets the record of the head.
-            earlier: What the sites have contributed before. A site whose data is still the same is not asked
-                for its sums again.
-        """
-        meter = CostMeter(self.federation, Progress())
-        compute_features(self.federation, initial)
+    def _run(self, weights: Weights) -> Weights:
+        """Return the initial `weights` with the solved head, and record what that was solved from."""
+        initial = weights
+        meter = CostMeter(self._federation, Progress())
+        compute_features(self._federation, initial)
         digests: dict[str, str] = {}
-        head = ridge.solve(self._all_sums(initial, earlier, digests), self.options.penalty)
+        head = ridge.solve(self._all_sums(initial, self.earlier, digests), self.options.penalty)
         absent = [
-            name for name, bias in zip(self.spec.classes, head[BIAS], strict=True) if bias == ridge.ABSENT
+            name for name, bias in zip(self._spec.classes, head[BIAS], strict=True) if bias == ridge.ABSENT
         ]
         if absent:
             events.note(f"Warning: no site trains on the class {abridged(absent)}, so it is never predicted.")
@@ -73,21 +65,22 @@ class Ridge(FedAvg):
         weights = initial | ridge.calibrated(head, temperature)
         contributions = {
             site: Contribution(
-                data=self.federation.sites[site].digest, sums=digest, validation=validation[site]
+                data=self._federation.sites[site].digest, sums=digest, validation=validation[site]
             )
             for site, digest in digests.items()
         }
-        checkpoint.save_head_record(HeadRecord(sites=contributions, temperature=temperature))
-        progress = meter.added_to(Progress(rounds=1, details={"temperature": temperature}))
-        return weights, self.scored(weights, progress)
+        if self._checkpoint:
+            self._checkpoint.save_head_record(HeadRecord(sites=contributions, temperature=temperature))
+        self._progress = meter.added_to(Progress(rounds=1, details={"temperature": temperature}))
+        return weights
 
     def _all_sums(
         self, initial: Weights, earlier: Mapping[str, Contribution], digests: dict[str, str]
     ) -> Iterator[Weights]:
         """Yield each site's sums in the order of the sites, and put their files' digests in `digests`."""
-        store = self.training_plan.ridge_sums
+        store = self._plan.ridge_sums
         for start in range(0, len(self.sites), SITES_AT_ONCE):
-            events.progress(self.training_plan.title, start, len(self.sites))
+            events.progress(self._plan.title, start, len(self.sites))
             group = self.sites[start : start + SITES_AT_ONCE]
             stored = {site: sums for site in group if (sums := self._stored_sums(site, earlier.get(site)))}
             new = self._new_sums(initial, [site for site in group if site not in stored])
@@ -98,15 +91,15 @@ class Ridge(FedAvg):
                 else:
                     digests[site] = store.write(new[site]) if store else ""
                     yield new.pop(site)
-        events.progress(self.training_plan.title, len(self.sites), len(self.sites))
+        events.progress(self._plan.title, len(self.sites), len(self.sites))
 
     def _stored_sums(self, site: str, earlier: Contribution | None) -> Weights | None:
         """Return the sums of the `earlier` contribution of `site`, if they are intact and still its own."""
-        store = self.training_plan.ridge_sums
-        if not (store and earlier and earlier.data == self.federation.sites[site].digest):
+        store = self._plan.ridge_sums
+        if not (store and earlier and earlier.data == self._federation.sites[site].digest):
             return None
         try:
-            return store.read(earlier.sums, sums_source(earlier.data, self.spec.frozen_digest))
+            return store.read(earlier.sums, sums_source(earlier.data, self._spec.frozen_digest))
         except InputError as error:
             events.note(f"Warning: {str(error).strip()} So {site} is asked for its sums again.")
             return None
@@ -118,15 +111,15 @@ class Ridge(FedAvg):
         classes, inputs = initial[WEIGHT].shape
         like = ridge.empty_sums(inputs, classes) | {"source": np.zeros(32, np.uint8)}
         model = to_record(initial)
-        calls = (self.message(site, "train", self.client, {}, model=model) for site in sites)
-        return {site: reply.weights for site, reply in self.federation.exchange(calls, like).items()}
+        calls = (self._message(site, "train", self.client, {}, model=model) for site in sites)
+        return {site: reply.weights for site, reply in self._federation.exchange(calls, like).items()}
 
     def _validation_sums(self, weights: Weights) -> dict[str, ValidationSums]:
         """Have every site score `weights` on its validation images, and return its sums."""
         model = to_record(weights)
-        calls = (self.message(site, "evaluate", self.client, {}, model=model) for site in self.sites)
+        calls = (self._message(site, "evaluate", self.client, {}, model=model) for site in self.sites)
         by_site = {}
-        for site, reply in self.federation.exchange(calls).items():
+        for site, reply in self._federation.exchange(calls).items():
             try:
                 by_site[site] = ValidationSums.model_validate_json(str(reply.metrics.get("sums")))
             except ValidationError:

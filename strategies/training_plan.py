@@ -1,9 +1,10 @@
 """What a Strategy is built from: which sites train, for how many rounds, and at which learning rate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import Settings, TrainSettings
 from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from strategies.transport.federation import Federation
 
@@ -14,7 +15,8 @@ class Phase:
 
     Attributes:
         rounds: The number of rounds.
-        local_steps: The steps that each site takes in a round.
+        local_steps: The steps that each site takes in a round. With `train.local-epochs`, only its ratio to
+            `train.local-steps` counts, as the share of those epochs.
         learning_rate: The rate of the first round. `train.schedule` decides how it falls.
         decays_late: Whether the rate stays until the last rounds instead, whatever `train.schedule` is.
     """
@@ -66,6 +68,27 @@ class TrainingPlan:
                 return phase, number
             number -= phase.rounds
         raise ValueError(f"The plan has only {self.rounds} rounds.")
+
+
+def sampled_count(train: TrainSettings, sites: int) -> int:
+    """Return how many of a number of `sites` take part in a round under the settings `train`."""
+    return max(1, math.floor(train.fraction * sites + 0.5))
+
+
+def scheduled_rate(train: TrainSettings, rate: float, number: int, rounds: int) -> float:
+    """Return a round's learning rate under `train.schedule`.
+
+    Args:
+        train: The training's settings.
+        rate: The learning rate of the phase's first round.
+        number: The round's number within the phase, counted from 1.
+        rounds: The number of rounds in the phase.
+    """
+    if train.schedule == "constant":
+        return rate
+    if train.schedule == "step":
+        return rate * train.step_factor ** ((number - 1) // train.step_rounds)
+    return rate * ((1 + math.cos(math.pi * (number - 1) / rounds)) / 2)
 
 
 def late_decay(number: int, rounds: int) -> float:

@@ -41,9 +41,9 @@ class Upga(Method):
 
     def forget(self, weights: Weights) -> Weights:
         """Derive the reference model from `weights`, and return the leaving site's ascent from there."""
-        self.report(0, 1)
+        self._report(0, 1)
         last_local_model = self.history.last_model(self.leaving)
-        share = self.shares(self.federation.sites)[self.leaving]
+        share = self.shares(self._federation.sites)[self.leaving]
         reference = (self.vector(weights) - share * self.vector(last_local_model)) / (1 - share)
         random_models = (self.vector(self.random_weights(number)) for number in range(RANDOM_MODELS))
         radius = self.options.radius * fmean(np.linalg.norm(reference - model) for model in random_models)
@@ -51,15 +51,15 @@ class Upga(Method):
             "learning-rate": self.options.learning_rate,
             "steps": self.steps_in(self.options.epochs),
         }
-        call = self.message(
+        call = self._message(
             self.leaving,
             "train",
             ASCENT_CLIENT,
-            self.seed("unlearn", self.leaving) | task | {"radius": radius},
+            self._seed("unlearn", self.leaving) | task | {"radius": radius},
             model=to_record(self.with_vector(weights, reference)),
             own=to_record(last_local_model),
         )
-        reply = self.federation.exchange([call], weights)[self.leaving]
-        self.details |= {"radius": radius, "steps": float(reply.metrics["steps"])}
-        self.report(1, 1)
+        reply = self._federation.exchange([call], weights)[self.leaving]
+        self._details |= {"radius": radius, "steps": float(reply.metrics["steps"])}
+        self._report(1, 1)
         return reply.weights

@@ -75,6 +75,28 @@ def equipped(training, tmp_path):
     return shutil.copytree(training[0], tmp_path / "run")
 
 
+@pytest.fixture(scope="module")
+def brief_audit():
+    """For the tests of methods. An audit takes half of a request's time, so this one has only the scores."""
+    with (
+        mock.patch("iff_fcu_app.jobs.auditing.has_batch_norm", return_value=False),
+        mock.patch("iff_fcu_app.jobs.auditing.Auditor._answers", return_value={}),
+        mock.patch("iff_fcu_app.jobs.utility_error.ask_sites", return_value={}),
+        mock.patch("iff_fcu_app.report.page._draw_plots", return_value={}),
+    ):
+        yield
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    """Writes mine.py in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield (tmp_path / "mine.py").write_text
+    sys.modules.pop("mine", None)
+
+
 @pytest.fixture
 def isic(tmp_path):
     return write_isic(tmp_path / "isic")

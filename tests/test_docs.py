@@ -1,7 +1,6 @@
 """Runs the manual's `iff-fcu` commands as written, on tiny data and on the local backend."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -16,7 +15,7 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.ml.models import describe_model, initial_weights
 from tests.support.grid import WatchedGrid
-from tests.support.helpers import EQUIPPED, ROOT, TINY, connected_to, noise, write_isic
+from tests.support.helpers import EQUIPPED, ROOT, TINY, commands_in, connected_to, noise, write_isic
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SITES, CLASSES = ("Graz", "Leeds", "Linz", "Wien"), ("melanoma", "naevus")
@@ -33,12 +32,6 @@ def text_of(name):
 def section(name, heading):
     """The text under a second-level heading, with its subsections."""
     return text_of(name).split(f"\n## {heading}\n")[1].partition("\n## ")[0]
-
-
-def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL)
-    lines = [line for block in blocks for line in block.splitlines() if line.startswith("iff-fcu ")]
-    return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines]
 
 
 @pytest.fixture
@@ -77,8 +70,8 @@ def desk(command, monkeypatch, tmp_path):
         yield
 
 
-# The measurements' commands take hours, on real data.
-MANUAL = [page for page in PAGES if commands_in(page) and page.stem != "benchmarks"]
+# The measurements' commands take hours, on real data. test_simulation.py runs the experiments from a wheel.
+MANUAL = [page for page in PAGES if commands_in(page) and page.stem not in ("benchmarks", "experiments")]
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.stem)

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,20 +13,12 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.strategies.test_baselines import Request
 from tests.support import plain
-from tests.support.helpers import ROOT, do, here, manual_code, model_bytes, open_sites, snapshot, tiny
+from tests.support.grid import WatchedGrid
+from tests.support.helpers import HEAD, ROOT, do, here, manual_code, model_bytes, open_sites, snapshot, tiny
+
+pytestmark = pytest.mark.usefixtures("brief_audit")
 
 FEDPROX = f"train.strategy={ROOT}/examples/fedprox.py:FedProx"
-HEAD = "from iff_fcu_app.extend import *\n"
-
-
-@pytest.fixture
-def mine(tmp_path, monkeypatch):
-    """Writes mine.py in the working folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    yield (tmp_path / "mine.py").write_text
-    sys.modules.pop("mine", None)
 
 
 def test_the_example_is_the_manuals_and_follows_its_formula(equipped):
@@ -68,7 +61,7 @@ def test_fedprox_trains_origin_and_every_retrain_and_recovery(origin, tmp_path):
 
 
 def test_a_training_of_ones_own_may_aggregate_otherwise(mine, tmp_path):
-    mine(HEAD + manual_code("extending")[1])
+    mine(next(code for code in manual_code("extending") if "class Median" in code))
     grid = do("train", tmp_path / "run", "train.strategy=mine:Median", "train.rounds=1")
     biases = [e.returned["fc.bias"] for e in grid.exchanges if e.kind == "train"]
     assert RunFolder(tmp_path / "run").current_model()["fc.bias"].tolist() == [
@@ -226,3 +219,17 @@ def test_a_class_may_keep_a_name_that_a_later_built_in_has_taken(mine, trained, 
     do("unlearn", trained, f"unlearn.method={tmp_path}/mine:Exact", "options.exact.size=2")
     assert api.status(trained).shown.basis == "approximate"
     registry.check_tables(tiny("options.exact.size=2"), stored=["exact"])  # as a run's stored settings
+
+
+def test_the_manuals_variant_of_iff_fcu_and_its_server_app_run(mine, trained, capsys):
+    variant, server = (
+        next(c for c in manual_code("extending") if text in c) for text in ("Pull", "ServerApp")
+    )
+    exec(server, scope := {})
+    scope["main"](WatchedGrid(3), SimpleNamespace(run_config={"out": str(trained)}))
+    assert capsys.readouterr().out.count("macro_f1") == 3
+
+    mine(variant)
+    do("unlearn", trained, "unlearn.method=mine:Pull", "unlearn.insist=true")
+    details = RunFolder(trained).latest().checkpoint.result().details
+    assert details["loss"] == pytest.approx(-details["cosine_to_downgraded"])

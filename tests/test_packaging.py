@@ -4,8 +4,10 @@ import tomllib
 import zipfile
 
 from flwr.cli.build import build_fab_from_disk
+from flwr.common.config import flatten_dict
 
 from iff_fcu_app import __version__
+from iff_fcu_app.core.config import Settings
 from iff_fcu_app.runtime.workspace import FLOWER_APP
 from tests.support.helpers import ROOT
 
@@ -14,7 +16,11 @@ PACKAGES = ("iff_fcu_app", "strategies", "clients", "conf")
 
 def test_the_launchers_app_is_the_projects():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert project["tool"]["flwr"]["app"] == FLOWER_APP
+    app = project["tool"]["flwr"]["app"]
+    settings = {key: app["config"].pop(key) for key in app["config"].keys() - FLOWER_APP["config"].keys()}
+    assert app == FLOWER_APP
+    keys = flatten_dict(settings)
+    assert "train.rounds" in keys and keys.keys() <= Settings().flat().keys() and set(keys.values()) == {""}
     assert project["project"]["version"] == __version__
 
 

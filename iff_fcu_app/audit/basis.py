@@ -4,11 +4,12 @@ A removal is exact if the records prove that no removed image has reached the we
 that, so every doubt in the records makes the removal approximate.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.audit_record import Basis
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.request import Request, RequestRecord
@@ -67,12 +68,11 @@ def of_request(record: RequestRecord, before: Timeline) -> Proof:
     if record.has_training_images:
         return Proof("approximate")
 
-    assert record.part
     if before.manifest.checkpoint_digest:
         return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
-    site = record.part.part.site
+    sites = {forget_set.part.site for forget_set in record.parts}
     # What has left can no longer be searched, so any image that it shared with this site may be one of these.
-    gone_with_copies = {request.site for request in before.served if site in request.record.copies}
+    gone_with_copies = {request.site for request in before.served if sites & set(request.record.copies)}
     changed = {name for request in before.served for name in request.record.changed}
     doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.changed, *changed})
     return doubt or Proof("exact", NEVER_TRAINED)
@@ -104,11 +104,21 @@ def of_references(request: Request, timeline: Timeline) -> Proof:
     return of_retrains(copies, timeline.served[-1].record.changed)
 
 
-def doubts_of_trial(site: str, timeline: Timeline) -> tuple[set[str], set[str]]:
-    """Return the `copies` and `changed` of `of_method`, for a trial that removes `site` from `timeline`."""
-    holders = timeline.manifest.sites[site].copies.keys() | _holders_of_parts([site], timeline)
+def doubts_of_trial(
+    leaving: Mapping[str, SiteRecord], remaining: Collection[str], timeline: Timeline
+) -> tuple[set[str], set[str]]:
+    """Return the `copies` and `changed` of `of_method` for a trial.
+
+    Args:
+        leaving: The records of the sites and parts that the trial removes, by name.
+        remaining: The sites that stay.
+        timeline: The timeline of the run that the trial's data belongs to.
+    """
+    holders = _holders_of_parts(leaving, timeline)
+    for name, record in leaving.items():
+        holders.update(timeline.manifest.sites.get(name, record).copies)
     changed = {name for request in timeline.served for name in request.record.changed}
-    return holders & (timeline.remaining().keys() - {site}), changed
+    return holders.intersection(remaining), changed
 
 
 def remaining_copies(record: RequestRecord, before: Timeline) -> set[str]:
@@ -120,7 +130,7 @@ def _holders_of_parts(sites: Collection[str], timeline: Timeline) -> set[str]:
     """Return the sites that held copies of any part that has left one of `sites` in `timeline`."""
     holders: set[str] = set()
     for request in timeline.served:
-        if request.record.part and request.record.part.part.site in sites:
+        if any(forget_set.part.site in sites for forget_set in request.record.parts):
             holders.update(request.record.copies)
     return holders
 

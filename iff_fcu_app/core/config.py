@@ -1,5 +1,6 @@
 """The settings, with their types, ranges and defaults. docs/reference.md describes each key."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Final, Literal
 
@@ -9,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainSerializer,
     ValidationError,
     ValidationInfo,
     WrapValidator,
@@ -35,7 +37,7 @@ Deviation = Annotated[float, Field(gt=0, le=1000)]
 Scaling = Literal["window", "min-max"]
 FileFormat = Literal["isic2018", "rsna-ich", "folder", "table", "medmnist"]
 DeviceName = Literal["auto", "cpu", "cuda"]
-Augmentation = Literal["flip", "transpose", "brightness", "blur", "affine"]
+Augmentation = Literal["crop", "flip", "horizontal-flip", "transpose", "brightness", "blur", "affine"]
 
 
 def _number_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -50,7 +52,18 @@ def _number_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"{complaint}, or auto") from None
 
 
+def _built_in_or_own(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate a setting that has fixed choices, or names a user's function as module:function."""
+    if isinstance(value, str) and ":" in value:
+        return value
+    try:
+        return validate(value)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['msg']}, or your own as FILE.py:FUNCTION") from None
+
+
 OR_AUTO = WrapValidator(_number_or_auto)
+Format = Annotated[Literal["digits", FileFormat], WrapValidator(_built_in_or_own), PlainSerializer(str)]
 
 
 def short_name(name: str) -> str:
@@ -123,7 +136,7 @@ class DicomRules(BaseModel, frozen=True):
 class DataSettings(Section):
     """The section `data` says where the images are, and how they are read and split."""
 
-    format: Literal["digits", FileFormat] = "digits"
+    format: Format = "digits"
     path: str = ""
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
@@ -164,11 +177,13 @@ class SiteSettings(Section):
     """The section `sites` says how the images are assigned to sites."""
 
     count: int = Field(default=5, ge=2, le=MAX_SITES)
-    split: Literal["dirichlet", "iid", "column"] = "dirichlet"
+    split: Literal["dirichlet", "iid", "pathological", "column"] = "dirichlet"
     alpha: float = Field(default=1.0, ge=0.01, le=1e6)
+    classes_per_site: int = Field(default=2, ge=1, le=MAX_CLASSES)
     equal_size: bool = False
     min_size: int = Field(default=10, ge=1, le=MAX_IMAGES)
     public_share: float = Field(default=0, ge=0, le=0.5)
+    central_test: bool = False
     seed: Seed = 0
     # The sites that take part in a deployment. The cache key holds the repr, and must not depend on this.
     names: tuple[str, ...] = Field(default=(), max_length=MAX_SITES, repr=False)
@@ -206,17 +221,31 @@ class TrainSettings(Section):
     """The section `train` describes the federated training."""
 
     rounds: int = Field(default=60, ge=1, le=10_000)
+    fraction: float = Field(default=1, gt=0, le=1)
     local_steps: Steps = 20
+    local_epochs: float = Field(default=0, ge=0, le=1000)  # if it is not 0, it decides the steps
     batch_size: int = Field(default=32, ge=2, le=4096)
     learning_rate: Rate = 1e-3
-    schedule: Literal["constant", "cosine"] = "cosine"
+    schedule: Literal["constant", "cosine", "step"] = "cosine"
+    step_rounds: int = Field(default=20, ge=1, le=10_000)
+    step_factor: float = Field(default=0.1, gt=0, le=1)
+    optimiser: Literal["adam", "sgd"] = "adam"
+    momentum: Beta = 0.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: Share = 0.0
     balance: Share = 0.0
     augment: tuple[Augmentation, ...] = ()
     weighting: Literal["samples", "equal"] = "samples"
     strategy: str = "fedavg"
+    mods: tuple[str, ...] = Field(default=(), max_length=20)
     history: bool = True
+
+    @field_validator("momentum")
+    @classmethod
+    def _momentum_is_sgds(cls, momentum: float, info: ValidationInfo) -> float:
+        if momentum and info.data.get("optimiser") == "adam":
+            raise ValueError("it is SGD's. Add train.optimiser=sgd, or give Adam's in train.betas")
+        return momentum
 
 
 class MarkerSettings(Section):
@@ -314,6 +343,23 @@ class CompareSettings(Section):
     methods: tuple[str, ...] = Field(default=(), max_length=100)
     seeds: tuple[Seed, ...] = Field(default=(), max_length=100)
     vary: tuple[str, ...] = Field(default=(), max_length=5)
+    share: float = Field(default=0, ge=0, le=0.9)
+    vary_partition: bool = False
+    metrics: tuple[str, ...] = Field(default=(), max_length=10)
+    name: str = ""
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_file(cls, name: str) -> str:
+        if name and not (re.fullmatch(r"\w[\w.-]*", name) and len(name.encode()) <= 150):
+            raise ValueError("it names the table's files, so use up to 150 letters, digits, dots and hyphens")
+        return name
+
+
+class ReportSettings(Section):
+    """The section `report` says what a job writes beside its tables and its report."""
+
+    tensorboard: bool = False
 
 
 class ComputeSettings(Section):
@@ -348,6 +394,7 @@ class Settings(Section):
     train_more: TrainMoreSettings = TrainMoreSettings()
     audit: AuditSettings = AuditSettings()
     compare: CompareSettings = CompareSettings()
+    report: ReportSettings = ReportSettings()
     compute: ComputeSettings = ComputeSettings()
     options: dict[str, dict[str, JsonValue]] = {}  # a Strategy's `Options` class validates its table
 
@@ -417,6 +464,11 @@ class Settings(Section):
         """The canaries that the sites plant. An imported checkpoint was trained without any."""
         return NO_CANARIES if self.model.checkpoint else self.canary
 
+    @property
+    def training_options(self) -> tuple[str, ...]:
+        """How the keys begin that hold the options of the training's Strategy and of its mods."""
+        return tuple(f"options.{options_key(name)}." for name in (self.train.strategy, *self.train.mods))
+
     def of_training(self) -> dict[str, Any]:
         """Return the settings that decide the training, by key. They cannot change within a run folder.
 
@@ -428,17 +480,30 @@ class Settings(Section):
             may_change |= {
                 "sites.count",
                 "sites.alpha",
+                "sites.classes-per-site",
                 "sites.equal-size",
                 "sites.min-size",
                 "sites.public-share",
             }
-        strategy_options = f"options.{options_key(self.train.strategy)}."
-        prefixes = ("seed", "data.", "sites.", "model.", "train.", "marker.", "canary.", strategy_options)
+        prefixes = (
+            "seed",
+            "data.",
+            "sites.",
+            "model.",
+            "train.",
+            "marker.",
+            "canary.",
+            *self.training_options,
+        )
         fixed = {}
         for key, value in self.flat().items():
             if key.startswith(prefixes) and key not in may_change and not key.endswith("-column"):
                 fixed[key] = value
-        return fixed | {"train.strategy": short_name(self.train.strategy)}
+        return fixed | {
+            "data.format": short_name(self.data.format),
+            "train.strategy": short_name(self.train.strategy),
+            "train.mods": [short_name(name) for name in self.train.mods],
+        }
 
 
 def _as_format_1_meant(table: Any) -> Any:

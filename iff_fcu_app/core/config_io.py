@@ -26,13 +26,20 @@ PRESETS = (
     "rsna-ich-exact-cpu",
 )
 MAX_FILE_BYTES = 2**20
-# The keys that hold paths, and those that can name a user's own class, by section.
+# The keys that hold paths, and those that can name a user's own class or function.
 PATH_KEYS = {
     "data": ("path",),
     "model": ("path", "checkpoint", "downgraded"),
     "unlearn": ("public-path", "images"),
 }
-CLASS_KEYS = {"unlearn": "method", "train": "strategy", "compare": "methods"}
+CLASS_KEYS = (
+    ("data", "format"),
+    ("train", "strategy"),
+    ("train", "mods"),
+    ("unlearn", "method"),
+    ("compare", "methods"),
+    ("compare", "metrics"),
+)
 DIGITS_PUBLIC_SHARE = 0.1
 
 Table = TypeVar("Table", bound=Section)
@@ -223,7 +230,7 @@ def _with_absolute_paths(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             text = section.get(key)
             if isinstance(text, str) and text:
                 section[key] = _absolute_path(f"{name}.{key}", text, folder)
-    for name, key in CLASS_KEYS.items():
+    for name, key in CLASS_KEYS:
         section = table.get(name)
         if not isinstance(section, dict):
             continue

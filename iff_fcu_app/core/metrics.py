@@ -48,7 +48,11 @@ def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
 
 
 def paper_metrics(
-    evaluation: Evaluation, sites: Collection[str], forgotten: Collection[str]
+    evaluation: Evaluation,
+    sites: Collection[str],
+    forgotten: Collection[str],
+    central: Confusion | None = None,
+    removed_classes: Collection[int] = (),
 ) -> dict[str, float]:
     """Return the test scores, and the IFF-FCU paper's errors on the test, retain and forget images.
 
@@ -58,14 +62,23 @@ def paper_metrics(
         evaluation: One model's confusion matrices.
         sites: The sites to count, including any leaving ones.
         forgotten: The leaving sites. The other sites' training images are the retain set.
+        central: The model's confusion matrix on a central test set, which stands for the sites' test images.
+        removed_classes: The numbers of the classes that leave. With any, the test accuracy is also given for
+            those classes and for the others.
     """
-    matrices = {
-        "error_test": [evaluation[site]["test"] for site in sites],
+    test = pooled([central] if central else [evaluation[site]["test"] for site in sites])
+    matrices: dict[str, list[ArrayLike]] = {
+        "error_test": [test],
         "error_retain": [evaluation[site]["train"] for site in sites if site not in forgotten],
         "error_forget": [evaluation[site]["train"] for site in forgotten if site in sites],
     }
-    errors = {}
+    figures = scores(test)
     for name, site_matrices in matrices.items():
-        if np.any(site_matrices):
-            errors[name] = 100 - scores(pooled(site_matrices))["accuracy"]
-    return scores(pooled(matrices["error_test"])) | errors
+        if np.any(pooled(site_matrices)):
+            figures[name] = 100 - scores(pooled(site_matrices))["accuracy"]
+    if removed_classes:
+        is_removed = np.isin(np.arange(len(test)), list(removed_classes))[:, None]
+        for name, rows in (("accuracy_forgotten", is_removed), ("accuracy_retained", ~is_removed)):
+            if np.any(test * rows):
+                figures[name] = scores(test * rows)["accuracy"]
+    return figures

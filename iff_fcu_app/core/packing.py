@@ -1,13 +1,27 @@
-"""Packs weights into one block of bytes that can be read without a copy. A server holds one per site."""
+"""Turns arrays into bytes that can be read without a copy: one by one, or a whole model in one block."""
 
+import io
 import json
 import math
+from functools import lru_cache
 
 import numpy as np
+from numpy.lib import format as npy
 
 from iff_fcu_app.core.weights import Weights
 
 ALIGNMENT = 16  # each array starts at a multiple of this many bytes
+
+
+@lru_cache(maxsize=4096)
+def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """Return what `numpy.save` writes before an array of this `dtype` and `shape`.
+
+    To write and parse this for each array of each message would take longer than to copy the arrays.
+    """
+    header = io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
 
 
 def pack(weights: Weights) -> bytes:

@@ -54,11 +54,19 @@ TRAINING_NEEDS = {"ffmu-training": "ffmu"}
 NOT_DECIDING = tuple(f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS))
 
 Need = Literal[
-    "history", "first-request", "trained-weights", "leaving-site", "public-data", "recovery", "ffmu-training"
+    "history",
+    "first-request",
+    "trained-weights",
+    "leaving-site",
+    "retain-data",
+    "public-data",
+    "recovery",
+    "ffmu-training",
 ]
 Role = Literal["method", "strategy"]
 BUILT_IN = {"method": METHODS, "strategy": STRATEGIES}
 BASES = {"method": "Method", "strategy": "FedAvg"}
+NAME = r"(\w[\w.-]*):(\w+)"  # a user's module, and a class or function in it
 COMMON_NAMES = ("strategies", "clients")  # our packages whose names another program may use too
 _digests: dict[str, str] = {}  # the digest that each of the user's files had when it was imported
 _set_aside: dict[str, ModuleType] = {}  # our modules of those names, while a program's own are in place
@@ -108,8 +116,13 @@ def with_options(settings: Settings, role: Role, name: str) -> Settings:
         role: Whether `name` is a method or a training Strategy.
         name: The name of the class whose options to fill in.
     """
+    return with_table(settings, name, find(role, name).Options)
+
+
+def with_table(settings: Settings, name: str, kind: type[Section]) -> Settings:
+    """Return `settings` with the options of the class `name` validated and spelt out, as `kind` has them."""
     key = options_key(name)
-    table = checked_options(find(role, name).Options, key, settings.options.get(key, {}))
+    table = checked_options(kind, key, settings.options.get(key, {}))
     options = dict(settings.options)
     if table:
         options[key] = table
@@ -124,7 +137,12 @@ def check_tables(settings: Settings, stored: Collection[str] | None) -> None:
         stored: The keys of the tables that the run has already, or None for a new run. A new run may keep an
             unknown table for a later method, unless its key is close to a known name.
     """
-    names_in_use = (settings.unlearn.method, settings.train.strategy, *settings.compare.methods)
+    names_in_use = (
+        settings.unlearn.method,
+        settings.train.strategy,
+        *settings.train.mods,
+        *settings.compare.methods,
+    )
     in_use = {options_key(name) for name in names_in_use}
     known = list(dict.fromkeys([*sorted(in_use), *RESERVED_METHODS]))
     for key in sorted(settings.options.keys() - in_use):
@@ -144,11 +162,16 @@ def code_digest(role: Role, name: str) -> str | None:
         name: The class's name in the settings.
 
     Returns:
-        The digest, or None if the class is built in or has no file.
+        The digest, or None if the class is built in, is Flower's or has no file.
     """
-    if name in BUILT_IN[role]:
+    if name in BUILT_IN[role] or name.startswith("flwr."):
         return None
     find(role, name)
+    return digest_of(name)
+
+
+def digest_of(name: str) -> str | None:
+    """Return the SHA-256 that the file of the user's class or function `name` had at its last import."""
     module = sys.modules[short_name(name).partition(":")[0]]
     return _digests.get(getattr(module, "__file__", ""))  # a notebook has no file
 
@@ -163,17 +186,46 @@ def built_in_digest() -> str:
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
+def user_object(kind: str, name: str, flag: str) -> Any:
+    """Import and return the function or class that a user has named as FOLDER/module:name.
+
+    Args:
+        kind: What it is, such as "metric", for a message.
+        name: Its name in the settings.
+        flag: How a command names it, such as "--metric ", for a message.
+    """
+    match = re.fullmatch(NAME, short_name(name))
+    if not match:
+        raise InputError(f"Cannot read the {kind} '{name}'. Name it as my_file.py:name, or as module:name.")
+    with our_packages_first():
+        module, file = _import_latest(kind, flag, folder_of(name), *match.groups())
+    found = getattr(module, match[2], None)
+    if not callable(found):
+        raise InputError(f"{file} has no function or class '{match[2]}'. Check the {kind}'s name.")
+    return found
+
+
 def _user_class(role: Role, name: str) -> Any:
     """Import, check and return the class that a user has named as FOLDER/module:Class."""
-    match = re.fullmatch(r"(\w[\w.-]*):(\w+)", short_name(name))
+    match = re.fullmatch(NAME, short_name(name))
     if not match:
+        hint = ", or one of Flower's as flwr.serverapp.strategy:FedAdam" if role == "strategy" else ""
         raise InputError(
-            f"{describe_unknown(role, name, BUILT_IN[role])} Name your own as my_file.py:MyClass."
+            f"{describe_unknown(role, name, BUILT_IN[role])} Name your own as my_file.py:MyClass{hint}."
         )
     module_name, class_name = match.groups()
-    module, file = _import_latest(role, folder_of(name), module_name, class_name)
+    flag = "--method " if role == "method" else "--set train.strategy="
+    module, file = _import_latest(role, flag, folder_of(name), module_name, class_name)
+    found = getattr(module, class_name, None)
+    if role == "strategy" and inspect.isclass(found) and getattr(found, "role", role) == role:
+        training = resolve_name("strategies.flower:as_training")(found)
+        if training not in (None, found):  # it is one of Flower's Strategies, or extends one
+            _check_class(training, module_name.startswith("flwr."))
+            return training
     classes = _classes_with_role(module, role)
     if class_name not in classes:
+        if module_name.startswith("flwr."):
+            raise InputError(describe_unknown(role, class_name, getattr(module, "__all__", ())))
         hint = f"It has {', '.join(classes)}." if classes else "Add one."
         raise InputError(
             f"{file} has no class '{class_name}' that extends iff_fcu_app.extend.{BASES[role]}. {hint}"
@@ -182,16 +234,15 @@ def _user_class(role: Role, name: str) -> Any:
     return classes[class_name]
 
 
-def _import_latest(role: Role, folder: str, module_name: str, class_name: str) -> tuple[ModuleType, str]:
+def _import_latest(kind: str, flag: str, folder: str, module_name: str, name: str) -> tuple[ModuleType, str]:
     """Return a user's module and its file. The module is imported anew if the file has been edited."""
     add_import_path(folder)
     module = import_user_module(module_name)
     if not module:
         place = f"in {folder}" if folder else "in the working folder or installed"
-        flag = "--method " if role == "method" else "--set train.strategy="
         raise InputError(
-            f"There is no module '{module_name}' {place}, for the {role} {module_name}:{class_name}. "
-            f"Give its path, as in {flag}FOLDER/{module_name}.py:{class_name}."
+            f"There is no module '{module_name}' {place}, for the {kind} {module_name}:{name}. "
+            f"Give its path, as in {flag}FOLDER/{module_name}.py:{name}."
         )
     file = getattr(module, "__file__", None) or module_name
     if folder and not Path(file).resolve().is_relative_to(Path(folder).resolve()):
@@ -201,24 +252,24 @@ def _import_latest(role: Role, folder: str, module_name: str, class_name: str) -
         # A notebook's process outlives an edit, and must see the code that Flower's new processes will see.
         if _digests.setdefault(file, digest) != digest:
             del sys.modules[module_name], _digests[file]
-            return _import_latest(role, folder, module_name, class_name)
+            return _import_latest(kind, flag, folder, module_name, name)
     return module, file
 
 
 def _classes_with_role(module: ModuleType, role: Role) -> dict[str, Any]:
-    """Return the module's classes of that role by name, except for aliases and the base class itself."""
+    """Return the module's classes of that role by name, except for aliases and our own classes."""
     classes = {}
     for name, value in vars(module).items():
         has_role = inspect.isclass(value) and getattr(value, "role", "") == role
-        if has_role and name == value.__name__ and name != BASES[role]:
+        if has_role and name == value.__name__ and not value.__module__.startswith("strategies."):
             classes[name] = value
     return classes
 
 
-def _check_class(user_class: Any) -> None:
+def _check_class(user_class: Any, is_flowers: bool = False) -> None:
     """Raise an InputError if a user's method or Strategy is incomplete, or declares something wrongly."""
     name = user_class.__name__
-    if options_key(name) in (METHODS | STRATEGIES).keys() - NOT_RESERVED:
+    if not is_flowers and options_key(name) in (METHODS | STRATEGIES).keys() - NOT_RESERVED:
         raise InputError(
             f"{name} would share its options with the built-in '{options_key(name)}'. Rename the class."
         )

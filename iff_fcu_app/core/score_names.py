@@ -32,7 +32,20 @@ SCORE_NAMES = {
     "error_retain": ScoreName("Error^r", "Error^r"),
     "error_forget": ScoreName("Error^f", "Error^f"),
     "deviation": ScoreName("Error^f minus Retrain's", "Dev.", in_percent=False),
+    "accuracy_forgotten": ScoreName("Accuracy on the forgotten classes", "Forgotten acc."),
+    "accuracy_retained": ScoreName("Accuracy on the retained classes", "Retained acc."),
+    "validation_accuracy": ScoreName("Validation accuracy", "Val. acc."),
+    "validation_macro_f1": ScoreName("Validation macro-F1", "Val. F1"),
+    "membership": ScoreName("Membership AUC", "Member. AUC"),
+    "noise": ScoreName("Noise canary, z", "Noise z", in_percent=False),
+    "twins": ScoreName("Twin canaries, z", "Twins z", in_percent=False),
     "marker": ScoreName("Marker", "Marker"),
+    "compute": ScoreName("Compute, in images", "Compute", in_percent=False),
     "seconds": ScoreName("Seconds", "Seconds", in_percent=False),
     "bytes_sent": ScoreName("Megabytes sent", "MB sent", in_percent=False),
 }
+
+
+def metric_name(name: str) -> str:
+    """Return the column of a user's metric, which is the function's part of its `name` in the settings."""
+    return name.rpartition(":")[2]

@@ -59,6 +59,7 @@ class ForgetSetQuery(BaseModel, frozen=True):
         patients: The IDs of the groups whose images leave.
         images: The paths of single images that leave, or the ends of those paths.
         classes: The classes whose images leave.
+        share: The share of the site's training patients that leaves, drawn at random.
         changed: Whether the site's data is no longer that of the training.
     """
 
@@ -67,6 +68,7 @@ class ForgetSetQuery(BaseModel, frozen=True):
     patients: tuple[str, ...]
     images: tuple[str, ...]
     classes: tuple[str, ...]
+    share: float = 0
     changed: bool = False
 
     def at(self, changed: Iterable[str]) -> "ForgetSetQuery":
@@ -141,6 +143,6 @@ class SiteRegistry(BaseModel, frozen=True):
         audited = tuple(part.name for part in parts if part.name in self.audited)
         return SiteRegistry(classes=self.classes, sites=(site,), parts=parts, gone=gone, audited=audited)
 
-    def with_part(self, part: ForgetSet) -> "SiteRegistry":
-        """Return a copy that has the forget set `part` as its latest one."""
-        return self.model_copy(update={"parts": (*self.parts, part)})
+    def with_parts(self, parts: Iterable[ForgetSet]) -> "SiteRegistry":
+        """Return a copy that has the forget sets `parts` as its latest ones."""
+        return self.model_copy(update={"parts": (*self.parts, *parts)})

@@ -119,3 +119,8 @@ def with_norm(vector: Vector, norm: float | np.floating[Any]) -> Vector:
     """Return `vector` scaled to the length `norm`. A zero vector has no direction, and stays zero."""
     length = np.linalg.norm(vector)
     return vector * (norm / length) if length else vector
+
+
+def floating(weights: Weights) -> Weights:
+    """Return those of the `weights` that are floating-point arrays, and so are no counters."""
+    return {name: array for name, array in weights.items() if np.issubdtype(array.dtype, np.floating)}

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings
+from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings, short_name
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data.dataset import SPLITS, TRAIN, Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.fingerprints import Fingerprints, fingerprints_of, path_fingerprints, pinned_splits
-from iff_fcu_app.data.partition import PUBLIC, group_numbers, partition
+from iff_fcu_app.data.partition import CENTRAL, PUBLIC, group_numbers, partition
 
 
 class Assignment:
@@ -32,6 +32,7 @@ class Assignment:
         split_of: Each row's split, as a position in SPLITS.
         group_of: Each row's group, as a number. An image whose group is unknown or not kept has its own.
         public: The rows of the images that are set aside as public.
+        central: The rows of the central test set.
 
     Raises:
         InputError: The data cannot be read, or lacks the sites, splits or classes that a run needs.
@@ -61,6 +62,7 @@ class Assignment:
         self._site_of, self.split_of = partition(self.dataset, data, sites)
         self.group_of = group_numbers(self.dataset, data)
         self.public = np.flatnonzero(self._site_of == PUBLIC)
+        self.central = np.flatnonzero(self._site_of == CENTRAL)
         self.parts = site_registry.parts if site_registry else ()
         gone = site_registry.gone if site_registry else ()
         self.rows = self._rows_by_site(gone)
@@ -164,7 +166,7 @@ class Assignment:
     def _check_classes(self, site_registry: SiteRegistry | None) -> None:
         """Raise an InputError if an image has an unknown class, or if a new run has only one class."""
         labels = self.dataset.labels
-        used = np.unique(labels.codes[np.concatenate(list(self.rows.values()))])
+        used = np.unique(labels.codes[np.concatenate([*self.rows.values(), self.central])])
         if others := [labels.names[code] for code in used if code >= len(self.classes)]:
             known, remedy = "data.classes", "Add them there, or correct the labels."
             if site_registry:
@@ -183,7 +185,8 @@ class Assignment:
 def _read_dataset(data: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
     """Return the images as the reader of `data.format` lists them."""
     # The reader is imported by name, so that a format pays only for its own libraries.
-    reader = importlib.import_module(f"iff_fcu_app.data.readers.{data.format.replace('-', '_')}")
+    module = "torch_dataset" if ":" in data.format else data.format.replace("-", "_")
+    reader = importlib.import_module(f"iff_fcu_app.data.readers.{module}")
     try:
         dataset: Dataset = reader.read(data, with_sites, progress)
     except InputError as error:  # its message may quote any cell or file
@@ -213,7 +216,7 @@ def _site_names(
         return sites.generated_names
     if dataset.sites is None:
         raise InputError(
-            f"sites.split = 'column', but the {data.format} format names no sites. "
+            f"sites.split = 'column', but the {short_name(data.format)} format names no sites. "
             "Choose dirichlet or iid, or list the images in a table with a site column."
         )
     if len(dataset.sites.names) < 2:

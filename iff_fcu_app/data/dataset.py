@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,13 @@ class EmbeddedImage:
         array: The array's name.
         stamp: A text that changes whenever the array does.
         row: The image's position in the array.
-        open_array: A function that returns the array.
+        open_array: A function that returns the array, or anything else that gives an image for its row.
     """
 
     array: str
     stamp: str
     row: int
-    open_array: Callable[[], NDArray[np.uint8]]
+    open_array: Callable[[], Any]
 
     def __str__(self) -> str:
         return f"{self.array}[{self.row}]"
@@ -72,6 +73,7 @@ class Dataset:
         splits: Each image's split as a position in SPLITS, if the data gives splits.
         lines: Each image's line in the table that lists the images, if there is such a table.
         notes: What the user should be told about the data.
+        test_has_no_site: Whether the test images belong to no site, whatever `sites` says of them.
     """
 
     sources: Sequence[Source]
@@ -83,6 +85,7 @@ class Dataset:
     splits: Integers | None = None
     lines: Integers | None = None
     notes: tuple[str, ...] = ()
+    test_has_no_site: bool = False
 
     def describe(self, row: int) -> str:
         """Return the path of the image in `row`, with its line in the table, for a message."""

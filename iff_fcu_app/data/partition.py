@@ -8,6 +8,7 @@ Draws come from NumPy's RandomState, whose stream is frozen: a request served ye
 sites.
 """
 
+import math
 import zlib
 
 import numpy as np
@@ -21,6 +22,7 @@ MAX_DRAWS = 100
 # These stand in place of a site's number.
 LEFT_OUT = -1  # the image is not in the subset that data.max-images chooses
 PUBLIC = -2
+CENTRAL = -3  # the image is in the central test set
 
 Floats = NDArray[np.float64]
 
@@ -34,7 +36,7 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
         sites: The seed, and the settings for generated sites.
 
     Returns:
-        Each image's site, which is its number, LEFT_OUT or PUBLIC, and each image's position in SPLITS.
+        Each image's site, which is its number, LEFT_OUT, PUBLIC or CENTRAL, and its position in SPLITS.
     """
     _, first_rows, group_of, sizes = np.unique(
         group_numbers(dataset, data), return_index=True, return_inverse=True, return_counts=True
@@ -48,6 +50,16 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
 
     site_of = np.full(len(sizes), LEFT_OUT)
     split_of = np.full(len(sizes), LEFT_OUT)
+    _check_central_test(dataset, sites)
+    if sites.central_test:
+        is_central = given[order] == TEST
+        if not is_central.any():
+            test_shares = np.array([1 - data.test_share, 0, data.test_share])
+            is_central = _split(labels[order], sizes[order], given[order], test_shares) == TEST
+        site_of[order[is_central]], split_of[order[is_central]] = CENTRAL, TEST
+        order = order[~is_central]
+        # The audit needs test images at the sites too.
+        shares = np.array([1 - shares[VALIDATION] - data.test_share, shares[VALIDATION], data.test_share])
     if dataset.sites is None:
         # Only generated sites have public images. A named site's images are its own.
         trainable = order[given[order] == TRAIN]
@@ -66,6 +78,20 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
             groups = site_random.permutation(in_row_order[site_of[in_row_order] == site])
             split_of[groups] = _split(labels[groups], sizes[groups], given[groups], shares)
     return site_of[group_of], split_of[group_of]
+
+
+def _check_central_test(dataset: Dataset, sites: SiteSettings) -> None:
+    """Raise an InputError unless `sites.central-test` fits what the data says of its sites."""
+    if dataset.test_has_no_site and not sites.central_test:
+        raise InputError(
+            "The data gives each site its training images, but has one test set for all. "
+            "Add --set sites.central-test=true, or give each site its test images."
+        )
+    if sites.central_test and dataset.sites is not None and not dataset.test_has_no_site:
+        raise InputError(
+            "Every image belongs to a named site, so none can go into a central test set. "
+            "Drop sites.central-test, or have the sites drawn by another sites.split."
+        )
 
 
 def group_numbers(dataset: Dataset, data: DataSettings) -> Integers:
@@ -133,13 +159,14 @@ def _draw_sites(
     class_sizes = np.bincount(labels, weights=sizes).astype(np.float64)
     dirichlet = sites.split == "dirichlet"
     draws = MAX_DRAWS if dirichlet else 1
+    deal = _deal_to_holders if sites.split == "pathological" else _deal
     site_of = np.empty(len(labels), np.int64)
     split_of = np.empty(len(labels), np.int64)
     for _ in range(draws):
         shares = _site_shares(class_sizes, sites, random)
         for split in np.unique(given):
             here = given == split
-            site_of[here] = _deal(labels[here], sizes[here], shares)
+            site_of[here] = deal(labels[here], sizes[here], shares)
         for site in range(sites.count):
             here = site_of == site
             split_of[here] = _split(labels[here], sizes[here], given[here], split_shares)
@@ -159,6 +186,8 @@ def _site_shares(class_sizes: Floats, sites: SiteSettings, random: np.random.Ran
     shape = (len(class_sizes), sites.count)
     if sites.split == "iid":
         return np.full(shape, 1 / sites.count)
+    if sites.split == "pathological":
+        return _pathological_shares(len(class_sizes), sites, random)
     # Normalised gammas are a Dirichlet draw. The floors keep a small alpha from ending in 0/0, here or below.
     shares: Floats = random.standard_gamma(sites.alpha, shape) + 1e-300
     shares = shares / shares.sum(axis=1, keepdims=True) + 1e-30
@@ -172,6 +201,34 @@ def _site_shares(class_sizes: Floats, sites: SiteSettings, random: np.random.Ran
         shares /= site_sizes
         shares /= shares.sum(axis=1, keepdims=True)
     return np.asarray(shares)
+
+
+def _pathological_shares(classes: int, sites: SiteSettings, random: np.random.RandomState) -> Floats:
+    """Return shares with which each site has `sites.classes-per-site` classes (McMahan et al., 2017).
+
+    Each site takes the classes that the fewest sites have so far, and a class's holders share it equally.
+    """
+    each = sites.classes_per_site
+    if not classes / sites.count <= each <= classes:
+        raise InputError(
+            f"sites.classes-per-site = {each} cannot spread {classes} classes over {sites.count} sites. "
+            f"Choose from {math.ceil(classes / sites.count)} to {classes}."
+        )
+    holds = np.zeros((classes, sites.count))
+    for site in range(sites.count):
+        order = random.permutation(classes)
+        holds[order[np.argsort(holds.sum(axis=1)[order], kind="stable")[:each]], site] = 1
+    return np.asarray(holds / holds.sum(axis=1, keepdims=True))
+
+
+def _deal_to_holders(labels: Integers, sizes: Integers, shares: Floats) -> Integers:
+    """Deal as `_deal` does, but class by class, so that no rounding gives a bin a class that it lacks."""
+    bins = np.empty(len(labels), dtype=np.int64)
+    for label in np.unique(labels):
+        members, holders = labels == label, np.flatnonzero(shares[label])
+        one_class = np.zeros_like(labels[members])
+        bins[members] = holders[_deal(one_class, sizes[members], shares[label, holders][None])]
+    return bins
 
 
 def _deal(labels: Integers, sizes: Integers, shares: Floats) -> Integers:

@@ -138,7 +138,8 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
             index_entry(entry, records[name].digest)
         pictures[name] = cached["picture"]
         unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
-    unreadable |= _prepare_public(assignment, advance)
+    for rows in (assignment.public, assignment.central):
+        unreadable |= _prepare_set_aside(assignment, rows, advance)
 
     copies = find_duplicates(readable, pictures, assignment.split_of)
     for name, record in records.items():
@@ -151,6 +152,7 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
         records=records,
         entries={name: entry.name for name, entry in entries.items()},
         drawn_splits=dataset.splits is None,
+        seed=assignment.sites.seed,
     )
     repaired = sum(record.repaired for record in records.values())
     return Preparation(assignment, sites, readable, copies, unreadable, repaired)
@@ -163,18 +165,20 @@ def _decoding_counter(progress: Progress, total: int) -> Callable[[int], None]:
     def advance(count: int) -> None:
         nonlocal done
         done += count
-        progress("Decoding images", done, max(done, total))  # `total` does not count the public images
+        progress("Decoding images", done, max(done, total))  # `total` counts only the sites' images
 
     return advance
 
 
-def _prepare_public(assignment: Assignment, advance: Callable[[int], None]) -> dict[int, str]:
-    """Decode the images that are set aside as public, and return the unreadable ones' faults by row."""
-    sources = [assignment.dataset.sources[row] for row in assignment.public.tolist()]
+def _prepare_set_aside(
+    assignment: Assignment, rows: Integers, advance: Callable[[int], None]
+) -> dict[int, str]:
+    """Decode the images at `rows`, which belong to no site, and return the unreadable ones' faults by row."""
+    sources = [assignment.dataset.sources[row] for row in rows.tolist()]
     if not sources:
         return {}
     _, faults = decode_public(sources, assignment.data, advance)
-    return {int(assignment.public[position]): fault for position, fault in faults.items()}
+    return {int(rows[position]): fault for position, fault in faults.items()}
 
 
 def _refuse_removed_images(assignment: Assignment, site: str, rows: Integers, cached: NDArray[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The unlabelled images that belong to no site, and that the server may therefore read."""
+"""The images that belong to no site: unlabelled public ones, and a simulation's central test set."""
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import MAX_IMAGES, DataSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import DECODER_VERSION, CacheEntry, check_room, keys_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.files import FORMATS, walk
+from iff_fcu_app.data.sites import Split
 
 
 def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[np.uint8]:
@@ -44,6 +46,18 @@ def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[
                 "public. Name a folder without them."
             )
         return entry.images(len(sources) - len(faults))
+
+
+def central_test_set(settings: Settings, site_registry: SiteRegistry | None) -> Split:
+    """Return the readable images of the central test set, for a job's `settings` and its `site_registry`."""
+    assignment = Assignment(settings.data, settings.sites, site_registry, lambda *_: None)
+    sources = [assignment.dataset.sources[row] for row in assignment.central.tolist()]
+    entry, faults = decode_public(sources, settings.data, lambda count: None)
+    rows = np.delete(assignment.central, list(faults))
+    with entry.locked():
+        return Split(
+            entry.images(len(rows)), assignment.dataset.labels.codes[rows], assignment.group_of[rows]
+        )
 
 
 def decode_public(

@@ -1,8 +1,9 @@
-"""Finds the forget set that a request names by its patients, images or classes. This runs at the site."""
+"""Finds the forget set that a request names by its patients, images, classes or share, at the site."""
 
 import os
 import re
 import unicodedata
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -39,7 +40,9 @@ def find_forget_set(
         InputError: A name matches nothing or is ambiguous, or too many images would leave.
     """
     site = query.site
-    assignment = Assignment(data, sites, site_registry, progress)
+    others = [name for name in site_registry.sites if name != site]
+    others += [part.name for part in site_registry.parts if part.site != site]
+    assignment = Assignment(data, sites, site_registry.without(others), progress)
     preparation = prepare(assignment, progress)
     rows = preparation.rows[site]  # the readable images, in the order of the cache's records
     entry = CacheEntry(preparation.sites.entries[site], data.image_size)
@@ -106,7 +109,7 @@ def _named_rows(assignment: Assignment, query: ForgetSetQuery) -> Integers:
         "patient": _rows_by_patient(dataset, site_rows, query.patients),
         "image": _rows_by_image(dataset, site_rows, query.images),
     }
-    named = []
+    named = [_random_share(assignment, site, query.share)]
     for kind, by_name in matches.items():
         if missing := [f"'{name}'" for name, rows in by_name.items() if not len(rows)]:
             raise InputError(
@@ -115,6 +118,17 @@ def _named_rows(assignment: Assignment, query: ForgetSetQuery) -> Integers:
             )
         named += [np.asarray(rows, np.int64) for rows in by_name.values()]
     return np.concatenate(named)
+
+
+def _random_share(assignment: Assignment, site: str, share: float) -> Integers:
+    """Return the rows of a `share` of the groups that `site` trains on. `sites.seed` decides which."""
+    rows = assignment.rows[site]
+    rows = rows[assignment.split_of[rows] == TRAIN]
+    groups = assignment.group_of[rows]
+    _, first_rows = np.unique(groups, return_index=True)
+    random = np.random.RandomState([assignment.sites.seed, zlib.crc32(site.encode()), 1])
+    chosen = random.permutation(groups[np.sort(first_rows)])[: round(share * len(first_rows))]
+    return np.compress(np.isin(groups, chosen), rows)
 
 
 def _rows_by_patient(

@@ -53,8 +53,9 @@ class Site:
         host: If this is a forget set, the site that it leaves.
         drawn_splits: Whether chance alone decided which of these groups are trained on and which held out.
         cache_entry: The name of the cache's entry that holds the images.
-        kept: The training images that are kept on a GPU, by the marker and the canaries that they carry.
+        kept: What a worker keeps between messages, such as the training images on a GPU.
         share_limit: At a deployed site, the most images that it lets a request broker.
+        share_labels: Whether it lets their labels go with them.
         files: At a deployed site in a new run, a hash of all its files, whatever their order and splits.
     """
 
@@ -69,6 +70,7 @@ class Site:
     cache_entry: str = ""
     kept: dict[object, Any] = field(default_factory=dict, compare=False)
     share_limit: int | None = None
+    share_labels: bool = True
     files: str = ""
 
     @property
@@ -88,6 +90,7 @@ class PreparedSites(BaseModel, frozen=True):
         records: The record of each site and forget set that is not gone.
         entries: The name of the cache entry of each of those.
         drawn_splits: Whether the splits were drawn at random, and not given by the data.
+        seed: The `sites.seed` of those draws.
     """
 
     classes: tuple[str, ...]
@@ -97,6 +100,7 @@ class PreparedSites(BaseModel, frozen=True):
     records: dict[str, SiteRecord]
     entries: dict[str, str]
     drawn_splits: bool
+    seed: int
 
     def files(self, name: str) -> str:
         """Return a hash of the files of the site `name`, whatever their order and their splits."""

@@ -8,8 +8,9 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.public import public_images
-from strategies.fedavg import score_model
-from strategies.method import MethodContext
+from strategies.loop import make_model
+from strategies.method_context import MethodContext
+from strategies.scoring import score_model
 from strategies.transport.federation import Federation
 
 
@@ -30,7 +31,7 @@ def complete_scores(
     missing = (federation.sites.keys() & sites) - result.evaluation.keys()
     if missing:
         late_sites = federation.with_settings(settings, without=federation.sites.keys() - missing)
-        late_scores = score_model(late_sites, settings, checkpoint.model(), result).evaluation
+        late_scores = score_model(late_sites, checkpoint.model(), result).evaluation
         checkpoint.save_result(result.model_copy(update={"evaluation": result.evaluation | late_scores}))
 
 
@@ -57,17 +58,17 @@ def apply_method(
     """
     if checkpoint.finished:
         return
-    context = _method_context(federation, settings, run, before, rescored)
+    context = method_context(federation, settings, run, before, rescored)
     method_class = registry.find("method", settings.unlearn.method)
     # Under `auto`, the job was planned before it was known that the leaving sites must answer.
     if "leaving-site" in method_class.needs:
         federation = federation.with_droppable(federation.droppable - set(settings.leaving))
     method = method_class(federation, settings, context)
-    weights, result = method.run(before.model(), checkpoint, checkpoint.sums if keep_sums else None)
+    weights, result = make_model(method, before.model(), checkpoint, checkpoint.sums if keep_sums else None)
     checkpoint.finish(weights, result)
 
 
-def _method_context(
+def method_context(
     federation: Federation,
     settings: Settings,
     run: RunFolder,

@@ -12,7 +12,7 @@ from iff_fcu_app.audit.verdict import (
     uphold_earlier_verdict,
 )
 from iff_fcu_app.core import events
-from iff_fcu_app.core.config import RecoverSettings, Settings
+from iff_fcu_app.core.config import RecoverSettings, ReportSettings, Settings
 from iff_fcu_app.core.messages import MODEL, Scalars, audited_names, to_record
 from iff_fcu_app.core.metrics import Evaluation
 from iff_fcu_app.core.plugins import add_import_path
@@ -20,14 +20,16 @@ from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress
 from iff_fcu_app.core.store.request import Request, RequestRecord, now
+from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights, has_batch_norm
 from iff_fcu_app.jobs import utility_error
 from iff_fcu_app.jobs.apply_method import complete_scores
-from strategies.fedavg import score_model
 from strategies.finetune import Finetune
-from strategies.method import MethodContext
+from strategies.loop import make_model
+from strategies.method_context import MethodContext
 from strategies.retrain import Retrain
+from strategies.scoring import score_model
 from strategies.transport.federation import Federation
 
 # One leaving site's measurements, by the state of the models and then by the name of the check.
@@ -54,10 +56,11 @@ def audit_request(
     timeline = run.timeline()
     known = timeline.trained_on()
     later_request = timeline.later_request(request)
+    hosts = {forget_set.part.name: forget_set.part.site for forget_set in request.record.parts}
     for site in settings.leaving:
         names = [site]
-        if request.record.part and later_request:  # its canaries are found through its site's files
-            names.append(request.record.part.part.site)
+        if site in hosts and later_request:  # its canaries are found through its site's files
+            names.append(hosts[site])
         for name in names:
             if site in federation.sites and federation.sites[name].digest != known[name].digest:
                 federation.drop(site, f"The data of {name} is not what the model was trained on.")
@@ -69,9 +72,9 @@ def audit_request(
         # The stored scores are those of the last request's table, so this request's site is not added.
         complete_scores(federation, settings, candidate, timeline.remaining())
         if start.has_model:  # later parts may have taken some of the test images
-            before = score_model(federation, settings, start.model(), before)
+            before = score_model(federation, start.model(), before)
     elif federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
-        candidate.save_result(score_model(federation, settings, candidate.model(), candidate.result()))
+        candidate.save_result(score_model(federation, candidate.model(), candidate.result()))
     audit = Auditor(federation, settings, run, timeline.remaining()).audit(
         start,
         candidate,
@@ -97,16 +100,23 @@ class Auditor:
         settings: The settings that name the leaving sites and describe the audit.
         run: The run folder, which keeps the retrains.
         remaining: The digest of each remaining site's data, by the site's name.
+        retrains: Where the retrains lie, if that is not the run's own folder of retrains.
     """
 
     def __init__(
-        self, federation: Federation, settings: Settings, run: RunFolder, remaining: Mapping[str, str]
+        self,
+        federation: Federation,
+        settings: Settings,
+        run: RunFolder,
+        remaining: Mapping[str, str],
+        retrains: Retrains | None = None,
     ) -> None:
         self.federation = federation
         self.settings = settings
         self.run = run
         self.leaving = settings.leaving
         self.remaining = remaining
+        self._retrains = retrains or run.retrains(remaining)
 
     def audit(
         self,
@@ -233,15 +243,14 @@ class Auditor:
         return [self._retrain(number, count) for number in range(1, count + 1)]
 
     def _retrain(self, number: int, count: int) -> CheckpointFolder:
-        retrains = self.run.retrains(self.remaining)
-        checkpoint = retrains.open(number)
+        checkpoint = self._retrains.open(number)
         if not checkpoint.finished:
             seed = derive_seed(self.settings.seed, "reference", number)
             initial = self._initial_weights(seed)
             title = f"Reference retrain {number} of {count}"
-            context = MethodContext(initial, further=retrains.further, title=title)
+            context = MethodContext(initial, further=self._retrains.further, title=title)
             strategy = Retrain(self.federation, self.settings.model_copy(update={"seed": seed}), context)
-            weights, result = strategy.run(initial, checkpoint)
+            weights, result = make_model(strategy, initial, checkpoint)
             checkpoint.finish(weights, result)
         # An audit of another request may have made this retrain, without these leaving sites.
         complete_scores(self.federation, self.settings, checkpoint, self.leaving)
@@ -267,13 +276,14 @@ class Auditor:
         changes = {
             "seed": derive_seed(self.settings.seed, "durability"),
             "recover": RecoverSettings(rounds=rounds),
+            "report": ReportSettings(),
         }
         copies = [CheckpointFolder(checkpoint.folder / f"after-{rounds}") for checkpoint in checkpoints]
         for number, (original, copy) in enumerate(zip(checkpoints, copies, strict=True), 1):
             if not copy.finished:
                 context = MethodContext({}, title=f"{title}, model {number} of {len(checkpoints)}")
                 strategy = Finetune(self.federation, self.settings.model_copy(update=changes), context)
-                weights, result = strategy.run(original.model(), copy)
+                weights, result = make_model(strategy, original.model(), copy)
                 copy.finish(weights, result)
                 if not rounds:
                     events.progress(title, number, len(checkpoints))

@@ -4,6 +4,7 @@ from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.store.files import write_bytes
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.jobs.planning.comparison_name import comparison_key, comparison_name
 from iff_fcu_app.jobs.planning.trials import plan_trials
 from iff_fcu_app.report import export
 from iff_fcu_app.report.comparison import Comparison, tabulate
@@ -25,7 +26,9 @@ def write_comparison_files(run: RunFolder, settings: Settings, sweep: bool) -> C
         trials = plan_trials(settings, run, sweep)
         if any(trial.pending() for trial in trials):
             raise JobError("A method's file or the run changed while the job ran. Repeat the command.")
-        comparison = tabulate(run, trials, sweep)
+        comparison = tabulate(
+            trials, comparison_name(run, settings, trials, sweep), comparison_key(run, trials)
+        )
         texts = {
             "csv": export.as_csv(comparison),
             "md": export.as_markdown(comparison),
@@ -33,7 +36,7 @@ def write_comparison_files(run: RunFolder, settings: Settings, sweep: bool) -> C
             "json": comparison.model_dump_json(indent=2, exclude={"run", "files", "report"}) + "\n",
         }
         files = {run.tables / f"{comparison.name}.{suffix}": text for suffix, text in texts.items()}
-        for file, text in files.items():
-            write_bytes(file, text.encode())
+        for file in reversed(files):  # the JSON file goes first, since it claims the name
+            write_bytes(file, files[file].encode())
         write_report(run, run.report)
     return comparison.model_copy(update={"run": run.path, "files": list(files), "report": run.report})

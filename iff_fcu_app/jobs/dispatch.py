@@ -23,7 +23,7 @@ from iff_fcu_app.jobs.planning.plan import (
     training_edit_warning,
     with_leaving_site,
 )
-from iff_fcu_app.jobs.planning.requirements import mixup_source
+from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of
 from iff_fcu_app.jobs.training import train_more, train_origin
 from iff_fcu_app.jobs.unlearning import run_request
 from iff_fcu_app.report.page import write_report
@@ -110,9 +110,11 @@ def _optional_sites(job: JobName, job_plan: Plan, run: RunFolder) -> dict[str, S
 def _check_consent(federation: Federation, job_plan: Plan) -> None:
     """Refuse the job if one of its methods would broker images that the remaining sites cannot share."""
     for settings in settings_of_methods(job_plan):
-        if mixup_source(settings) == "brokered":
+        site_leaves = not federation.sites.keys().isdisjoint(settings.leaving)
+        labelled = site_leaves and "retain-data" in needs_of(settings)
+        if labelled or mixup_source(settings) == "brokered":
             remaining = [site for site in federation.sites if site not in settings.leaving]
-            pool_counts(federation, settings, remaining)  # raises unless all of them consent
+            pool_counts(federation, settings, remaining, labelled)  # raises unless all of them consent
 
 
 def _update_and_audit(
@@ -123,7 +125,7 @@ def _update_and_audit(
     if job_plan.more:
         train_more(federation, settings, run)
     if job_plan.unlearn:
-        served = run_request(federation, settings, run, job_plan.query, changed)
+        served = run_request(federation, settings, run, job_plan.selection, changed)
         if not served:
             events.note(DONE_ALREADY)
             return

@@ -85,8 +85,7 @@ def _data_versions(run: RunFolder) -> tuple[Versions, Versions]:
     removed: Versions = set()
     gone = run.timeline().removed()
     for request in run.requests():
-        forget_set = request.record.part
-        if forget_set and forget_set.part.name in gone:
+        for forget_set in (each for each in request.record.parts if each.part.name in gone):
             known.add((forget_set.part.name, forget_set.removed.digest))
             # Every version of the site so far holds the part, except the one without it, which an earlier
             # attempt at this request may have recorded.

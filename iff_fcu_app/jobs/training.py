@@ -17,6 +17,7 @@ from iff_fcu_app.core.store.history import COPIES
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
+from strategies.loop import make_model
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
 
@@ -40,9 +41,10 @@ def train_origin(
         quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
         markers: The label of each site's marker. By default, they are chosen from the settings.
     """
-    start: Weights = {}  # training that has begun resumes from its own checkpoint, and needs no weights
     if run.origin.progress() is None:
         start = _begin_run(federation, settings, run, markers)
+    else:
+        start = run.initial_weights()  # the training goes on from its checkpoint
     plan = TrainingPlan(
         federation.for_model(run.spec(), run.manifest().markers),
         sites=list(federation.sites),
@@ -52,7 +54,7 @@ def train_origin(
         ridge_sums=run.ridge_sums,
     )
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
-    weights, result = strategy.run(start, run.origin, run.history if settings.train.history else None)
+    weights, result = make_model(strategy, start, run.origin, run.history if settings.train.history else None)
     run.promote_model(weights)
     run.origin.finish(weights, result)
 
@@ -88,7 +90,7 @@ def train_more(federation: Federation, settings: Settings, run: RunFolder) -> No
     start = timeline.latest_model()
     if checkpoint.progress() is None:
         checkpoint.sums.go_on_from(start.sums, plan.sites)
-    weights, result = strategy.run(start.model(), checkpoint, checkpoint.sums)
+    weights, result = make_model(strategy, start.model(), checkpoint, checkpoint.sums)
     run.promote_model(weights)
     checkpoint.finish(weights, result)
     run.drop_old_sums()

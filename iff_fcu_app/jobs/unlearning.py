@@ -1,7 +1,7 @@
 """Runs a request at the server: it opens the record, applies the method, and promotes the new model."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from iff_fcu_app.audit import basis
 from iff_fcu_app.audit.utility import collapse
@@ -15,8 +15,14 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.planning.auto_method import choose_method
-from iff_fcu_app.jobs.planning.forget_set import describe, fingerprint
-from strategies.fedavg import score_model
+from iff_fcu_app.jobs.planning.forget_set import (
+    Selection,
+    check_counts_hold,
+    describe,
+    fingerprint,
+    name_of_classes,
+)
+from strategies.scoring import score_model
 from strategies.transport.federation import Federation
 
 
@@ -24,7 +30,7 @@ def run_request(
     federation: Federation,
     settings: Settings,
     run: RunFolder,
-    query: ForgetSetQuery | None,
+    selection: Selection,
     changed: tuple[str, ...],
 ) -> bool:
     """Run or resume a request, and make its model the current one.
@@ -33,29 +39,33 @@ def run_request(
         federation: The sites.
         settings: The request's settings.
         run: The run folder.
-        query: The forget set, if the request removes only a part of a site.
+        selection: The parts and classes that the request names.
         changed: The names of the sites whose changed data has been accepted.
 
     Returns:
-        True once the request is served. False if all the images that `query` names have been removed
+        True once the request is served. False if all the images that `selection` names have been removed
         before, in which case nothing is recorded.
 
     Raises:
         JobError: The model has collapsed and `unlearn.insist` is off, or the method has failed.
     """
-    part = None
-    if query:
-        part = _find_forget_set(federation, query.at(changed))
-        if not part:
-            return False
+    if selection.classes:
+        check_counts_hold(changed)
+    parts = _find_forget_sets(federation, [query.at(changed) for query in selection.queries])
+    if selection.queries and not parts:
+        return False
     timeline = run.timeline(settings.leaving)  # up to this request
     _warn_of_sites(federation, settings, changed)
     before = timeline.latest_model()
     applied, choice = choose_method(settings, run, federation.sites)
-    record = _new_record(federation, settings, applied, choice, run, timeline, part, changed)
+    record = _new_record(federation, settings, applied, choice, run, timeline, parts, changed)
+    if selection.classes:
+        record = record.model_copy(
+            update={"site": name_of_classes(selection.classes), "classes": selection.classes}
+        )
     request = run.open_request(record)
-    if part:
-        _prepare_part(federation, settings, request, before)
+    if parts:
+        _prepare_parts(federation, settings, request, before)
     else:
         complete_scores(federation, settings, before, timeline.remaining())
     scores_before = timeline.scores_before(request)
@@ -84,7 +94,7 @@ def _new_record(
     choice: str | None,
     run: RunFolder,
     timeline: Timeline,
-    part: ForgetSetRecord | None,
+    parts: Sequence[ForgetSetRecord],
     changed: tuple[str, ...],
 ) -> RequestRecord:
     """Return the record of a new attempt. `applied` and `choice` are what `choose_method` has returned."""
@@ -106,21 +116,22 @@ def _new_record(
         remaining=remaining,
         copies=_holders_of_copies(leaving, timeline.trained_on() | federation.sites, remaining),
         changed=changed,
-        part=part,
+        part=parts[0] if parts else None,
+        further_parts=tuple(parts[1:]),
         settings=settings,
     )
     return record.model_copy(update={"basis": basis.of_request(record, timeline).basis})
 
 
-def _prepare_part(
+def _prepare_parts(
     federation: Federation, settings: Settings, request: Request, before: CheckpointFolder
 ) -> None:
-    """Score the model from `before` with the part as a site of its own.
+    """Score the model from `before` with each part as a site of its own.
 
-    If the part has no training images, that model is also saved as the request's, so that no method runs.
+    If what leaves has no training images, that model is also saved as the request's, so that no method runs.
     """
     if not request.rescored.finished:
-        request.rescored.save_result(score_model(federation, settings, before.model(), Progress()))
+        request.rescored.save_result(score_model(federation, before.model(), Progress()))
     if not request.record.has_training_images:
         if settings.model.checkpoint:
             events.note(
@@ -158,20 +169,24 @@ def _promote_unless_collapsed(
     request.update_record(**outcome, served=now())
 
 
-def _find_forget_set(federation: Federation, query: ForgetSetQuery) -> ForgetSetRecord | None:
-    """Have the site split off the images that `query` names. Return None if all were removed before."""
-    part = federation.split_off_forget_set(query)
-    if not part:
-        return None
-    removed = federation.sites[part.name]
-    events.note(f"{part.name} has {removed.size:,} of the site's images, {removed.train_size:,} in training.")
-    return ForgetSetRecord(
-        selection=fingerprint(query),
-        described=describe(query),
-        part=part,
-        removed=removed.redacted(),
-        rest=federation.sites[part.site].redacted(),
-    )
+def _find_forget_sets(federation: Federation, queries: Sequence[ForgetSetQuery]) -> list[ForgetSetRecord]:
+    """Have the sites split off the images that `queries` name, except for those that were removed before."""
+    by_name = {query.name: query for query in queries}
+    records = []
+    for part in federation.split_off_forget_sets(queries) if queries else ():
+        removed = federation.sites[part.name]
+        events.note(
+            f"{part.name} has {removed.size:,} of the site's images, {removed.train_size:,} in training."
+        )
+        record = ForgetSetRecord(
+            selection=fingerprint(by_name[part.name]),
+            described=describe(by_name[part.name]),
+            part=part,
+            removed=removed.redacted(),
+            rest=federation.sites[part.site].redacted(),
+        )
+        records.append(record)
+    return records
 
 
 def _holders_of_copies(

@@ -1,7 +1,7 @@
 """Augmentations, which are drawn for each image and applied to a whole batch on its device.
 
 Images have the shape (n, 3, size, size), and values from 0 to 1. The strengths are those of FCU's released
-code.
+code, and the crop is the usual one for CIFAR.
 """
 
 from collections.abc import Callable, Collection
@@ -52,6 +52,21 @@ def _flip(images: Tensor, random: Random) -> Tensor:
     return images
 
 
+def _horizontal_flip(images: Tensor, random: Random) -> Tensor:
+    return _sometimes(0.5, images.flip(3), images, random)
+
+
+def _crop(images: Tensor, random: Random) -> Tensor:
+    """Pad the `images` with black by an eighth of their side, and cut each back at a random place."""
+    count, _, side, _ = images.shape
+    margin = side // 8
+    padded = functional.pad(images, (margin,) * 4)
+    corners = to_device(torch.from_numpy(random.integers(0, 2 * margin + 1, (2, count))), images.device)
+    # Each window of the padded images is a view, so only the chosen ones are copied.
+    windows = padded.unfold(2, side, 1).unfold(3, side, 1)
+    return windows[torch.arange(count, device=images.device), :, corners[0], corners[1]]
+
+
 def _transpose(images: Tensor, random: Random) -> Tensor:
     return _sometimes(0.5, images.transpose(2, 3), images, random)
 
@@ -87,7 +102,9 @@ def _affine(images: Tensor, random: Random) -> Tensor:
 
 
 TRANSFORMS: dict[str, Callable[[Tensor, Random], Tensor]] = {
+    "crop": _crop,
     "flip": _flip,
+    "horizontal-flip": _horizontal_flip,
     "transpose": _transpose,
     "brightness": _brightness,
     "blur": _blur,

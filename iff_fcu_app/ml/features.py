@@ -40,3 +40,10 @@ def _from_hooks(model: nn.Module, images: Tensor) -> Tensor:
     if last_input is None:
         raise InputError("The model runs no Linear or Conv2d layer. Give it one as its classifier.")
     return last_input.reshape(len(images), -1, last_input.shape[-1]).mean(1)
+
+
+def input_layer(model: nn.Module) -> nn.Module:
+    """Return the part of `model` that gets each batch once, whether for its logits or for its features."""
+    if _is_timm_model(model):
+        return next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), model)
+    return model

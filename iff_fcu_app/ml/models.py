@@ -1,6 +1,5 @@
 """Builds timm's models or the user's, and moves weights in and out of them."""
 
-import copy
 import difflib
 import json
 from collections import defaultdict
@@ -22,6 +21,7 @@ from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml import custom_model
 from iff_fcu_app.ml.features import features
+from iff_fcu_app.ml.model_copies import ModelCopier
 from iff_fcu_app.ml.ridge_model import RidgeModel
 
 SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
@@ -210,17 +210,17 @@ def _create(spec: ModelSpec) -> nn.Module:
         return RidgeModel(**spec.arguments)
     if spec.is_own:
         return custom_model.create(spec.architecture, spec.arguments)
-    return copy.deepcopy(_template(spec.architecture, json.dumps(spec.arguments)))
+    return _template(spec.architecture, json.dumps(spec.arguments)).copy()
 
 
 @lru_cache(maxsize=1)
-def _template(architecture: str, arguments: str) -> nn.Module:
+def _template(architecture: str, arguments: str) -> ModelCopier:
     """Return a cached timm model for `_create` to copy. The `arguments` are JSON, so that they can be hashed.
 
     A worker builds a model for every message, and to copy one is quicker than to draw its weights.
     """
     with torch.random.fork_rng(devices=[]):  # so that a worker's first message draws as its later ones do
-        return timm.create_model(architecture, **json.loads(arguments))
+        return ModelCopier(timm.create_model(architecture, **json.loads(arguments)))
 
 
 def patch_size(spec: ModelSpec) -> int:

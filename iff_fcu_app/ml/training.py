@@ -25,6 +25,13 @@ def adam(model: nn.Module, settings: "TrainSettings", learning_rate: float) -> t
     )
 
 
+def sgd(model: nn.Module, settings: "TrainSettings", learning_rate: float) -> torch.optim.SGD:
+    """Return the SGD optimiser that the training uses. The arguments are those of `adam`."""
+    return torch.optim.SGD(
+        model.parameters(), learning_rate, settings.momentum, weight_decay=settings.weight_decay
+    )
+
+
 def train(
     model: nn.Module,
     batches: Iterable[tuple[Tensor, Tensor]],

@@ -1,34 +1,42 @@
 """Gathers the trials of `compare` or `sweep` into one `Comparison`, with their means and spreads."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from iff_fcu_app.audit import basis
-from iff_fcu_app.core.metrics import paper_metrics
+from iff_fcu_app.core.metrics import over_sites, paper_metrics, scores
 from iff_fcu_app.core.score_names import SCORE_NAMES
-from iff_fcu_app.core.store.audit_record import RULES, WORST_FIRST, Audit, Check, Verdict
+from iff_fcu_app.core.store.audit_record import RULES, WORST_FIRST, Audit, Verdict
 from iff_fcu_app.core.store.checkpoint_folder import Result
-from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
 from iff_fcu_app.report.summary import Scores
 
 FIGURES = list(SCORE_NAMES)  # the numeric fields of a row, of which means are taken
-MAX_NAME_LENGTH = 150  # a comparison's name becomes the name of its files
+PROBES = ("membership", "noise", "twins", "marker")  # the audit's checks that are columns too
 
 
 class ComparisonRow(Scores, frozen=True):
     """What every row of a comparison holds beside its `Scores`. A figure is None if it was not measured.
 
     Attributes:
+        validation_accuracy: The accuracy on the remaining sites' validation images.
+        validation_macro_f1: The macro-F1 on those images. Tune on these two, and never on the test scores.
+        membership: The AUC, in percent, with which confidence tells the removed training images from
+            held-out ones.
+        noise: The z score of the noise canaries in the removed images. It is near 0 if they are unknown.
+        twins: The same for the twin canaries.
         marker: How often the leaving site's marker (its backdoor canary) fires, in percent.
         seconds: The time that it took to make the model, without its audit.
         bytes_sent: The size of the messages that made the model, in both directions.
+        compute: The images that models processed for it. One without gradients counts a third.
+        metrics: The values of the user's own metrics, by their columns' names.
         varied: The values of the settings that a sweep varied, by their keys.
         status: `done`, `diverged` if the method gave NaN or infinite values, or `skipped` if something that
             the method needs is missing.
@@ -36,20 +44,32 @@ class ComparisonRow(Scores, frozen=True):
         note: The reason for the status, or a remark such as that the model collapsed. It may be empty.
     """
 
+    validation_accuracy: float | None = None
+    validation_macro_f1: float | None = None
+    membership: float | None = None
+    noise: float | None = None
+    twins: float | None = None
     marker: float | None = None
     seconds: float | None = None
     bytes_sent: float | None = None
+    compute: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
     varied: dict[str, Any] = Field(default_factory=dict)
     status: Literal["done", "diverged", "skipped"] = "done"
     verdict: Verdict | None = None
     note: str = ""
+
+    def figure(self, key: str) -> float | None:
+        """Return the figure or the user's metric that has this `key`, or None if it was not measured."""
+        value: float | None = getattr(self, key) if key in FIGURES else self.metrics.get(key)
+        return value
 
 
 class TrialRow(ComparisonRow, frozen=True):
     """The figures of one single model: a trial, the model that it started from, or a retrain.
 
     Attributes:
-        site: The leaving site.
+        site: The leaving site or, if parts leave, their description.
         seed: The trial's seed. It is None for a retrain, which has a seed of its own.
     """
 
@@ -80,8 +100,12 @@ class Comparison(BaseModel, frozen=True):
     The stored copy in the run folder leaves out `run`, `files` and `report`, since a run folder may move.
 
     Attributes:
-        name: `compare`, or `sweep` followed by the varied keys. The table's files are named after it.
-        sites: The leaving sites. Each trial removes one of them.
+        name: What the table's files are named after.
+        key: A hash that tells this comparison from others.
+        sites: The leaving sites, or the descriptions of the parts that leave. Each trial removes one of them.
+        vary_partition: Whether each seed has a partition of its own.
+        central_test: Whether the test scores are on a central test set.
+        forget_images: The fewest training images that any trial has removed.
         seeds: The seeds with which the trials were repeated.
         retrains: The number of retrains that each trial was audited against.
         rules: The version of the audit's rules that gave the verdicts.
@@ -98,7 +122,11 @@ class Comparison(BaseModel, frozen=True):
     """
 
     name: str
+    key: str = ""
     sites: list[str]
+    vary_partition: bool = False
+    central_test: bool = False
+    forget_images: int | None = None
     seeds: list[int]
     retrains: int
     rules: int = 1
@@ -113,50 +141,65 @@ class Comparison(BaseModel, frozen=True):
         """The keys of the settings that a sweep varied, in the order in which they first appear."""
         return list(dict.fromkeys(key for row in self.rows for key in row.varied))
 
+    @property
+    def metrics(self) -> list[str]:
+        """The columns of the user's own metrics."""
+        return list(dict.fromkeys(key for row in self.rows for key in row.metrics))
 
-def tabulate(run: RunFolder, trials: Sequence[Trial], sweep: bool) -> Comparison:
+
+def tabulate(trials: Sequence[Trial], name: str, key: str) -> Comparison:
     """Read the trials' stored results, and return their comparison.
 
     Args:
-        run: The run folder, which holds the retrains.
         trials: The trials. Each must have been audited, have diverged or have been skipped.
-        sweep: Whether they belong to `sweep` and not to `compare`. This decides only the name.
+        name: The comparison's name.
+        key: What tells it from other comparisons.
     """
-    origins: dict[tuple[str, int], TrialRow] = {}  # by site and seed
-    retrains: dict[str, list[TrialRow]] = {}  # by site
+    origins: dict[object, list[TrialRow]] = {}  # by scenario and seed
+    retrains: dict[object, list[TrialRow]] = {}  # by scenario
     candidates: dict[int, list[TrialRow]] = defaultdict(list)  # by the id of their variant
+    forget_images = []
     for trial in trials:
         record = None if trial.skipped else trial.record()
         if not (record and record.audit):
             candidates[id(trial.variant)].append(_unfinished_row(trial, record))
             continue
-        audited = _AuditedTrial(run, trial, record.audit, record.collapse)
+        audited = _AuditedTrial(trial, record, record.audit)
         candidates[id(trial.variant)].append(audited.candidate)
-        # Trials share their Origin and their retrains. A trial that has measured the marker is preferred,
-        # because a collapsed model can leave too few images to measure any model's marker on.
-        site_and_seed = (trial.site, trial.settings.seed)
-        if not trial.variant.own_training and (audited.marker or site_and_seed not in origins):
-            origins[site_and_seed] = audited.origin
-        if audited.marker or trial.site not in retrains:
-            retrains[trial.site] = audited.retrains
+        forget_images.append(audited.forget_images)
+        if not trial.variant.own_training:
+            _keep_fullest(origins, (trial.scenario, trial.settings.seed), [audited.origin])
+        _keep_fullest(retrains, trial.scenario, audited.retrains)
 
-    groups = [list(origins.values()), list(chain(*retrains.values())), *candidates.values()]
+    groups = [list(chain(*origins.values())), list(chain(*retrains.values())), *candidates.values()]
+    settings = trials[0].settings
     return Comparison(
-        name=_sweep_name(trials) if sweep else "compare",
-        sites=list(dict.fromkeys(trial.site for trial in trials)),
+        name=name,
+        key=key,
+        sites=list(dict.fromkeys(trial.removal.name for trial in trials)),
+        vary_partition=settings.compare.vary_partition,
+        central_test=settings.sites.central_test,
+        forget_images=min(forget_images, default=None),
         seeds=list(dict.fromkeys(trial.settings.seed for trial in trials)),
-        retrains=trials[0].settings.audit.retrains,
+        retrains=settings.audit.retrains,
         rules=RULES,
         rows=[_mean_row(group) for group in groups if group],
         trials=list(chain(*groups)),
     )
 
 
-def _sweep_name(trials: Sequence[Trial]) -> str:
-    """Return "sweep" followed by the keys that the `trials` vary, each without its section."""
-    keys = [key for trial in trials for key in trial.variant.varied]
-    short_keys = dict.fromkeys(key.partition(".")[2] for key in keys)
-    return "-".join(["sweep", *short_keys])[:MAX_NAME_LENGTH]
+def _keep_fullest(kept: dict[object, list[TrialRow]], key: object, rows: list[TrialRow]) -> None:
+    """Keep `rows` under `key`, unless the rows that are kept there have as many probes.
+
+    Trials share their Origin and their retrains, but a collapsed model can leave too few images to measure
+    any model's marker on.
+    """
+
+    def probes(rows: list[TrialRow]) -> int:
+        return sum(row.figure(name) is not None for row in rows for name in PROBES)
+
+    if key not in kept or probes(rows) > probes(kept[key]):
+        kept[key] = rows
 
 
 def _unfinished_row(trial: Trial, record: TrialRecord | None) -> TrialRow:
@@ -164,7 +207,7 @@ def _unfinished_row(trial: Trial, record: TrialRecord | None) -> TrialRow:
     return TrialRow(
         model=trial.method,
         role="candidate",
-        site=trial.site,
+        site=trial.removal.name,
         seed=trial.settings.seed,
         varied=trial.variant.varied,
         status="skipped" if trial.skipped else "diverged",
@@ -176,28 +219,32 @@ class _AuditedTrial:
     """The rows of the models in one trial's audit.
 
     Args:
-        run: The run folder, which holds the retrains.
         trial: The trial.
-        audit: Its audit.
-        collapse: A description of its model's collapse, if it collapsed.
+        record: Its record.
+        audit: The audit in that record.
 
     Attributes:
         origin: The row of the model that the trial started from.
         candidate: The row of the model that it made.
         retrains: The rows of the retrains that it was audited against.
-        marker: The marker's check on the model as served, if that was made.
+        forget_images: The number of training images that it removed.
     """
 
-    def __init__(self, run: RunFolder, trial: Trial, audit: Audit, collapse: str | None) -> None:
-        self._trial = trial
-        self.marker = _marker_check(audit)
-        references = run.retrains(trial.remaining, audit.further).finished()[: audit.retrains]
-        retrain_results = [checkpoint.result() for checkpoint in references]
+    def __init__(self, trial: Trial, record: TrialRecord, audit: Audit) -> None:
+        self._trial, self._record = trial, record
+        collapse = record.collapse
+        references = Retrains(trial.retrains_folder, record.remaining, audit.further).finished()
+        retrain_results = [checkpoint.result() for checkpoint in references[: audit.retrains]]
         self._baseline_error = self._mean_forget_error(retrain_results)
 
-        results = [trial.before.result(), trial.checkpoint.result(), *retrain_results]
-        rates = [self.marker.before, self.marker.candidate, *self.marker.retrains] if self.marker else []
-        rows = [self._row(result, rate) for result, rate in zip_longest(results, rates)]
+        rescored = trial.rescored.result().model_dump(include={"evaluation", "central"})
+        before = trial.before.result().model_copy(update=rescored)
+        self.forget_images = int(over_sites(before.evaluation, record.settings.leaving, "train").sum())
+        probes = {name: _probe_values(audit, name) for name in PROBES}
+        rows = []
+        for position, result in enumerate([before, trial.checkpoint.result(), *retrain_results]):
+            measured = {name: values[position] for name, values in probes.items() if position < len(values)}
+            rows.append(self._row(result, measured, record.metrics[position] if record.metrics else {}))
         self.origin = rows[0]
 
         notes = []
@@ -214,14 +261,20 @@ class _AuditedTrial:
             "note": " ".join(notes),
         }
         self.candidate = rows[1].model_copy(update=as_candidate)
-        proof = basis.of_retrains(*basis.doubts_of_trial(trial.site, run.timeline()))
-        as_reference = {"model": "retrain", "role": "reference", "seed": None, "basis": proof.basis}
+        as_reference = {"model": "retrain", "role": "reference", "seed": None, "basis": record.retrains_basis}
         self.retrains = [row.model_copy(update=as_reference) for row in rows[2:]]
 
     def _scores(self, result: Result) -> dict[str, float]:
         """Return the scores of `result` at the trial's sites, whichever other sites have scored it."""
-        sites = result.evaluation.keys() & {self._trial.site, *self._trial.remaining}
-        return paper_metrics(result.evaluation, sites, [self._trial.site])
+        leaving, remaining = self._record.settings.leaving, self._record.remaining
+        sites = result.evaluation.keys() & {*leaving, *remaining}
+        query = self._trial.removal.query
+        classes = (
+            [self._trial.reference.spec().classes.index(name) for name in query.classes] if query else []
+        )
+        figures = paper_metrics(result.evaluation, sites, leaving, result.central, classes)
+        validation = scores(over_sites(result.evaluation, sites & remaining.keys(), "validation"))
+        return figures | {f"validation_{name}": value for name, value in validation.items()}
 
     def _mean_forget_error(self, results: Sequence[Result]) -> float | None:
         """Return the mean Error^f of those `results` that have one, or None if none has."""
@@ -229,7 +282,7 @@ class _AuditedTrial:
         errors = [scores["error_forget"] for scores in all_scores if "error_forget" in scores]
         return fmean(errors) if errors else None
 
-    def _row(self, result: Result, marker_rate: float | None) -> TrialRow:
+    def _row(self, result: Result, probes: dict[str, float], metrics: dict[str, float]) -> TrialRow:
         """Return one model's row, labelled as Origin's. The caller relabels the other models' rows."""
         scores = self._scores(result)
         if self._baseline_error is not None and "error_forget" in scores:
@@ -238,22 +291,28 @@ class _AuditedTrial:
             {
                 "model": "origin",
                 "role": "origin",
-                "site": self._trial.site,
+                "site": self._trial.removal.name,
                 "seed": self._trial.settings.seed,
                 **scores,
                 "seconds": result.seconds,
                 "bytes_sent": result.bytes_sent,
-                "marker": marker_rate,
+                "compute": result.compute or None,  # a frozen backbone's is not counted
+                "metrics": metrics,
+                **probes,
             }
         )
 
 
-def _marker_check(audit: Audit) -> Check | None:
-    """Return the marker's check on the model as served, if the `audit` made one."""
-    for check in audit.checks:
-        if check.name == "marker" and check.state == "served":
-            return check
-    return None
+def _probe_values(audit: Audit, name: str) -> list[float]:
+    """Return the check `name` for the model from before, for the candidate, and for any retrains.
+
+    If several sites or parts left, z scores are combined as Stouffer's, and other values by their images.
+    """
+    checks = [check for check in audit.checks if check.name == name and check.state == "served"]
+    by_model = zip(*([check.before, check.candidate, *check.retrains] for check in checks), strict=False)
+    if SCORE_NAMES[name].in_percent:
+        return [fmean(values, [check.images for check in checks]) for values in by_model]
+    return [sum(values) / math.sqrt(len(values)) for values in by_model]
 
 
 def _mean_row(rows: Sequence[TrialRow]) -> MeanRow:
@@ -261,8 +320,9 @@ def _mean_row(rows: Sequence[TrialRow]) -> MeanRow:
     finished = [row for row in rows if row.status == "done"]
     means = {}
     spread = {}
-    for name in FIGURES:
-        values = [getattr(row, name) for row in finished if getattr(row, name) is not None]
+    metrics = dict.fromkeys(name for row in finished for name in row.metrics)
+    for name in (*FIGURES, *metrics):
+        values = [value for row in finished if (value := row.figure(name)) is not None]
         if values:
             means[name] = fmean(values)
         if len(values) > 1:
@@ -284,6 +344,7 @@ def _mean_row(rows: Sequence[TrialRow]) -> MeanRow:
     return MeanRow.model_validate(
         {
             **notable.model_dump(include={"model", "role", "varied", "status"}),
+            "metrics": {name: means.pop(name) for name in metrics},
             **means,
             "basis": "approximate" if "approximate" in bases else next(iter(bases), None),
             "verdict": worst_verdict,

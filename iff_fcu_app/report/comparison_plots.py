@@ -80,7 +80,7 @@ def ablations(comparison: Comparison) -> str | None:
     rows = [row for row in comparison.rows if row.runs and row.varied]
     if not rows:
         return None
-    y_keys = _measured_keys(rows, ("accuracy", "macro_f1", "error_forget", "marker", "seconds"))
+    y_keys = _measured_keys(rows, ("validation_macro_f1", "macro_f1", "error_forget", "marker", "seconds"))
     figure = new_figure(0.4 + 2.1 * len(comparison.varied))
     subfigures = figure.subfigures(len(comparison.varied), squeeze=False)
     for setting, subfigure in zip(comparison.varied, subfigures.flat, strict=True):

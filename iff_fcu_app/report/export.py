@@ -5,8 +5,10 @@ Names and settings come from users. Each format escapes them, so that they never
 
 import csv
 import io
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 from rich.text import Text
@@ -17,8 +19,26 @@ from iff_fcu_app.core.store.audit_record import RULES
 from iff_fcu_app.report.comparison import FIGURES, Comparison, MeanRow
 from iff_fcu_app.report.terminal import plain_table
 
-# Balanced accuracy is only in the CSV and JSON files, so that the table fits a page.
-COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key != "balanced_accuracy"}
+# These are only in the CSV and JSON files, so that the table fits a page.
+LEFT_OUT = ("balanced_accuracy", "validation_accuracy")
+COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key not in LEFT_OUT}
+MOST_COLUMNS = 9  # in the terminal and the report, beside those that name the model
+# A table has these columns only if some row has a value, and then explains them.
+LEGENDS = {
+    "accuracy_forgotten": "Forgotten acc. is on the test images of the removed classes.",
+    "accuracy_retained": "Retained acc. is on those of the other classes.",
+    "validation_macro_f1": "Val. F1 is on the remaining sites' validation images, and is for tuning.",
+    "membership": "Member. AUC is 50 if the removed images look like unseen ones.",
+    "noise": "Noise z is around 0 if their noise canaries are unknown to the model.",
+    "twins": "Twins z is the same for their twin canaries.",
+    "marker": "Marker is how often the leaving site's marker fires.",
+    "compute": "Compute is in thousands of images trained on, and a forward pass counts a third.",
+}
+# The CSV file begins with these figures, so that every released column keeps its place.
+FIRST_FIGURES = (
+    *("accuracy", "macro_f1", "balanced_accuracy", "error_test", "error_retain", "error_forget"),
+    *("deviation", "marker", "seconds", "bytes_sent"),
+)
 # A spreadsheet may take a cell that starts with one of these for a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 LATEX_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
@@ -42,33 +62,46 @@ class TextTable:
         header: The columns' headings: the model, each varied setting, the figures, and the verdict.
         rows: The cells of each row.
         notes: The lines below the table, which are a legend and then the rows' own notes.
+        names: The number of columns, from the first, that tell the rows apart.
     """
 
     header: list[str]
     rows: list[list[str]]
     notes: list[str]
+    names: int
 
     @classmethod
     def of(cls, comparison: Comparison) -> "TextTable":
-        """Return the table of `comparison`. It has a column for the marker only if one was measured."""
+        """Return the table of `comparison`, with the user's own metrics as its last figures."""
         varied = comparison.varied
-        has_marker = any(row.marker is not None for row in comparison.rows)
-        columns = [key for key in COLUMNS if key != "marker" or has_marker]
+        measured = [key for key in LEGENDS if any(row.figure(key) is not None for row in comparison.rows)]
+        columns = [key for key in COLUMNS if key not in LEGENDS or key in measured] + comparison.metrics
         header = [
             "Model",
             *(key.removeprefix("unlearn.") for key in varied),
-            *(COLUMNS[key] for key in columns),
+            *(COLUMNS.get(key, key) for key in columns),
             "Verdict",
         ]
         rows = []
-        notes = _legend(comparison, has_marker)
+        notes = _legend(comparison, measured)
         for row in comparison.rows:
             settings = [_format_setting(row.varied.get(key, "")) for key in varied]
             figures = [_format_figure(row, key) for key in columns]
             rows.append([starred_name(row), *settings, *figures, _format_outcome(row)])
             if row.note:
                 notes.append(f"{label(row)}: {row.note}")
-        return cls(header, rows, [_on_one_line(note) for note in notes])
+        return cls(header, rows, [_on_one_line(note) for note in notes], names=1 + len(varied))
+
+    def pieces(self, width: int) -> list["TextTable"]:
+        """Cut the table into as few as have at most `width` other columns each, beside those of the names."""
+        columns = list(range(self.names, len(self.header)))
+        size = math.ceil(len(columns) / math.ceil(len(columns) / width))
+        pieces = []
+        for start in range(0, len(columns), size):
+            shown = [*range(self.names), *columns[start : start + size]]
+            header, *rows = ([cells[column] for column in shown] for cells in (self.header, *self.rows))
+            pieces.append(replace(self, header=header, rows=rows))
+        return pieces
 
 
 def label(row: MeanRow) -> str:
@@ -93,14 +126,16 @@ def _format_setting(value: object) -> str:
 
 def _format_figure(row: MeanRow, key: str) -> str:
     """Return the figure `key` of `row` with any spread. Bytes are given as megabytes, with no spread."""
-    value = getattr(row, key)
+    value = row.figure(key)
     if value is None:
         return "-"
     if key == "bytes_sent":
         return f"{value / 1e6:.1f}"
-    text = f"{value:+z.1f}" if key == "deviation" else f"{value:.1f}"  # "z" turns -0.0 into +0.0
+    unit = 1000 if key == "compute" else 1
+    form = "z.1f" if key in FIGURES else ".3g"  # "z" turns -0.0 into 0.0
+    text = f"{value / unit:{'+' if key == 'deviation' else ''}{form}}"
     if key in row.spread:
-        text += f" ±{row.spread[key]:.1f}"
+        text += f" ±{row.spread[key] / unit:{form}}"
     return text
 
 
@@ -114,22 +149,30 @@ def _format_outcome(row: MeanRow) -> str:
     return ", ".join(words) or "-"
 
 
-def _legend(comparison: Comparison, has_marker: bool) -> list[str]:
-    """Return the lines that explain the table's columns and symbols."""
+def _legend(comparison: Comparison, measured: list[str]) -> list[str]:
+    """Return the lines that explain the table's symbols and columns, of which some are only if `measured`."""
     seed_noun = "Seeds" if len(comparison.seeds) > 1 else "Seed"
-    scope = (
-        f"Leaving: {abridged(comparison.sites)}. {seed_noun}: {abridged(comparison.seeds)}. Scores are in %."
+    seeds = abridged(comparison.seeds) + (
+        ", each with its own partition" if comparison.vary_partition else ""
     )
-    columns = (
-        "Acc., macro-F1 and Error^t are on the test images, Error^r on the remaining sites' training images, "
-        "and Error^f on the leaving site's. Dev. is Error^f minus the reference's."
-    )
-    if has_marker:
-        columns += " Marker is how often the leaving site's marker fires."
-    legend = [scope, columns]
+    test_images = "the central test set" if comparison.central_test else "the test images"
+    legend = [
+        f"Leaving: {abridged(comparison.sites)}. {seed_noun}: {seeds}. Scores are in %.",
+        f"Acc., macro-F1 and Error^t are on {test_images}, Error^r on the retained training images, and "
+        "Error^f on the removed ones. Dev. is Error^f minus the reference's.",
+    ]
+    if measured:
+        legend.append(" ".join(LEGENDS[key] for key in measured))
+    if comparison.metrics:
+        legend.append(
+            "Your metrics are on the remaining sites' test images or, with _forget, on the removed images."
+        )
     if any(row.role == "reference" for row in comparison.rows):
         noun = "retrains" if comparison.retrains > 1 else "retrain"
-        legend.append(f"* The reference: {comparison.retrains} {noun} without the site, from other seeds.")
+        each = " for each partition" if comparison.vary_partition else ""
+        legend.append(
+            f"* The reference: {comparison.retrains} {noun}{each} without what leaves, from other seeds."
+        )
     if any(row.spread for row in comparison.rows):
         legend.append("± is the standard deviation over a row's runs.")
     if comparison.rules < RULES:
@@ -143,16 +186,16 @@ def _legend(comparison: Comparison, has_marker: bool) -> list[str]:
 def as_terminal(comparison: Comparison) -> str:
     """Return the table of `comparison` for a terminal, with its notes and the paths of its files.
 
-    The table is as wide as it needs to be, since a folded number cannot be read.
+    A wide table is cut into several, since a folded number cannot be read.
     """
     contents = TextTable.of(comparison)
-    table = plain_table(*contents.header)
-    for *cells, outcome in contents.rows:
-        # Each spread and each verdict goes on a line of its own, which keeps the columns narrow.
-        stacked = [Text(cell.replace(" ±", "\n±")) for cell in cells]
-        table.add_row(*stacked, Text(outcome.replace(", ", "\n")))
     text = io.StringIO()
-    Console(file=text, width=1000).print(table)
+    for piece in contents.pieces(MOST_COLUMNS):
+        table = plain_table(*(heading.replace(" ", "\n") for heading in piece.header))
+        for cells in piece.rows:
+            # Each spread and each verdict goes on a line of its own, which keeps the columns narrow.
+            table.add_row(*(Text(cell.replace(" ±", "\n±").replace(", ", "\n")) for cell in cells))
+        Console(file=text, width=1000).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines()]
     paths = [f"Table: {file}" for file in comparison.files] + [f"Report: {comparison.report}"]
     return "\n".join([*lines, *contents.notes, "", *paths])
@@ -163,34 +206,30 @@ def as_csv(comparison: Comparison) -> str:
     varied = comparison.varied
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    spread_headings = [f"{name}_sd" for name in FIGURES]
-    writer.writerow(
-        ["model", "role", *varied, "status", "runs", "verdict", *FIGURES, *spread_headings, "note", "basis"]
-    )
+    further = [name for name in FIGURES if name not in FIRST_FIGURES] + comparison.metrics
+    header = ["model", "role", *varied, "status", "runs", "verdict"]
+    writer.writerow([*header, *_with_spreads(FIRST_FIGURES), "note", "basis", *_with_spreads(further)])
     for row in comparison.rows:
         settings = [row.varied.get(key) for key in varied]
-        figures = [_round_for_csv(getattr(row, name)) for name in FIGURES]
-        spreads = [_round_for_csv(row.spread.get(name)) for name in FIGURES]
-        cells = [
-            row.model,
-            row.role,
-            *settings,
-            row.status,
-            row.runs,
-            row.verdict,
-            *figures,
-            *spreads,
-            row.note,
-            row.basis,
-        ]
+        cells = [row.model, row.role, *settings, row.status, row.runs, row.verdict]
+        cells += [*_csv_figures(row, FIRST_FIGURES), row.note, row.basis, *_csv_figures(row, further)]
         writer.writerow([as_cell(cell) if isinstance(cell, str) else cell for cell in cells])
     return text.getvalue()
 
 
-def _round_for_csv(number: float | None) -> float | None:
-    if number is None:
-        return None
-    return round(number, 3) + 0  # adding 0 turns -0.0 into 0.0
+def _with_spreads(names: Sequence[str]) -> list[str]:
+    return [*names, *(f"{name}_sd" for name in names)]
+
+
+def _csv_figures(row: MeanRow, names: Sequence[str]) -> list[float | None]:
+    """Return the figures of `row` with these `names`, and then their spreads. A metric keeps its digits."""
+    cells = []
+    for value_of in (row.figure, row.spread.get):
+        for name in names:
+            value = value_of(name)
+            # Adding 0 turns -0.0 into 0.0.
+            cells.append(round(value, 3) + 0 if value is not None and name in FIGURES else value)
+    return cells
 
 
 def as_cell(text: str) -> str:

@@ -32,11 +32,14 @@ def next_step(run: RunFolder, request: Request, folder: str) -> str | None:
             "This removal cannot be redone exactly. To settle it, take the removed images and any copies out "
             "of the data, and train a new model from new weights: `iff-fcu train CONF --out NEW`."
         )
-    names = [record.part.part.site] if record.part else request.leaving
-    sites = " ".join(f"--site {shlex.quote(name)}" for name in names)
-    # The record does not hold the patients' IDs.
-    selection = ", with the same --patient, --images or --class as before" if record.part else ""
-    command = f"iff-fcu unlearn {folder} {sites} --method retrain"
+    if record.classes:
+        flags, selection = [f"--class {shlex.quote(name)}" for name in record.classes], ""
+    else:
+        names = [record.part.part.site] if record.part else request.leaving
+        flags = [f"--site {shlex.quote(name)}" for name in names]
+        # The record does not hold the patients' IDs.
+        selection = ", with the same --patient, --images or --class as before" if record.part else ""
+    command = f"iff-fcu unlearn {folder} {' '.join(flags)} --method retrain"
     return f"To settle it, redo the removal exactly: `{command}`{selection}."
 
 

@@ -15,7 +15,7 @@ from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.report import terminal
 from iff_fcu_app.report.comparison import Comparison
-from iff_fcu_app.report.export import TextTable
+from iff_fcu_app.report.export import MOST_COLUMNS, TextTable
 from iff_fcu_app.report.heatmaps import Heatmaps
 from iff_fcu_app.report.next_step import next_step
 from iff_fcu_app.report.summary import Summary, references, summarise
@@ -49,6 +49,7 @@ def write_report(run: RunFolder, path: Path) -> None:
         # The table of scores pools the sites' images, but a small federation's pools are small too.
         show_scores=_has_enough_images(summary, leaving, min_count),
         comparisons=list(_comparison_sections(run, summary, min_count)),
+        most_columns=MOST_COLUMNS,
         count_heatmaps=heatmaps.counts(min_count),
         change_heatmaps=heatmaps.changes(audit.effects) if audit else [],
         heatmaps_truncated=heatmaps.truncated,
@@ -62,6 +63,8 @@ def write_report(run: RunFolder, path: Path) -> None:
 def _has_enough_images(summary: Summary, leaving: Sequence[str], min_count: int) -> bool:
     """Return whether every score rests on at least `min_count` images, whichever of `leaving` is removed."""
     sizes = [site.train for site in summary.sites if site.name in leaving]
+    if summary.shown and summary.shown.classes and list(leaving) == summary.shown.sites:
+        sizes = [sum(sizes)]  # a class's images are scored together
     for name in leaving or [""]:  # no site is named "", so that stands for no removal
         remaining = [site for site in summary.sites if not site.removed and site.name != name]
         sizes.append(sum(site.test for site in remaining))
@@ -80,7 +83,10 @@ def _comparison_sections(run: RunFolder, summary: Summary, min_count: int) -> It
             continue
         table = None
         plot = None
-        if _has_enough_images(summary, comparison.sites, min_count):
+        if (
+            _has_enough_images(summary, comparison.sites, min_count)
+            and (comparison.forget_images or min_count) >= min_count
+        ):
             table = TextTable.of(comparison)
             draw = comparison_plots.ablations if comparison.varied else comparison_plots.trade_offs
             with plots.style():

@@ -40,6 +40,8 @@ class Scores(BaseModel, frozen=True):
         error_retain: The error rate on the remaining sites' training images (Error^r).
         error_forget: The error rate on the removed training images (Error^f).
         deviation: `error_forget` minus the reference's, with its sign. None without retrains.
+        accuracy_forgotten: If classes are removed, the accuracy on their test images.
+        accuracy_retained: If classes are removed, the accuracy on the other test images.
         basis: `exact` if the record proves that no removed image has reached this model's weights, or else
             `approximate`. It is None for Origin, from which nothing has been removed.
     """
@@ -53,6 +55,8 @@ class Scores(BaseModel, frozen=True):
     error_retain: float | None = None
     error_forget: float | None = None
     deviation: float | None = None
+    accuracy_forgotten: float | None = None
+    accuracy_retained: float | None = None
     basis: Basis | None = None
 
 
@@ -126,7 +130,8 @@ class RequestStatus(TrainingStatus, frozen=True):
         rounds: The number of rounds that it took or, until its model is complete, the most that it can take.
         site: What leaves, in words, such as "Graz and Leeds".
         sites: The name of each site that leaves, or the part's name.
-        part: A description of the part's images, or None if whole sites leave.
+        part: A description of the images that leave, or None if the request names whole sites.
+        classes: The classes that the request removes from every site, if that is what it does.
         method: The name of the unlearning method.
         choice: Why `auto` chose that method, or None if the operator chose it.
         reference: The operator's own text from `--reference`, which may be empty.
@@ -150,6 +155,7 @@ class RequestStatus(TrainingStatus, frozen=True):
     site: str
     sites: list[str]
     part: str | None
+    classes: list[str] = []
     method: str
     choice: str | None
     reference: str
@@ -202,6 +208,7 @@ class Summary(BaseModel, frozen=True):
         next_step: If the verdict is `inconclusive`, a sentence with the command that would settle it.
         warning: A warning if the verdict is not about the current `model.safetensors`.
         history_bytes: The size of what the first training has kept of the sites' updates.
+        central_test: Whether the test scores in `rows` are on a central test set, and not at the sites.
         sums_bytes: The size of the sites' sums if the backbone is frozen, or else None.
         removed_sums: With a frozen backbone and a served request, whether the sums of the removed data are
             `deleted`, or are still `stored` because a request was cut short.
@@ -226,6 +233,7 @@ class Summary(BaseModel, frozen=True):
     next_step: str | None = None
     warning: str | None
     history_bytes: int
+    central_test: bool = False
     sums_bytes: int | None = None
     removed_sums: Literal["deleted", "stored"] | None = None
     leftovers: list[StaleFile] = []
@@ -274,6 +282,7 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
         next_step=next_step(run, shown, str(run.path)) if shown else None,
         warning=mismatch or audit_warning,
         history_bytes=size_of(run.history.folder),
+        central_test=timeline.manifest.settings.sites.central_test,
         sums_bytes=size_of(run.ridge_sums.folder) if frozen else None,
         removed_sums=removed_sums,
         leftovers=list(stale_files),
@@ -285,7 +294,7 @@ def _site_statuses(timeline: Timeline) -> list[SiteStatus]:
     """Return the status of each site and removed part. A site that has lost a part counts only its rest."""
     records = timeline.trained_on()
     for request in timeline.served:
-        if forget_set := request.record.part:
+        for forget_set in request.record.parts:
             records[forget_set.part.site] = forget_set.rest
 
     removed = timeline.removed()
@@ -340,7 +349,8 @@ def _request_status(run: RunFolder, timeline: Timeline, request: Request, on_rec
         rounds=rounds,
         site=request.site,
         sites=list(request.leaving),
-        part=record.part.described if record.part else None,
+        part=record.described,
+        classes=list(record.classes),
         method=request.method,
         choice=record.choice,
         reference=record.reference,
@@ -414,8 +424,9 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     sites = [site for site in candidate.evaluation if all(site in result.evaluation for result in others)]
     sites = [site for site in sites if site in request.leaving or site in shown.remaining()]
 
-    origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving)
-    candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving)
+    classes = [timeline.manifest.classes.index(name) for name in request.record.classes]
+    origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving, classes)
+    candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving, classes)
     audit = request.record.audit
     verdict = audit.verdict if audit and shown.has_current_audit(request) else None
     proof = basis.of_latest_model(request, shown)
@@ -423,7 +434,7 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     if not retrains:
         return [origin_row, candidate_row]
 
-    reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving)
+    reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving, classes)
     proof = basis.of_references(request, shown)
     reference_row = reference_row.model_copy(update={"basis": proof.basis})
     rows = [origin_row, reference_row, candidate_row]
@@ -438,10 +449,20 @@ def _with_seconds(result: Result, seconds: float) -> Result:
 
 
 def _mean_row(
-    model: str, role: Role, results: Sequence[Result], sites: Collection[str], leaving: Collection[str]
+    model: str,
+    role: Role,
+    results: Sequence[Result],
+    sites: Collection[str],
+    leaving: Collection[str],
+    classes: Collection[int] = (),
 ) -> Row:
-    """Return a row with the means of `results` at `sites`. A score that any result lacks is left out."""
-    all_scores = [paper_metrics(result.evaluation, sites, leaving) for result in results]
+    """Return a row with the means of `results` at `sites`. A score that any result lacks is left out.
+
+    `leaving` has the removed sites and parts, and `classes` the numbers of any classes that left everywhere.
+    """
+    all_scores = [
+        paper_metrics(result.evaluation, sites, leaving, result.central, classes) for result in results
+    ]
     means = {}
     for name in all_scores[0]:
         if all(name in scores for scores in all_scores):

@@ -157,6 +157,7 @@ pass.{% endif %}</p>
 
 {% for section in comparisons %}
 <h2>{{ "Sweep over " ~ section.varied | join(", ") if section.varied else "Methods side by side" }}</h2>
+<p class="note">The files of this table are tables/{{ section.name }}.csv, .md, .tex and .json.</p>
 {% if section.table %}
 <p class="note">These models were trials, and none of them became the current model.
 {% if section.plot %}A dashed line marks the retrains' mean.{% endif %}</p>
@@ -164,13 +165,16 @@ pass.{% endif %}</p>
 {% set description = "Forgetting, utility and cost. The table has the values." %}
 <img id="{{ section.name }}" src="{{ section.plot }}" alt="{{ description }}">
 {% endif %}
+{% for piece in section.table.pieces(most_columns) %}
+{% set has_verdict = loop.last %}
 <table class="sheet">
-<thead><tr>{% for title in section.table.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
-{% for cells in section.table.rows %}
+<thead><tr>{% for title in piece.header %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for cells in piece.rows %}
 <tr><th>{{ cells[0] }}</th>{% for cell in cells[1:-1] %}<td>{{ cell }}</td>{% endfor %}
-<td class="word {{ cells[-1].replace(',', '') }}">{{ cells[-1] }}</td></tr>
+<td{% if has_verdict %} class="word {{ cells[-1].replace(',', '') }}"{% endif %}>{{ cells[-1] }}</td></tr>
 {% endfor %}
 </table>
+{% endfor %}
 <ul class="note">{% for note in section.table.notes %}<li>{{ note }}</li>{% endfor %}</ul>
 {% else %}
 <p class="note">The scores are hidden, since some rest on under {{ min_count }} images.</p>
@@ -207,7 +211,8 @@ pass.{% endif %}</p>
 <h2>The record</h2>
 <table class="text" id="record"><tbody>
 <tr><th>Site</th><td>{{ record.site }}</td></tr>
-{% if record.part %}<tr><th>Part</th><td>{{ record.part.described }}. The site stays.</td></tr>{% endif %}
+{% if record.classes %}<tr><th>Images</th><td>That is {{ record.described }}.</td></tr>
+{% elif record.part %}<tr><th>Part</th><td>{{ record.described }}. The site stays.</td></tr>{% endif %}
 <tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
 <tr><th>Method</th><td>{{ record.method }}
 {%- if record.choice %}, chosen by auto. {{ record.choice }}{% endif %}</td></tr>

@@ -16,8 +16,13 @@ from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import RULES, Check
 from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStatus
 
+OF_CLASSES = ("accuracy_forgotten", "accuracy_retained")  # few requests have these, so a footnote gives them
 # The headings of the table of scores, by the fields of `Row`.
-COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key in Row.model_fields}
+COLUMNS = {
+    key: name.heading
+    for key, name in SCORE_NAMES.items()
+    if key in Row.model_fields and key not in OF_CLASSES
+}
 REMOVED_SUMS = {
     "deleted": "The sums of the removed data are deleted. Each request deletes them once it is served.",
     "stored": "Sums of the removed data are still stored. `iff-fcu purge` deletes them.",
@@ -70,7 +75,8 @@ def _score_table(summary: Summary) -> RenderableType:
 
 
 def _score_footnotes(summary: Summary) -> list[str]:
-    lines = ["In %, on the test images; Error^r on the retained training images."]
+    test_images = "the central test set" if summary.central_test else "the test images"
+    lines = [f"In %, on {test_images}; Error^r on the retained training images.", *class_lines(summary)]
     if request := summary.shown:
         if summary.rows[-1].error_forget is not None:
             lines.append(f"Error^f is on {request.site}'s training images. Dev. is Error^f minus Retrain's.")
@@ -92,6 +98,18 @@ def _score_footnotes(summary: Summary) -> list[str]:
     if trained_since:
         lines.append(f"The last row's model has been trained further, to round {trained_since[-1].to_round}.")
     return lines + absences(summary)
+
+
+def class_lines(summary: Summary) -> list[str]:
+    """Return each model's accuracy on the forgotten and on the retained classes, if classes have left."""
+    lines = []
+    for key in OF_CLASSES:
+        values = [
+            f"{row.model} {value:.1f}" for row in summary.rows if (value := getattr(row, key)) is not None
+        ]
+        if values:
+            lines.append(f"{SCORE_NAMES[key].title}: {', '.join(values)}.")
+    return lines
 
 
 def absences(summary: Summary) -> list[str]:
@@ -234,7 +252,7 @@ def _request_lines(request: RequestStatus, busy: bool) -> list[str]:
     if request.choice:
         lines.append(f"  Chosen by auto. {request.choice}")
     if request.part:
-        lines.append(f"  That is {request.part}. The site stays.")
+        lines.append(f"  That is {request.part}.{'' if request.classes else ' The site stays.'}")
     if request.reference:
         lines.append(f"  Reference: {printable(request.reference)}")
     if request.collapse:

@@ -13,8 +13,21 @@ from typing import Any
 from flwr.app import Context, Message
 
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError
-from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, code_of, pack_failure, pack_reply, unpack_call
+from iff_fcu_app.core.messages import (
+    MODEL,
+    CallHeader,
+    Reply,
+    Scalars,
+    code_of,
+    pack_failure,
+    pack_reply,
+    packed,
+    state_of,
+    unpack_call,
+    with_records,
+)
 from iff_fcu_app.core.plugins import add_import_path, folder_of, where_in_user_code
+from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.runtime.node import Host, is_simulated
 
 FindHost = Callable[[Context, CallHeader], Host]
@@ -29,7 +42,10 @@ def handle_message(message: Message, context: Context, find_host: FindHost) -> M
         find_host: Finds the site that the node stands for, and its data.
     """
     try:
-        return pack_reply(_call_client(message, context, find_host), message)
+        reply = pack_reply(_call_client(message, context, find_host), message)
+        if not is_simulated(context):
+            reply.content = with_records(reply.content, packed)
+        return reply
     except IffFcuError as error:
         if is_simulated(context):
             return pack_failure(str(error), message, code_of(error))
@@ -54,16 +70,20 @@ def _call_client(message: Message, context: Context, find_host: FindHost) -> Rep
         raise JobError("Its data is not what the job began with. Restore it, and repeat the command.")
     open_site = partial(host.open, addressee) if record else None
     client_class = _client_class(header)
-    client = client_class(host.name, host.prepared.names, open_site, header, arrays)
-    if message.metadata.message_type == "query":
-        return Reply(client.get_properties(config))
-    names = sorted(arrays[MODEL])
-    parameters = [arrays[MODEL][name] for name in names]
-    if message.metadata.message_type == "evaluate":
-        _, examples, metrics = client.evaluate(parameters, config)
-        return Reply(metrics, examples)
-    parameters, examples, metrics = client.fit(parameters, config)
-    return Reply(metrics, examples, dict(zip(client.names_in_reply or names, parameters, strict=True)))
+
+    def answer(config: Scalars, arrays: dict[str, Weights]) -> Reply:
+        client = client_class(host.name, host.prepared.names, open_site, header, arrays)
+        reply: Reply = client._answer(message.metadata.message_type, config, state_of(message))
+        return reply
+
+    if not (header.with_mods and header.settings.train.mods):
+        return answer(config, arrays)
+    from iff_fcu_app.runtime.with_mods import train_with_mods
+
+    def train(config: Scalars, model: Weights) -> Reply:
+        return answer(config, arrays | {MODEL: model})
+
+    return train_with_mods(train, config, arrays[MODEL], header.settings, message, context)
 
 
 def _import_without_gc(module: str) -> ModuleType:

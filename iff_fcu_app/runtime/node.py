@@ -72,9 +72,12 @@ class SimulatedSites:
     def _find_sites(
         self, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
     ) -> PreparedSites:
-        """Return the launcher's sites if they have the same parts split off, or else prepare the sites."""
+        """Return the launcher's sites if they have the same partition and parts, or else prepare them."""
         parts = site_registry.parts if site_registry else ()
-        if self._from_launcher and self._from_launcher.parts == parts:
+        if self._from_launcher and (self._from_launcher.parts, self._from_launcher.seed) == (
+            parts,
+            sites.seed,
+        ):
             return self._from_launcher
         prepared, notes = _prepare_sites(data, sites, site_registry)
         if not self._from_launcher:  # a launcher has shown these notes already
@@ -110,7 +113,13 @@ def deployed(context: Context, header: CallHeader) -> Host:
         site = prepared.open(name)
         # Only a new run compares the sites' hashes of their files, to find two sites with the same data.
         files = "" if header.site_registry else prepared.files(name)
-        return replace(site, record=site.record.redacted(), share_limit=node.share_images, files=files)
+        return replace(
+            site,
+            record=site.record.redacted(),
+            share_limit=node.share_images,
+            share_labels=node.share_labels,
+            files=files,
+        )
 
     return Host(node.site, settings, prepared, open_site)
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from iff_fcu_app.core.config import (
     MAX_IMAGES,
     Column,
     DeviceName,
-    FileFormat,
+    Format,
     OwnSite,
     Scaling,
     Section,
@@ -32,6 +32,7 @@ class NodeConfig(Section):
         site: The site's name.
         data_path: The file or folder of the site's images.
         share_images: The most training images that the site sends as mixup samples for one request.
+        share_labels: Whether those images may go with their labels, if a user's method asks for that.
         public_path: The site's folder of public images.
         code_path: The site's folder with copies of the operator's own model, method or Strategy.
         data_format: How the site's files are read.
@@ -50,9 +51,10 @@ class NodeConfig(Section):
     site: str = Field(min_length=1)
     data_path: str = Field(min_length=1)
     share_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
+    share_labels: bool = False
     public_path: str = ""
     code_path: str = ""
-    data_format: FileFormat | None = None
+    data_format: Format | None = None
     path_column: Column | None = None
     label_column: Column | None = None
     group_column: Column | None = None
@@ -63,6 +65,13 @@ class NodeConfig(Section):
     window_width: float | None = None
     device: DeviceName | None = None
     threads: int = Field(default=0, ge=0, le=1024)
+
+    @field_validator("data_format")
+    @classmethod
+    def _not_the_demo(cls, data_format: str | None) -> str | None:
+        if data_format == "digits":
+            raise ValueError("a real site reads its own images, and not the demo's")
+        return data_format
 
     def paths(self) -> dict[str, str]:
         """Return the paths that are set, by their keys as the file spells them, such as `data-path`."""
@@ -96,10 +105,17 @@ class NodeConfig(Section):
         sites = OwnSite.model_validate({"name": self.site, "split": "column", "seed": settings.sites.seed})
         return (
             settings.model_copy(update={"sites": sites})
-            .changed("data", path=self.data_path, format=self.data_format or settings.data.format, **reading)
+            .changed(
+                "data",
+                path=self.data_path,
+                format=self.data_format or short_name(settings.data.format),
+                **reading,
+            )
             .changed("data", site_column="site")  # which makes that column optional
             .changed("model", path=self.code_path)
             .changed("train", strategy=short_name(settings.train.strategy))
+            .changed("train", mods=tuple(map(short_name, settings.train.mods)))
+            .changed("compare", metrics=tuple(map(short_name, settings.compare.metrics)))
             .changed("unlearn", method=short_name(settings.unlearn.method), public_path=self.public_path)
             .changed("compute", device=self.device or settings.compute.device)
         )

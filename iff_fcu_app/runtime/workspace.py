@@ -21,7 +21,8 @@ from iff_fcu_app.runtime import processes
 from iff_fcu_app.runtime.environment import OFFLINE, offline
 from iff_fcu_app.runtime.resources import RESOURCES_VARIABLE, Resources
 
-# A wheel has no pyproject.toml, so its [tool.flwr.app] is repeated here. A test keeps the two equal.
+# A wheel has no pyproject.toml, so its [tool.flwr.app] is repeated here, without the single settings that
+# only `flwr run` needs. A test keeps the two equal.
 FLOWER_APP: dict[str, Any] = {
     "publisher": "iff-fcu",
     "fab-include": ["/iff_fcu_app/**/*.py", "/strategies/**/*.py", "/clients/*.py", "/conf/*.toml"],

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
+from typing import cast
 
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from iff_fcu_app.core import events
@@ -14,6 +16,7 @@ from strategies.transport import site_checks
 from strategies.transport.retries import Fault, raise_faults
 
 NODE_WAIT_SECONDS = 30
+WORKER_WAIT_SECONDS = 300
 
 # Each site's node id and its description of itself, by the site's name, in the sites' order.
 Answers = dict[str, tuple[int, Scalars]]
@@ -128,6 +131,18 @@ def discover_simulated_sites(grid: Grid, site_registry: SiteRegistry | None, ask
         count = max(int(answer["sites"]) for answer in answers.values())
     in_order = sorted(answers.items(), key=lambda item: int(item[1]["position"]))
     return {str(answer["name"]): (node, answer) for node, answer in in_order}
+
+
+def count_simulated_nodes(grid: Grid) -> int:
+    """Return the number of nodes in the simulation of `grid`, which may still be starting them."""
+    call = Message(RecordDict(), _wait_for_nodes(grid, 1)[0], "query.nodes")
+    for reply in grid.send_and_receive([call], timeout=WORKER_WAIT_SECONDS):
+        if reply.has_content():
+            return cast(int, reply.content.metric_records["nodes"]["count"])
+    raise JobError(
+        "Flower's nodes do not answer as simulated ones. Give real ones' connection in compute.connection, "
+        'or lower the CPUs of simulated ones with --federation-config "client-resources-num-cpus=1".'
+    )
 
 
 def _wait_for_nodes(grid: Grid, count: int) -> list[int]:

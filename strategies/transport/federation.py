@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from flwr.app import ArrayRecord, Message
@@ -20,6 +20,7 @@ from iff_fcu_app.core.messages import (
     Scalars,
     copy_of_call,
     pack_call,
+    state_of,
     to_record,
     unpack_reply,
     view_of,
@@ -54,9 +55,11 @@ class Federation:
         classes: The names of the classes.
         devices: The descriptions of the devices that the sites compute on.
         share_limits: The most images that each real site consents to share as mixup samples.
+        unlabelled: The real sites that do not consent to share those images' labels.
         spec: The model's architecture, once `for_model` has given it.
         markers: The label of each site's marker, once `for_model` has given them.
         have_backbone: The sites that are known to hold a frozen backbone. They are sent only a model's head.
+        site_states: What each site's client keeps between calls, which only that site can decrypt.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Federation:
         self.spec: ModelSpec | None = None
         self.markers: Mapping[str, int] = {}
         self.have_backbone: set[str] = set()
+        self.site_states: dict[str, bytes] = {}
         self.sites: dict[str, SiteRecord] = {}
         self.droppable = frozenset(site_registry.audited if site_registry else ())
         self._site_registry = site_registry
@@ -95,6 +99,7 @@ class Federation:
             name: int(answer["share-limit"]) for name, answer in present.items() if "share-limit" in answer
         }
 
+        self.unlabelled = [name for name, answer in present.items() if not answer.get("share-labels", True)]
         classes = {name: tuple(json.loads(str(answer["classes"]))) for name, answer in present.items()}
         if settings.deployed and not site_registry:
             site_checks.check_classes(classes)
@@ -103,40 +108,51 @@ class Federation:
         self.classes = next(iter(classes.values()))
 
         if site_registry:
-            for part in site_registry.parts:
-                if part.name in self.droppable:
-                    self._add_part(part)
+            self._add_parts([part for part in site_registry.parts if part.name in self.droppable])
 
     @property
     def bytes_sent(self) -> int:
         """The bytes of all calls and all replies so far."""
         return self._sender.bytes_sent
 
+    @property
+    def compute(self) -> float:
+        """The images that the sites' models have processed so far. One without gradients counts a third."""
+        return self._sender.compute
+
+    def count_compute(self, images: float) -> None:
+        """Add `images` to `compute`, for work that the server has done itself."""
+        self._sender.compute += images
+
     def host_of(self, name: str) -> str:
         """Return the site that holds the part `name`, or `name` itself if that is a whole site."""
         return self._hosts.get(name, name)
 
-    def split_off_forget_set(self, query: ForgetSetQuery) -> ForgetSet | None:
-        """Have a site find the part that `query` names. From then on, the part answers as a site of its own.
+    def split_off_forget_sets(self, queries: Iterable[ForgetSetQuery]) -> list[ForgetSet]:
+        """Have sites find the parts that `queries` name. From then on, each answers as a site of its own.
 
         Returns:
-            The part, or None if all of its images have been removed already.
+            The parts, without any whose images have all been removed already.
         """
         assert self._site_registry
-        call = self.message(query.site, "query", FORGET_SET_CLIENT, {"query": query.model_dump_json()})
-        answer = self.exchange([call])[query.site].metrics
-        if not answer:
-            return None
-        part = ForgetSet.model_validate_json(str(answer["part"]))
-        self._site_registry = self._site_registry.with_part(part)
-        self._add_part(part)
-        return part
+        calls = (
+            self.message(each.site, "query", FORGET_SET_CLIENT, {"query": each.model_dump_json()})
+            for each in queries
+        )
+        answers = [reply.metrics for reply in self.exchange(calls).values() if reply.metrics]
+        parts = [ForgetSet.model_validate_json(str(answer["part"])) for answer in answers]
+        self._site_registry = self._site_registry.with_parts(parts)
+        self._add_parts(parts)
+        return parts
 
-    def _add_part(self, part: ForgetSet) -> None:
-        """Make `part` addressable at its site's node, and fetch the new records of the part and the site."""
-        self._nodes[part.name] = self._nodes[part.site]
-        self._hosts[part.name] = part.site
-        calls = (self.message(name, "query", SITE_CLIENT, {}) for name in (part.site, part.name))
+    def _add_parts(self, parts: Sequence[ForgetSet]) -> None:
+        """Make `parts` addressable at their sites' nodes, and fetch the new records of them and the sites."""
+        for part in parts:
+            self._nodes[part.name] = self._nodes[part.site]
+            self._hosts[part.name] = part.site
+        calls = (
+            self.message(name, "query", SITE_CLIENT, {}) for part in parts for name in (part.site, part.name)
+        )
         for name, reply in self.exchange(calls).items():
             if "record" in reply.metrics:
                 self.sites[name] = SiteRecord.model_validate_json(str(reply.metrics["record"]))
@@ -153,6 +169,12 @@ class Federation:
         other = copy.copy(self)
         other.spec = spec
         other.markers = markers
+        return other
+
+    def afresh(self, settings: Settings) -> "Federation":
+        """Discover the sites again under other `settings`, for a trial that changes what they hold."""
+        other = Federation(self.grid, settings, self._site_registry)
+        other.spec, other.markers, other.have_backbone = self.spec, self.markers, set(self.have_backbone)
         return other
 
     def with_droppable(self, sites: Iterable[str]) -> Self:
@@ -176,6 +198,7 @@ class Federation:
         config: Scalars,
         arrays: Mapping[str, ArrayRecord] | None = None,
         options: dict[str, Any] | None = None,
+        with_mods: bool = False,
     ) -> Message:
         """Return a call to one site, without sending it.
 
@@ -186,6 +209,7 @@ class Federation:
             config: The `config` argument of that client's method.
             arrays: The sets of arrays to send, by name.
             options: The options of the Strategy that calls.
+            with_mods: Whether the call passes through the mods in `train.mods`.
         """
         host = self.host_of(site)
         settings = self.settings
@@ -207,82 +231,92 @@ class Federation:
             digest=record.digest if record else None,
             marker_label=self.markers.get(host),
             options=options or {},
+            with_mods=with_mods,
         )
         arrays = arrays or {}
         # On a Ray cluster, each call may reach another machine.
         if host in self.have_backbone and not settings.compute.ray_address:
             arrays = {name: to_record(head_of(view_of(model))) for name, model in arrays.items()}
-        return pack_call(self._nodes[site], kind, header, config, arrays)
+        state = b"" if client.startswith("clients.") else self.site_states.get(site, b"")  # ours keep none
+        return pack_call(self._nodes[site], kind, header, config, arrays, state)
 
     def exchange(self, messages: Iterable[Message], like: Weights | None = None) -> dict[str, Reply]:
         """Send calls, wait for the replies, and return them by site, in the order of the calls.
 
-        A failure raises, or drops its site, as in `collect`.
+        A droppable site that has failed is dropped, and is missing from the result.
 
         Args:
             messages: The calls, at most one for each site.
             like: If the replies are models, a model with the names, shapes and dtypes that they must have.
+
+        Raises:
+            IffFcuError: The reply of any other site is missing, or is an error.
         """
-        calls = self._by_site(messages)
-        return self.collect(self._sender.deliver(calls, like, self.droppable), dict(calls))
+        replies, _ = self.send_with_quorum(messages, like, quorum=0)
+        return {site: unpack_reply(reply) for site, reply in replies.items()}
 
     def send_with_quorum(
         self, messages: Iterable[Message], like: Weights | None, quorum: int
-    ) -> tuple[list[Message], list[str]]:
+    ) -> tuple[dict[str, Message], list[str]]:
         """Send calls, and go on without the sites that fail, as long as enough others answer.
 
         Args:
             messages: The calls, at most one for each site.
             like: If the replies are models, a model with the names, shapes and dtypes that they must have.
-            quorum: The fewest sites that must answer. With 0, no site counts as absent, and failures stay
-                among the replies for `collect` to raise.
+            quorum: The fewest sites that must answer, or all that are called if those are fewer. With 0, a
+                failure is treated as in `exchange`.
 
         Returns:
-            The replies, and the names of the absent sites.
+            The replies by site, in the order of the calls, and the names of the absent sites.
 
         Raises:
-            IffFcuError: Fewer than `quorum` sites have answered.
+            IffFcuError: Too few sites have answered.
         """
         calls = self._by_site(messages)
-        if not quorum:
-            return self._sender.deliver(calls, like, self.droppable), []
+        if quorum:
+            replies, absent = self._deliver_to_quorum(calls, like, min(quorum, len(calls)))
+        else:
+            replies, absent = self._deliver_to_all(calls, like), []
+        for site, reply in replies.items():
+            if state := state_of(reply):
+                self.site_states[site] = state
+        return replies, absent
+
+    def _deliver_to_all(
+        self, calls: Sequence[tuple[str, Message]], like: Weights | None
+    ) -> dict[str, Message]:
+        replies = self._sender.deliver(calls, like, self.droppable)
+        answers, faults = self._answers_and_faults(replies, dict(calls))
+        for site in list(faults):
+            if site in self.droppable:
+                self.drop(site, faults.pop(site).text)
+        raise_faults(faults)
+        return answers
+
+    def _deliver_to_quorum(
+        self, calls: Sequence[tuple[str, Message]], like: Weights | None, quorum: int
+    ) -> tuple[dict[str, Message], list[str]]:
         if self._absent:  # such a site may have come online since, so its node is looked up again
             self._nodes |= discovery.online(self.grid, self._absent)
             calls = [(site, copy_of_call(call, self._nodes[site])) for site, call in calls]
         # A site that was absent last time is not waited for again, unless there is no quorum without it.
         called_sites = dict(calls).keys()
         no_retry = self._absent if len(called_sites - self._absent) >= quorum else ()
-        replies = self._sender.deliver(calls, like, no_retry)
-        _, faults = self._answers_and_faults(replies, called_sites)
-        answered = len(called_sites) - len(faults)
-        if answered < quorum:
-            raise_faults(faults, f"That leaves {answered} of the sites, and compute.quorum is {quorum}.")
-        self._update_absent(faults)
-        return [reply for reply in replies if not reply.has_error()], list(faults)
+        answers, faults = self._answers_and_faults(self._sender.deliver(calls, like, no_retry), called_sites)
+        if len(answers) < quorum:
+            wanted = self.settings.compute.quorum
+            raise_faults(faults, f"That leaves {len(answers)} of the sites, and compute.quorum is {wanted}.")
+        self._update_absent(answers.keys(), faults)
+        return answers, list(faults)
 
-    def _update_absent(self, faults: Mapping[str, Fault]) -> None:
+    def _update_absent(self, answered: Collection[str], faults: Mapping[str, Fault]) -> None:
         """Count the sites with `faults` as absent, and tell the user which have left or come back."""
         for site, fault in faults.items():
             if site not in self._absent:
                 events.note(f"{fault.text.removesuffix('.')}. The quorum goes on without it.")
-        for site in sorted(self._absent - faults.keys()):
+        for site in sorted(self._absent.intersection(answered)):
             events.note(f"{site} is back.")
-        self._absent = set(faults)
-
-    def collect(self, replies: Iterable[Message], sites: Iterable[str]) -> dict[str, Reply]:
-        """Unpack `replies`, and return the one from each of `sites`, in the order of `sites`.
-
-        A droppable site that has failed is dropped, and is missing from the result.
-
-        Raises:
-            IffFcuError: The reply of any other site is missing, or is an error.
-        """
-        answers, faults = self._answers_and_faults(replies, sites)
-        for site in list(faults):
-            if site in self.droppable:
-                self.drop(site, faults.pop(site).text)
-        raise_faults(faults)
-        return {site: unpack_reply(reply) for site, reply in answers.items()}
+        self._absent = self._absent.difference(answered) | faults.keys()
 
     def drop(self, site: str, reason: str) -> None:
         """Go on without `site`, and tell the user the `reason`."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -19,8 +19,12 @@ from iff_fcu_app.core.messages import (
     code_of,
     copy_of_call,
     pack_failure,
+    packed,
     payload_bytes,
+    to_record,
     unpack_reply,
+    view_of,
+    with_records,
 )
 from iff_fcu_app.core.weights import Weights, check_weights
 
@@ -108,12 +112,14 @@ class RetryingSender:
 
     Attributes:
         bytes_sent: The bytes of all calls and all replies so far.
+        compute: The sum of the `compute` in all usable replies so far.
     """
 
     def __init__(self, grid: Grid, compute: ComputeSettings) -> None:
         self._grid = grid
         self._compute = compute
         self.bytes_sent = 0
+        self.compute = 0.0
 
     def deliver(
         self, calls: Sequence[tuple[str, Message]], like: Weights | None, no_retry: Collection[str]
@@ -126,7 +132,9 @@ class RetryingSender:
             no_retry: The sites that get only one try, and are not waited for if they are offline.
         """
         compute = self._compute
-        pending_calls = self._as_pending(calls, no_retry)
+        pending_calls = self._as_pending(
+            _with_packed_arrays(calls) if compute.connection else calls, no_retry
+        )
         # Simulated sites may have to wait for each other. Their own time is limited where they run.
         queue_seconds = 0 if compute.connection else (len(calls) - 1) * compute.timeout
         sessions: dict[int, str] = {}  # of the nodes that are online
@@ -142,7 +150,7 @@ class RetryingSender:
                 outcome: Message | None
                 if reply := replies.get(pending.message_id or ""):
                     self.bytes_sent += payload_bytes(reply)
-                    outcome = _checked_reply(pending, reply, like)
+                    outcome = self._checked_reply(pending, reply, like)
                 else:
                     outcome = self._failure_if_overdue(pending, sessions)
                 if outcome:
@@ -218,25 +226,43 @@ class RetryingSender:
         if not outcome.has_error() or outcome.error.code == REFUSED or not pending.retries:
             pending.reply = outcome
             return
-        # Sites keep nothing, and the call has the seed, so another try gives what the first should have.
+        # The call has the seed and the client's state, so another try gives what the first should have.
         events.note(f"{self.fault(pending.site, outcome).text.removesuffix('.')}. Trying again.")
         pending.retries -= 1
         pending.message_id = None
         pending.deadline = time.monotonic() + self._compute.reconnect
 
+    def _checked_reply(self, pending: _PendingCall, reply: Message, like: Weights | None) -> Message:
+        """Return `reply` if it is usable and its weights fit `like`, or else an error that says why not."""
+        if reply.has_error():
+            # Flower's own errors come from the SuperLink, so each is packed anew with the site's address.
+            code = reply.error.code
+            reason = REASONS.get(code, reply.error.reason or "")
+            return pack_failure(reason, pending.call, SILENT if code in EXPIRED else code)
+        try:
+            if self._compute.connection:
+                reply.content = with_records(reply.content, lambda record: to_record(view_of(record)))
+            answer = unpack_reply(reply)
+            if like is not None:
+                check_weights(answer.weights, like, pending.site)
+        except JobError as error:
+            return pack_failure(str(error), pending.call, code_of(error))
+        except (KeyError, TypeError, ValueError):
+            return pack_failure("Its reply cannot be read.", pending.call)
+        self.compute += answer.compute
+        return reply
 
-def _checked_reply(pending: _PendingCall, reply: Message, like: Weights | None) -> Message:
-    """Return `reply` if it is usable and its weights fit `like`, or else an error reply that says why not."""
-    if reply.has_error():
-        # Flower's own errors come from the SuperLink, so each error is packed anew with the site's address.
-        code = reply.error.code
-        reason = REASONS.get(code, reply.error.reason or "")
-        return pack_failure(reason, pending.call, SILENT if code in EXPIRED else code)
-    try:
-        if like is not None:
-            check_weights(unpack_reply(reply).weights, like, pending.site)
-    except JobError as error:
-        return pack_failure(str(error), pending.call, code_of(error))
-    except (KeyError, TypeError, ValueError):
-        return pack_failure("Its reply cannot be read.", pending.call)
-    return reply
+
+def _with_packed_arrays(calls: Sequence[tuple[str, Message]]) -> list[tuple[str, Message]]:
+    """Return copies of `calls` with packed records. A model that goes to many sites is packed only once."""
+    by_id: dict[int, ArrayRecord] = {}
+
+    def packed_once(record: ArrayRecord) -> ArrayRecord:
+        if id(record) not in by_id:
+            by_id[id(record)] = packed(record)
+        return by_id[id(record)]
+
+    copies = [(site, copy_of_call(call, call.metadata.dst_node_id)) for site, call in calls]
+    for _, call in copies:
+        call.content = with_records(call.content, packed_once)
+    return copies

@@ -8,11 +8,12 @@ import torch
 
 from clients import iff_fcu
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.packing import view
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.ml.unlearning.contrastive import mixup
 from tests.support import plain
 from tests.support.helpers import EQUIPPED, FIXED, do, model_bytes, open_sites, tiny
+
+pytestmark = pytest.mark.usefixtures("brief_audit")
 
 
 @pytest.fixture
@@ -38,9 +39,11 @@ def on_the_wire(grid):
     for exchange in grid.exchanges:
         for message in (exchange.call, exchange.reply):
             for record in message.content.array_records.values():
-                for packed in record.values():
-                    yield from ((name, array.tobytes()) for name, array in view(packed.data).items())
-            for record in message.content.config_records.values():
+                yield from ((name, array.numpy().tobytes()) for name, array in record.items())
+            for record in (
+                *message.content.config_records.values(),
+                *message.content.metric_records.values(),
+            ):
                 yield from ((k, v if isinstance(v, bytes) else str(v).encode()) for k, v in record.items())
 
 

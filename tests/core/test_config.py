@@ -69,7 +69,7 @@ def test_overrides_as_people_type_them(override, value):
         ("recover.rounds=2.5", ["valid integer, or auto"]),
         ("unlearn.tau=nan", ["'nan'"]),
         ("sites.split=random", ["'random'", "dirichlet", "iid"]),
-        ("train.augment=[crop]", ["'crop'", "flip"]),
+        ("train.augment=[zoom]", ["'crop'", "flip"]),
         ("data.image-size=5000", ["at most 1,024"]),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.dataset import Dataset, NameColumn
-from iff_fcu_app.data.partition import LEFT_OUT, partition
+from iff_fcu_app.data.partition import CENTRAL, LEFT_OUT, partition
 from tests.support.helpers import open_sites, tiny
 
 
@@ -78,3 +78,34 @@ def test_impossible_draws_name_alpha_and_the_minimum():
         deal(alpha=0.01, count=20)
     with pytest.raises(InputError, match="too few"):
         deal(count=1000)
+
+
+@given(st.integers(2, 12), st.integers(1, 10), st.integers(0, 99))
+def test_a_pathological_split_gives_each_site_its_number_of_classes_and_loses_no_image(count, each, seed):
+    dataset = Dataset([], NameColumn(tuple("0123456789"), np.arange(3000) % 10))
+    sites = {"split": "pathological", "count": count, "classes-per-site": each, "seed": seed}
+    arguments = dataset, DataSettings(), SiteSettings.model_validate(sites)
+    if count * each < 10:
+        with pytest.raises(InputError, match="cannot spread 10 classes"):
+            partition(*arguments)
+        return
+    site_of, _ = partition(*arguments)
+    counts = np.array(
+        [np.bincount(dataset.labels.codes[site_of == site], minlength=10) for site in range(count)]
+    )
+    assert (counts > 0).sum(1).tolist() == [each] * count and counts.sum() == 3000
+    assert np.ptp((counts > 0).sum(0)) <= 1 and all(np.ptp(column[column > 0]) <= 1 for column in counts.T)
+
+
+@pytest.mark.parametrize("given_splits", [None, np.repeat([0, 2], [800, 200])])
+def test_a_central_test_set_belongs_to_no_site_and_the_sites_still_have_test_images(given_splits):
+    dataset = Dataset([], NameColumn(tuple("01"), np.arange(1000) % 2), splits=given_splits)
+    site_of, split_of = partition(
+        dataset, DataSettings(), SiteSettings.model_validate({"central-test": True})
+    )
+    central = site_of == CENTRAL
+    assert (
+        np.bincount(dataset.labels.codes[central]).tolist() == [100, 100] and (site_of[~central] >= 0).all()
+    )
+    assert given_splits is None or central[800:].all()
+    assert np.bincount(split_of[~central]) == pytest.approx([560, 80, 160], abs=3)

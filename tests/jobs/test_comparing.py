@@ -8,6 +8,8 @@ from statistics import fmean, stdev
 from unittest import mock
 
 import pytest
+from flwr.app import ArrayRecord
+from safetensors.torch import load_file
 
 from iff_fcu_app import api, server_app
 from iff_fcu_app.core import registry
@@ -72,11 +74,12 @@ def test_a_row_is_what_a_request_gives(compared, tmp_path, method):
 
 def test_bytes_are_those_of_the_models_that_travel(compared):
     run, comparison = compared
-    sent = {row.model: row.bytes_sent / len(model_bytes(run)) for row in comparison.rows}
+    one_model = ArrayRecord(load_file(run / "model.safetensors")).count_bytes()
+    sent = {row.model: row.bytes_sent / one_model for row in comparison.rows}
     # There and back. Two sites estimate BatchNorm twice, recover once, and are sent the model to score it.
     expected = {"origin": 24, "retrain": 16, "scratch": 12, "finetune": 14, "fukd": 14, "puf": 16}
     assert {name: sent[name] for name in expected} == pytest.approx(expected, rel=0.01)
-    assert (sent["iff-fcu"] - sent["fcu"]) * len(model_bytes(run)) > 2 * 20 * 16 * 16 * 3
+    assert (sent["iff-fcu"] - sent["fcu"]) * one_model > 2 * 20 * 16 * 16 * 3
 
 
 def test_the_files_and_the_command_give_the_same_table_with_no_further_work(compared, command):
@@ -94,12 +97,14 @@ def test_the_files_and_the_command_give_the_same_table_with_no_further_work(comp
         )
         cells = [row.model, f"{row.accuracy:.1f}", f"{row.macro_f1:.1f}"]
         assert " | ".join(cells) in markdown and " & ".join(cells) in latex
-        assert re.search(rf"{' +'.join(cells)} .* {row.verdict}\n", screen)
+        assert re.search(f" {' +'.join(cells)} ", screen) and re.search(
+            rf" {row.model} .* {row.verdict}\n", screen
+        )
 
 
 def test_flwr_runs_config_asks_for_the_same_comparison(compared):
     config = {"job": "compare", "conf": "", "out": str(compared[0]), "set": "compare.sites=[site-2]"}
-    assert server_app._results(*server_app._read_run_config(config)) == export.as_terminal(compared[1])
+    assert server_app._results(*server_app._read_run_config(config, None)) == export.as_terminal(compared[1])
 
 
 def test_seeds_and_sites_give_a_mean_and_a_spread(equipped, tmp_path):
@@ -207,7 +212,7 @@ def test_a_sweep_gives_the_papers_ablations_and_shares_what_it_can(compared, tmp
         *({"unlearn.p-mixup": p} for p in (0.25, 0.5, 0.75, 1)),
     ]
     # The defaults are in both lists, and `compare` has tried them already.
-    assert sum(e.client == "UnlearnClient" for e in grid.exchanges) == 6
+    assert sum(e.client == "IffFcuClient" for e in grid.exchanges) == 6
     assert sweep.rows[2].seconds == sweep.rows[7].seconds == compared[1].rows[3].seconds
     assert len({model_bytes(trial) for trial in run.glob("origin/trials/iff-fcu-*")}) == 7
     assert (run / "tables/compare.csv").exists() and sweep.files[0].name == "sweep-alpha-p-mixup.csv"

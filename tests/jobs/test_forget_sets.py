@@ -114,7 +114,7 @@ def test_a_patient_never_returns_and_is_named_nowhere(study, seen):
     seen.clear()
     summary, grid = study.unlearn(patients=patient, overrides=["unlearn.pool-size=1000"])
     assert (summary.forgotten, summary.sites[-1].train, summary.sites[0].removed) == (PART, 2, False)
-    assert [unpack_call(e.call)[0].part for e in grid.exchanges if e.client == "UnlearnClient"] == [PART]
+    assert [unpack_call(e.call)[0].part for e in grid.exchanges if e.client == "IffFcuClient"] == [PART]
     told = [
         e
         for e in grid.exchanges
@@ -257,7 +257,7 @@ def test_a_patient_who_was_only_held_out_leaves_the_weights_alone(study):
 def test_an_interrupted_request_resumes_and_the_part_cannot_be_left_out(study, tmp_path):
     twin, patient = shutil.copytree(study.run, tmp_path / "twin"), f"p{study.trained}"
     with pytest.raises(JobError, match=r"No reply from Graz \(part 1\)"):
-        study.unlearn(patients=patient, tamper=lambda e: None if e.client == "UnlearnClient" else e.reply)
+        study.unlearn(patients=patient, tamper=lambda e: None if e.client == "IffFcuClient" else e.reply)
     with pytest.raises(InputError, match=r"request for Graz \(part 1\) has not finished"):
         api.unlearn(study.run, site=GRAZ, classes="benign")
     study.unlearn(patients=patient)
@@ -327,8 +327,8 @@ def test_a_lesion_is_isics_patient_and_its_files_may_go(isic):
     site_registry = SiteRegistry(classes=assignment.classes, sites=assignment.names)
     lesion = int(assignment.rows["site-1"][0]) // 2
     chosen = ForgetSetQuery(name="part", site="site-1", patients=[f"HAM_{lesion:07}"], images=(), classes=())
-    site_registry = site_registry.with_part(
-        find_forget_set(settings.data, settings.sites, site_registry, chosen, quiet)
+    site_registry = site_registry.with_parts(
+        [find_forget_set(settings.data, settings.sites, site_registry, chosen, quiet)]
     ).without(["part"])
     before = prepare_sites(settings.data, settings.sites, site_registry, quiet)[0].records
     for row in (2 * lesion, 2 * lesion + 1):

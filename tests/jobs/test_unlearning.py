@@ -34,8 +34,8 @@ def test_several_sites_leave_in_one_request_whatever_their_order(origin, trained
     do("unlearn", twin, "unlearn.site=[site-1,site-3,site-1]")
     assert model_bytes(trained) == model_bytes(twin)
     assert [each for each in trainers(grid) if each[0] != "site-2"] == [
-        ("site-1", "UnlearnClient"),
-        ("site-3", "UnlearnClient"),
+        ("site-1", "IffFcuClient"),
+        ("site-3", "IffFcuClient"),
     ]
     assert {e.site for e in grid.exchanges if e.client == "ShareImagesClient"} == {"site-2"}
     assert (summary.forgotten, summary.requests[0].sites) == ("site-1 and site-3", ["site-1", "site-3"])

@@ -32,11 +32,11 @@ def test_evaluation_batches_are_normalised_channels_last_and_drop_nothing():
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_augmentations_are_seeded_and_drawn_per_sample(name):
-    images = torch.rand(1, 3, 9, 9, generator=torch.Generator().manual_seed(0)).repeat(32, 1, 1, 1)
+    images = torch.rand(1, 3, 9, 9, generator=torch.Generator().manual_seed(0)).repeat(64, 1, 1, 1)
     first, again = (augment(images, [name], np.random.default_rng(1)) for _ in range(2))
     assert torch.equal(first, again)
     assert first.shape == images.shape and first.min() >= 0 and first.max() <= 1
-    assert 0 < sum(torch.equal(each, images[0]) for each in first) < 32
+    assert 0 < sum(torch.equal(each, images[0]) for each in first) < 64
 
 
 def test_flips_and_transposition_give_the_eight_symmetries_of_a_square():
@@ -57,3 +57,18 @@ def test_blur_keeps_channels_and_images_apart():
 def test_balanced_draws_follow_their_hand_computed_chances(balance, chances):
     rows = next(balanced_rows(np.array([0, 0, 0, 0, 2]), balance, 50_000, np.random.default_rng(0)))
     assert np.bincount(rows) / len(rows) == pytest.approx(chances, abs=0.01)
+
+
+def test_a_crop_is_a_window_of_the_padded_image_and_a_horizontal_flip_never_turns_it_over():
+    images = torch.rand(200, 3, 16, 16, generator=torch.manual_seed(0))
+    padded = np.pad(images.numpy(), ((0, 0), (0, 0), (2, 2), (2, 2)))
+    places = [
+        [(y, x) for y in range(5) for x in range(5) if np.array_equal(whole[:, y : y + 16, x : x + 16], crop)]
+        for whole, crop in zip(
+            padded, augment(images, ["crop"], np.random.default_rng(0)).numpy(), strict=True
+        )
+    ]
+    assert {len(each) for each in places} == {1} and len({each[0] for each in places}) == 25
+    flipped = augment(images, ["horizontal-flip"], np.random.default_rng(0))
+    same, mirrored = ((flipped == each).flatten(1).all(1) for each in (images, images.flip(3)))
+    assert (same ^ mirrored).all() and 70 < mirrored.sum() < 130

@@ -143,7 +143,7 @@ def test_an_imported_model_gets_new_weights_as_its_downgraded_one_and_needs_its_
     do("train", tmp_path / "run", f"model.checkpoint={file}")
     file.unlink()
     grid = do("unlearn", tmp_path / "run", f"model.checkpoint={file}")
-    (sent,) = [exchange.arrays for exchange in grid.exchanges if exchange.client == "UnlearnClient"]
+    (sent,) = [exchange.arrays for exchange in grid.exchanges if exchange.client == "IffFcuClient"]
     np.testing.assert_equal(sent["downgraded"], RunFolder(origin).initial_weights())
 
 

@@ -89,7 +89,7 @@ def shares_images(exchange):
 def test_a_site_holds_to_its_limit_whatever_the_server_asks(nodes, tmp_path):
     train(nodes, run := tmp_path / "run")
     with (
-        mock.patch("strategies.iff_fcu.pool_counts", return_value={MARY: 13}),
+        mock.patch("strategies.transport.consent.pool_counts", return_value={MARY: 13}),
         pytest.raises(InputError, match="asked for 13 images, and its share-images is 12"),
     ):
         unlearn(nodes, run)

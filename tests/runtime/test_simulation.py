@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import re
 import shlex
@@ -24,11 +25,11 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.support import plain
 from tests.support.helpers import (
     CLINICS,
-    EQUIPPED,
     ISIC,
     LOCAL,
     ROOT,
     TINY,
+    commands_in,
     do,
     flags,
     here,
@@ -121,38 +122,40 @@ def program(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_an_installed_wheel_takes_a_method_and_a_training_from_files_outside_it(program, tmp_path):
-    shutil.copy(ROOT / "examples" / "npo.py", tmp_path / "mine.py")
-    shutil.copytree(ROOT / "examples", tmp_path / "lab")
+def test_the_worked_example_runs_from_an_installed_wheel(program, tmp_path, command):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     env = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}"}
-    run, fedprox = tmp_path / "run", "train.strategy=lab/fedprox.py:FedProx"
-    do("train", run, *EQUIPPED, f"train.strategy={ROOT}/examples/fedprox:FedProx", "train.rounds=2")
-    twin, common = (
-        shutil.copytree(run, tmp_path / "twin"),
-        flags(fedprox, "options.npo.steps=2"),
+    train, site, of_class, samples, *others = commands_in(ROOT / "docs" / "experiments.md")
+    small = (
+        "data.max-images=240",
+        "data.image-size=8",
+        "sites.count=3",
+        "train.rounds=2",
+        "train.local-epochs=1",
     )
+    small += ("marker.sites=[]", "canary.noise=0", "unlearn.steps=3", "options.salun.steps=2", LOCAL)
+    assert command(*train, *flags(*small))[0] == 0
+    twin = shutil.copytree(run := tmp_path / "runs" / "paper", tmp_path / "twin")
 
-    def command(*arguments):
-        done = Command(
-            tmp_path, *arguments, "run", "--site", "site-2", "--json", *common, program=program, env=env
+    methods = ["--method=iff-fcu", "--method=examples/salun.py:SalUn"]
+    Command(tmp_path, *of_class, *methods, *flags("compute.backend=ray"), program=program, env=env).finish()
+    for words in (site, samples):
+        subprocess.run([*program, *words, *methods], cwd=tmp_path, env=env, check=True)
+    for name in ("site", "class", "samples"):
+        rows = json.loads((run / "tables" / f"{name}.json").read_text())["rows"]
+        assert [(row["model"], row["runs"]) for row in rows] == [
+            (model, 3) for model in ("origin", "retrain", "iff-fcu", "salun:SalUn")
+        ]
+        assert re.search(
+            r"salun:SalUn & [\d.]+ \$\\pm\$[\d.]+ & ", (run / "tables" / f"{name}.tex").read_text()
         )
-        return json.loads(done.finish())
 
-    rivals = ("fukd", "upga", "mode", "ffmu", "fedosd")
-    rows = command("compare", *(f"--method={name}" for name in ("mine:Npo", *rivals)))["rows"]
-    assert [row["model"] for row in rows] == ["origin", "retrain", "mine:Npo", *rivals]
-    assert all(row["status"] == "done" and row["bytes_sent"] > 0 for row in rows)
-    assert command("unlearn", "--method", "mine.py:Npo")["rows"][-1]["macro_f1"] == rows[2]["macro_f1"]
-
-    (trial,) = run.glob("origin/trials/npo-*")
-    here(
-        api.unlearn,
-        twin,
-        site="site-2",
-        method=f"{ROOT}/examples/npo.py:Npo",
-        overrides=["options.npo.steps=2"],
-    )
-    assert model_bytes(run) == model_bytes(trial) == model_bytes(twin)
+    # Ray has made the model that this process makes.
+    assert command("compare", twin, "--class=3", "--seed=0", methods[1])[0] == 0
+    (trial,) = twin.glob("origin/trials/salun-*")
+    assert model_bytes(trial) in map(model_bytes, run.glob("origin/trials/salun-*"))
+    for words in others:
+        assert command(*words)[0] == 0, words
 
 
 def test_an_installed_wheel_runs_beside_other_clients_and_equals_the_local_backend(program, tmp_path):
@@ -234,60 +237,65 @@ def test_training_that_is_killed_and_interrupted_leaves_nothing_behind_and_resum
 
 
 @pytest.mark.slow
-def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path, command):
-    overrides = (*TINY, "train.rounds=8", "recover.rounds=4", "unlearn.steps=30")
+def test_kills_at_ten_seeded_moments_each_resume_to_the_same_bytes(tmp_path):
+    overrides = (*TINY, "train.rounds=8", "recover.rounds=4", "unlearn.steps=30", LOCAL)
     jobs = {
-        "train": lambda run: ("train", "--out", run, *flags(*overrides)),
-        "unlearn": lambda run: ("unlearn", run, "--site", "site-1"),
+        "train": lambda run: api.train(out=run, overrides=overrides, progress=False),
+        "unlearn": lambda run: api.unlearn(run, site="site-1", overrides=[LOCAL], progress=False),
     }
     random, start, models = np.random.default_rng(7), tmp_path / "start", {None}
 
     def begun(job, run):
+        """The job in a fork of this process, which spares it the imports."""
+        shutil.rmtree(run, ignore_errors=True)
         if start.exists():
-            shutil.copytree(start, tmp_path / run)
-        started = Command(tmp_path, *jobs[job](run))
-        started.watch(until=lambda: "sites compute on" in started.err.read_text())
-        return started
+            shutil.copytree(start, run)
+        process = multiprocessing.get_context("fork").Process(target=jobs[job], args=(run,))
+        process.start()
+        return process, time.monotonic()
 
-    def under_way(job, run, share, seconds):
-        """The job after `share` of its time. If it ends sooner, because the load has fallen, try again."""
+    def kill(job, run, share, seconds):
+        """Kill the job after `share` of its time. If it ends sooner, as the load has fallen, try again."""
         for _ in range(4):
-            shutil.rmtree(tmp_path / run, ignore_errors=True)
-            started, began = begun(job, run), time.monotonic()
-            started.watch(until=lambda: time.monotonic() > began + share * seconds)  # noqa: B023
-            if started.process.poll() is None:
-                break
+            process, began = begun(job, run)
+            process.join(share * seconds)
+            process.kill()
+            process.join()
+            if process.exitcode == -signal.SIGKILL:
+                return
             seconds = time.monotonic() - began
-        return started
+        pytest.fail("The job always ended before its kill.")
 
     def current(run):
-        return model_bytes(tmp_path / run) if (tmp_path / run / "model.safetensors").exists() else None
+        return model_bytes(run) if (run / "model.safetensors").exists() else None
+
+    def assert_resumes(job, run):
+        assert current(run) in models
+        jobs[job](run)
+        assert current(run) == current(tmp_path / job) and sums_of(run) == sums_of(tmp_path / job)
 
     for job in jobs:
-        whole, began = begun(job, job), time.monotonic()
-        whole.finish()
-        seconds, cut_short = time.monotonic() - began, 0
-        models.add(current(job))
-        for number, share in enumerate(np.sort(random.uniform(0, 0.9, 5))):
-            killed = under_way(job, run := f"{job}-{number}", share, seconds)
-            # In turn the command alone, and every process at once, as when the power fails.
-            for process in [killed.process, *(killed.survivors() if number % 2 else ())]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            cut_short += killed.process.wait() == -signal.SIGKILL
-            wait_until(lambda: not killed.survivors(), 30)  # noqa: B023
-            assert current(run) in models
-            if number == 0:  # the earliest kill, which leaves the most to do
-                Command(tmp_path, *jobs[job](run)).finish()
-            else:  # which spares Ray's start
-                # A process counts as a zombie a moment before its last thread lets go of the lock.
-                wait_until(lambda: not RunFolder(tmp_path / run).busy(), 10)
-                status, _, errors = command(*jobs[job](run), *flags(LOCAL))
-                assert status == 0, errors
-            assert current(run) == current(job)
-            assert sums_of(tmp_path / run) == sums_of(tmp_path / job)
-        assert cut_short >= 4
-        start, models = tmp_path / job, {current(job)}
+        whole, began = begun(job, tmp_path / job)
+        whole.join()
+        seconds = time.monotonic() - began
+        models.add(current(tmp_path / job))
+        for number, share in enumerate(random.uniform(0.05, 0.9, 5)):
+            kill(job, run := tmp_path / f"{job}-{number}", share, seconds)
+            assert_resumes(job, run)
+        start, models = tmp_path / job, {current(tmp_path / job)}
+
+    # On Ray, every process dies at once, as when the power fails.
+    run = shutil.copytree(tmp_path / "train", tmp_path / "on-ray")
+    killed = Command(tmp_path, "unlearn", run, "--site", "site-1", *flags("compute.backend=ray"))
+    killed.watch(until=(run / "requests/0001/rounds.jsonl").exists)
+    for process in [killed.process, *killed.survivors()]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert killed.process.wait() == -signal.SIGKILL
+    # A process counts as a zombie a moment before its last thread lets go of the lock.
+    wait_until(lambda: not killed.survivors() and not RunFolder(run).busy(), 30)
+    models.add(current(tmp_path / "train"))
+    assert_resumes("unlearn", run)
 
 
 def sums_of(run):
@@ -368,9 +376,8 @@ def test_a_failed_job_exits_1(tmp_path):
 @pytest.mark.slow
 def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
     (script,) = re.findall(r"```sh\n([^`]*flwr run \.[^`]*)```", (ROOT / "README.md").read_text())
-    overrides = " ".join(
-        (*TINY, "sites.count=5", f"unlearn.method={ROOT}/examples/npo.py:Npo", "options.npo.steps=2")
-    )
+    small = [each for each in TINY if not each.startswith(("sites.count", "train.rounds"))]
+    overrides = " ".join((*small, f"unlearn.method={ROOT}/examples/npo.py:Npo", "options.npo.steps=2"))
     config = f'out="{tmp_path / "run"}" set="{overrides}"'
     script = f"{script.replace('. .venv/bin/activate', '').strip()} --run-config {shlex.quote(config)}"
     need_hosts()
@@ -380,13 +387,15 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
         done = host.run("env", "-C", ROOT, "bash", "-ec", script, env={"RAY_TMPDIR": "/dev/shm"})
     assert (tmp_path / "run" / "report.html").exists()
     assert "Error^f is on site-1" in done.out + done.err
-    (request,) = api.status(tmp_path / "run").requests
+    summary = api.status(tmp_path / "run")
+    assert (summary.training.rounds, len(summary.sites)) == (3, 2)  # Flower has two nodes by default
+    (request,) = summary.requests
     assert (request.method, request.finished) == ("npo:Npo", True)
 
 
 @needs_isic
 @pytest.mark.slow
-def test_the_papers_preset_passes_all_four_stages(tmp_path):
+def test_the_papers_preset_passes_all_four_stages(tmp_path, command):
     few = (
         "train.rounds=1",
         "train.local-steps=1",
@@ -396,7 +405,9 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path):
     )
     small = ("data.max-images=48", "sites.count=3", "sites.min-size=4", "unlearn.pool-size=8")
     overrides = flags(f"data.path={ISIC}", "model.pretrained=false", "audit.retrains=0", *few, *small)
-    rows = json.loads(Command(tmp_path, "run", "isic2018", "--json", *overrides).finish())["rows"]
+    status, out, errors = command("run", "isic2018", "--json", *overrides, *flags(LOCAL))
+    assert status == 0, errors
+    rows = json.loads(out)["rows"]
     assert [row["model"] for row in rows] == ["origin", "iff-fcu"]
     run = RunFolder(tmp_path / "runs" / "isic2018")
     assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
@@ -421,8 +432,9 @@ def test_a_hospitals_own_table_sites_model_and_checkpoint(clinic, tmp_path):
     assert tuple(site["name"] for site in summary["sites"]) == CLINICS
 
     (clinic.parent / "images" / "02.png").unlink()  # one of the removed site's
-    summary = json.loads(Command(tmp_path, "audit", "runs/study", "--retrains", "2", "--json").finish())
-    assert (summary["audit"]["retrains"], summary["audit"]["site_answered"]) == (2, False)
+    audit = here(api.audit, tmp_path / "runs/study", retrains=2)[0].audit
+    assert (audit.retrains, audit.site_answered) == (2, False)
+    del sys.modules["my_model"]
 
 
 @pytest.mark.usefixtures("imagenet")

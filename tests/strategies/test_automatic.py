@@ -24,6 +24,8 @@ from strategies.method import Method
 from strategies.training_plan import late_decay
 from tests.support.helpers import EQUIPPED, FIXED, TINY, do, here, model_bytes, snapshot
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 TEN_ROUNDS = ("train.rounds=10", "train.local-steps=1", "unlearn.method=ledger", "unlearn.insist=true")
 
 
@@ -74,7 +76,7 @@ def test_the_phases_and_their_rates_by_hand():
 def test_a_method_counts_what_it_computes(equipped, method):
     with (
         counting() as passes,
-        mock.patch.object(Method, "length", return_value=0),
+        mock.patch.object(Method, "_length", return_value=0),
         mock.patch("iff_fcu_app.jobs.dispatch.audit_request"),
         mock.patch("iff_fcu_app.core.store.request.Request.add_audit"),
     ):
@@ -82,6 +84,8 @@ def test_a_method_counts_what_it_computes(equipped, method):
     trained = passes.trained - 2 * (method == "iff-fcu")  # one blank image shows each frozen model's layers
     scored = sum(site.size for site in RunFolder(equipped).manifest().sites.values())
     assert details(equipped)["spent"] == pytest.approx((trained + (passes.forward_only - scored) / 3) / 16)
+    compute = RunFolder(equipped).latest().checkpoint.result().compute
+    assert compute == pytest.approx(passes.trained + (passes.forward_only - scored) / 3, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +102,11 @@ def test_recovery_goes_on_while_validation_lags_and_says_so(ten_rounds, tmp_path
     sizes = {name: record.train_size for name, record in RunFolder(run).manifest().sites.items()}
     assert (sizes[site] > sum(sizes.values()) / 3) == (site == "site-3")
 
-    def lagging(method, weights):
-        return scores(over_sites(method._context.before, method.sites, "validation"))["macro_f1"] - lag
+    def lagging(federation, weights, sites, split):
+        before = RunFolder(run).origin.result().evaluation
+        return {"macro_f1": scores(over_sites(before, sites, split))["macro_f1"] - lag}
 
-    with mock.patch.object(Method, "validation_f1", lagging), mock.patch.object(events, "note") as note:
+    with mock.patch("strategies.recovery.scores_on", lagging), mock.patch.object(events, "note") as note:
         do("unlearn", run, *TEN_ROUNDS, f"unlearn.site={site}")
     assert api.status(run).requests[0].rounds == rounds and words in str(note.call_args_list)
     assert details(run)["validation_macro_f1_before"] - details(run)["validation_macro_f1"] == pytest.approx(
@@ -175,7 +180,7 @@ def test_a_site_that_falls_silent_in_its_own_step_stops_auto(trained):
 
 
 def test_a_parts_own_validation_images_have_no_say_in_recovery(trained):
-    with mock.patch.object(Method, "length", autospec=True, return_value=0) as length:
+    with mock.patch.object(Method, "_length", autospec=True, return_value=0) as length:
         do("unlearn", trained, "unlearn.method=finetune", "unlearn.classes=[0,1,2,3,4]")
     per_class = np.sum(length.call_args_list[0].args[0]._context.before["site-1"]["validation"], axis=1)
     assert not per_class[:5].any() and per_class.any()

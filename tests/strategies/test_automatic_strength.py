@@ -33,7 +33,7 @@ def test_the_rate_and_the_first_move_by_their_formulas(equipped, errors, kept):
     initial, trained, names = run.initial_weights(), run.current_model(), run.history.summed_update("site-1")
     with mock.patch.object(iff_fcu, "TRAINING_ERRORS", errors):
         grid = do("unlearn", equipped, *FCU, "unlearn.steps=20")
-    (step,) = calls(grid, "UnlearnClient")
+    (step,) = calls(grid, "IffFcuClient")
     change = np.concatenate([(trained[name] - initial[name]).ravel() for name in names], dtype=np.float64)
     assert step.config["learning-rate"] == pytest.approx(7 * np.sqrt(np.mean(change**2)) / kept / 20)
     moved = calls(grid, "TrainClient")[0].arrays["model"]
@@ -86,7 +86,7 @@ def test_automatic_alpha_takes_the_most_selective_and_equals_that_fixed_alpha(eq
 
     with mock.patch.object(iff_fcu, "measure_drifts", staged):
         grid = do("unlearn", equipped, *settings, "unlearn.alpha=auto")
-    assert [each.config["alpha"] for each in calls(grid, "UnlearnClient")] == [0.2, 0.7, 2]
+    assert [each.config["alpha"] for each in calls(grid, "IffFcuClient")] == [0.2, 0.7, 2]
     assert details(equipped)["alpha"] == 0.7 and model_bytes(equipped) == model_bytes(twin)
 
 

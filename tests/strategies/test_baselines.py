@@ -22,6 +22,8 @@ from strategies.fedosd import _orthogonal
 from tests.support import plain
 from tests.support.helpers import EQUIPPED, do, model_bytes, open_sites, tiny
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 LEAVING, REMAINING = "site-2", ("site-1", "site-3")
 norm = np.linalg.norm
 

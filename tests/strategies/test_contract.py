@@ -26,6 +26,8 @@ from tests.support.helpers import (
     tiny,
 )
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 NPO = f"{ROOT}/examples/npo:Npo"
 
 

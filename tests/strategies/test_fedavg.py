@@ -17,9 +17,24 @@ from tests.support import plain
 from tests.support.grid import WatchedGrid
 from tests.support.helpers import do, model_bytes, open_sites, tiny
 
+SGD = ("train.optimiser=sgd", "train.momentum=0.9", "train.weight-decay=5e-4", "train.learning-rate=0.01")
+
 
 @pytest.mark.parametrize(
-    "overrides", [(), ("train.weighting=equal", "train.schedule=constant", "seed=3"), ("train.balance=0.5",)]
+    "overrides",
+    [
+        (),
+        ("train.weighting=equal", "train.schedule=constant", "seed=3"),
+        ("train.balance=0.5",),
+        (
+            *SGD,
+            "train.fraction=0.6",
+            "train.local-epochs=1",
+            "train.schedule=step",
+            "train.step-rounds=2",
+            "train.rounds=3",
+        ),
+    ],
 )
 def test_training_equals_a_plain_loop(tmp_path, overrides):
     do("train", tmp_path, *overrides)

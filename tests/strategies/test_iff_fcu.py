@@ -14,9 +14,11 @@ from tests.support import plain
 from tests.support.helpers import FIXED, do, model_bytes, open_sites, snapshot, tiny
 from tests.support.plain import fuse
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 
 def unlearning_step(grid):
-    (exchange,) = [exchange for exchange in grid.exchanges if exchange.client.endswith("UnlearnClient")]
+    (exchange,) = [exchange for exchange in grid.exchanges if exchange.client.endswith("IffFcuClient")]
     return exchange
 
 

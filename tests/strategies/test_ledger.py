@@ -17,6 +17,8 @@ from strategies import iff_fcu
 from strategies.carried_sums import carried_sums
 from tests.support.helpers import CLINICS, EQUIPPED, assign, do, of_clinic, snapshot, tiny
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 LEDGER = (*EQUIPPED, "unlearn.method=ledger", "recover.rounds=1")
 SITES = ("site-1", "site-2", "site-3")
 OWN = """

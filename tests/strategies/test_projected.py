@@ -22,6 +22,8 @@ from strategies.drift import BATCHES
 from tests.support import plain
 from tests.support.helpers import EQUIPPED, LOCAL, do, flags, model_bytes, open_sites, tiny
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 LEDGER = (*EQUIPPED, "unlearn.method=ledger", "options.ledger.form=filtered")
 
 

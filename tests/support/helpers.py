@@ -1,5 +1,6 @@
 import csv
 import re
+import shlex
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.preparation import prepare
@@ -45,6 +47,7 @@ TINY = (
 # The paper's form, with a fixed rate and a fixed recovery. Without these, tests run the defaults.
 FIXED = ("unlearn.learning-rate=3e-4", "recover.rounds=1")
 LOCAL = "compute.backend=local"
+HEAD = "from iff_fcu_app.extend import *\n"  # of a user's file
 # What every method needs, and few rounds for each.
 EQUIPPED = (
     "sites.public-share=0.1",
@@ -105,6 +108,26 @@ def connected_to(grid):
         yield grid
 
 
+def rounds_of(exchanges):
+    """The calls of each round of training, in the order of the rounds."""
+    rounds = []
+    for exchange in (each for each in exchanges if "validate" in each.config):
+        if not rounds or rounds[-1][0].config["server-round"] != exchange.config["server-round"]:
+            rounds.append([])
+        rounds[-1].append(exchange)
+    return rounds
+
+
+def interrupt(job, folder, *overrides, at):
+    """Have a job fail at the first exchange for which `at` holds."""
+    with pytest.raises(JobError, match="No reply"):
+        do(job, folder, *overrides, tamper=lambda e: None if at(e) else e.reply)
+
+
+def in_round(number):
+    return lambda exchange: exchange.config.get("server-round") == number
+
+
 def quiet(task, done, total):
     pass
 
@@ -129,6 +152,12 @@ def snapshot(folder):
 
 def manual_code(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.DOTALL)
+
+
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL)
+    lines = [line for block in blocks for line in block.splitlines() if line.startswith("iff-fcu ")]
+    return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines]
 
 
 def noise(path, seed):

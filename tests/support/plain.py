@@ -31,18 +31,31 @@ def normalise(run, pixels):
 def fedavg(run, settings, sites, mu=0):
     """`mu` is FedProx's."""
     train, model = settings.train, load(run, "initial.safetensors")
-    shares = [1 if train.weighting == "equal" else len(site.train) for site in sites]
     for number in range(train.rounds):
         decay = (1 + math.cos(math.pi * number / train.rounds)) / 2 if train.schedule == "cosine" else 1
+        if train.schedule == "step":
+            decay = train.step_factor ** (number // train.step_rounds)
+        draws = {
+            site.name: derive_seed(settings.seed, "train", "sample", number + 1, site.name) for site in sites
+        }
+        chosen = sorted(draws, key=draws.get)[: round(train.fraction * len(sites))]
+        sampled = [site for site in sites if site.name in chosen]
+        shares = [1 if train.weighting == "equal" else len(site.train) for site in sampled]
         states = []
-        for site in sites:
+        for site in sampled:
             local = copy.deepcopy(model).train()
             optimiser = torch.optim.Adam(local.parameters(), train.learning_rate * decay, fused=True)
+            if train.optimiser == "sgd":
+                rate, weight_decay = train.learning_rate * decay, train.weight_decay
+                optimiser = torch.optim.SGD(
+                    local.parameters(), rate, train.momentum, weight_decay=weight_decay
+                )
+            batches = len(range(0, len(site.train), train.batch_size))
             random = np.random.default_rng(derive_seed(settings.seed, "train", number + 1, site.name))
             order = shuffled_rows(len(site.train), train.batch_size, random)
             if train.balance:
                 order = balanced_rows(site.train.labels, train.balance, train.batch_size, random)
-            for _ in range(train.local_steps):
+            for _ in range(int(train.local_epochs * batches) or train.local_steps):
                 rows = next(order)
                 logits = local(normalise(run, site.train.images[rows]))
                 optimiser.zero_grad()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 from safetensors import safe_open
 
@@ -32,6 +33,7 @@ SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
 MEMBERSHIP_READ = "leaving_membership_auc"
 HISTORY = "history"
 HEAD_RECORD = "head.json"
+STATE = ".state"  # among a checkpoint's arrays. No name of a model's array begins with a dot
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
 )
@@ -44,6 +46,10 @@ class Progress(BaseModel, frozen=True):
         rounds: The number of finished rounds.
         seconds: The time spent so far.
         bytes_sent: The size of the messages so far, in both directions. Older checkpoints did not count it.
+        compute: The images that models have processed so far. One without gradients counts a third. Older
+            checkpoints did not count it.
+        forget_rounds: The number of finished rounds of a method's own step, which come before `rounds`.
+        forgetting: Whether that step is still under way.
         details: What the method measured before its rounds.
         absent: For each site, the rounds in which a quorum went on without it.
     """
@@ -51,6 +57,9 @@ class Progress(BaseModel, frozen=True):
     rounds: int = 0
     seconds: float = 0
     bytes_sent: int | None = None
+    compute: float | None = None
+    forget_rounds: int = 0
+    forgetting: bool = False
     details: dict[str, float] = {}
     absent: dict[str, list[int]] = {}
 
@@ -81,9 +90,11 @@ class Result(Progress, frozen=True):
 
     Attributes:
         evaluation: The model's confusion matrices, by site and then by split.
+        central: Its confusion matrix on the central test set, if the run has one.
     """
 
     evaluation: dict[str, dict[str, Confusion]]
+    central: Confusion | None = None
 
 
 class CheckpointFolder:
@@ -101,6 +112,7 @@ class CheckpointFolder:
         self.sums = UpdateSums(folder / HISTORY)
         self._unfinished = folder / "checkpoint.safetensors"
         self._log = folder / "rounds.jsonl"
+        self._forget_log = folder / "forget-rounds.jsonl"
         self._model = folder / "model.safetensors"
         self._result = folder / "result.json"
         self._head = folder / HEAD_RECORD
@@ -187,46 +199,58 @@ class CheckpointFolder:
                 return Progress.model_validate_json(file.metadata()["progress"])
         return self.result() if self.finished else None
 
-    def resume(self) -> tuple[Weights, Progress] | None:
-        """Return the last checkpoint's weights and progress, or None if there is no checkpoint.
+    def resume(self) -> tuple[Weights, Progress, bytes] | None:
+        """Return the last checkpoint's weights, progress and state, or None if there is no checkpoint.
 
-        Rounds that were logged after that checkpoint are dropped from the log, since they will run again.
+        Rounds that were logged after that checkpoint are dropped from the logs, since they will run again.
         """
         progress = self.progress()
         if progress is None:
-            self._cut_log(0)
+            self._cut_logs(Progress())
             return None
         weights = read_with_checksum(self._unfinished, START_AGAIN)
-        self._cut_log(progress.rounds)
-        return weights, progress
+        state = weights.pop(STATE).tobytes() if STATE in weights else b""
+        self._cut_logs(progress)
+        return weights, progress, state
 
-    def _cut_log(self, rounds: int) -> None:
-        """Keep only the first `rounds` lines of the log."""
-        if self._log.exists():
-            lines = self._log.read_bytes().splitlines(keepends=True)
-            write_bytes(self._log, b"".join(lines[:rounds]))
+    def _cut_logs(self, progress: Progress) -> None:
+        """Keep only the lines of the rounds that `progress` counts."""
+        for log, rounds in ((self._log, progress.rounds), (self._forget_log, progress.forget_rounds)):
+            if log.exists():
+                write_bytes(log, b"".join(log.read_bytes().splitlines(keepends=True)[:rounds]))
 
-    def save(self, weights: Weights, progress: Progress, metrics: Mapping[str, object] | None = None) -> None:
+    def log_round(self, progress: Progress, metrics: Mapping[str, object]) -> None:
+        """Log the `metrics` of the round that has led to `progress`. This comes before its checkpoint."""
+        log, number = self._log, progress.rounds
+        if progress.forgetting:
+            log, number = self._forget_log, progress.forget_rounds
+        line = {"round": number, "seconds": progress.seconds, "compute": progress.compute, **metrics}
+        with writing(log):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with log.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def save(self, weights: Weights, progress: Progress, state: bytes = b"") -> None:
         """Write a checkpoint, from which an interrupted job can resume.
 
         Args:
             weights: The model so far.
             progress: How far it has come.
-            metrics: The values to log for the round that has just ended, or None to log no round.
+            state: What the Strategy and the sites' clients keep between rounds.
         """
-        if metrics is not None:
-            with writing(self._log), self._log.open("a") as file:
-                file.write(
-                    json.dumps({"round": progress.rounds, "seconds": progress.seconds, **metrics}) + "\n"
-                )
-        # The progress is in one file with the weights, so that the two cannot disagree.
-        write_with_checksum(self._unfinished, weights, {"progress": progress.model_dump_json()})
+        # All three are in one file, so that they cannot disagree.
+        arrays = weights | {STATE: np.frombuffer(state, np.uint8)} if state else weights
+        write_with_checksum(self._unfinished, arrays, {"progress": progress.model_dump_json()})
+
+    def drop_checkpoint(self) -> None:
+        """Delete the checkpoint, so that an interrupted job starts this model afresh."""
+        self._unfinished.unlink(missing_ok=True)
 
     def finish(self, weights: Weights, result: Result) -> None:
         """Write the finished model's `weights` and its `result`, and delete the checkpoint."""
         write_weights(self._model, weights)
         self.save_result(result)
-        self._unfinished.unlink(missing_ok=True)
+        self.drop_checkpoint()
 
     def save_result(self, result: Result) -> None:
         """Write `result`, in place of any earlier one. From then on, the model counts as finished."""

@@ -70,6 +70,8 @@ class RequestRecord(BaseModel, frozen=True):
         copies: The remaining sites that hold copies of some of the removed images.
         changed: The sites whose data was no longer that of the training.
         part: The forget set, if the request removes only some of a site's images.
+        further_parts: The forget sets at other sites, if it removes more than one.
+        classes: The classes that the request removes from every site, if that is what it does.
         settings: The request's settings.
         audit: The latest audit.
         earlier_audits: The outcomes of the audits before it, oldest first.
@@ -93,9 +95,23 @@ class RequestRecord(BaseModel, frozen=True):
     copies: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
     part: ForgetSetRecord | None = None
+    further_parts: tuple[ForgetSetRecord, ...] = ()
+    classes: tuple[str, ...] = ()
     settings: StoredSettings
     audit: Audit | None = None
     earlier_audits: list[Outcome] = []
+
+    @property
+    def parts(self) -> tuple[ForgetSetRecord, ...]:
+        """All the forget sets that the request removes. Whole sites may leave beside them."""
+        return (self.part, *self.further_parts) if self.part else ()
+
+    @property
+    def described(self) -> str | None:
+        """What the request has selected, in words, or None if it just names whole sites."""
+        if self.classes:
+            return f"every site's images of the {self.site}"
+        return self.part.described if self.part else None
 
     @property
     def has_training_images(self) -> bool:
@@ -103,7 +119,12 @@ class RequestRecord(BaseModel, frozen=True):
 
         A solved head owes its temperature to the validation images, so it is solved again in any case.
         """
-        return not self.part or self.part.removed.train_size > 0 or self.settings.model.freeze
+        has_whole_site = len(self.settings.leaving) > len(self.parts)
+        return (
+            has_whole_site
+            or any(part.removed.train_size for part in self.parts)
+            or self.settings.model.freeze
+        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +146,7 @@ class Request:
 
     @property
     def leaving(self) -> tuple[str, ...]:
-        """The names of the leaving sites, or the name of the forget set."""
+        """The names of the leaving sites and forget sets."""
         return self.record.settings.leaving
 
     @property

@@ -209,7 +209,8 @@ class RunFolder:
             return "The run has been purged since"
         latest = self.served()[-1]
         if request.leaving != latest.leaving:
-            return f"Another {'part' if latest.record.part else 'site'} has been removed since"
+            kind = "class" if latest.record.classes else "part" if latest.record.part else "site"
+            return f"Another {kind} has been removed since"
         if request.checkpoint.latest_model() is not request.checkpoint:
             return "The model has been trained further since"
         return None

@@ -84,7 +84,7 @@ class Timeline:
 
     def site_registry(self) -> SiteRegistry:
         """Return the run's classes, sites and forget sets, with all that has been removed marked as gone."""
-        forget_sets = [request.record.part.part for request in self.served if request.record.part]
+        forget_sets = [record.part for request in self.served for record in request.record.parts]
         newest_first = []
         newer_at_site: Counter[str] = Counter()
         for part in reversed(forget_sets):
@@ -104,7 +104,7 @@ class Timeline:
         """Return each site's data as the training had it, with each forget set listed apart from its site."""
         sites = dict(self.manifest.sites)
         for request in self.served:
-            if forget_set := request.record.part:
+            for forget_set in request.record.parts:
                 sites[forget_set.part.name] = forget_set.removed
                 if forget_set.part.site not in request.record.changed:
                     sites[forget_set.part.site] = forget_set.rest

@@ -28,6 +28,8 @@ def check_frozen_backbone(job: str, settings: Settings) -> None:
         )
     if settings.compute.quorum:
         raise InputError("A frozen backbone has one round, which needs every site. Drop compute.quorum.")
+    if settings.train.fraction < 1:
+        raise InputError("A frozen backbone has one round, which needs every site. Drop train.fraction.")
     if job == "train-more":
         raise InputError("The run's head is solved, so further rounds would change nothing. It is complete.")
     if settings.audit.rounds:

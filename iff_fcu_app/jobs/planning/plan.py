@@ -6,7 +6,8 @@ again once it has locked the run folder.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -14,14 +15,16 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
-from iff_fcu_app.core.sites import ForgetSetQuery, SiteRegistry
+from iff_fcu_app.core.mods import with_mod_options
+from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.core.store.audit_record import RULES
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.store.trial import Trial
-from iff_fcu_app.jobs.planning.forget_set import in_run_order, names_a_part, who_leaves
+from iff_fcu_app.jobs.planning.comparison_name import comparison_name
+from iff_fcu_app.jobs.planning.forget_set import Selection, in_run_order, names_a_part, who_leaves
 from iff_fcu_app.jobs.planning.frozen_settings import check_frozen_backbone
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
 from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
@@ -47,7 +50,7 @@ class Plan:
         retrains: Whether the job may have to train some of the audit's retrains.
         trials: All trials of a comparison, or none if no trial is pending.
         more: Whether the current model has to be trained further.
-        query: The forget set that the request names, if it removes only a part of a site.
+        selection: The parts and classes that the request names.
         site_registry: The sites and classes that the run has fixed, or None if the run has not begun.
     """
 
@@ -58,7 +61,7 @@ class Plan:
     retrains: bool = False
     trials: Sequence[Trial] = ()
     more: bool = False
-    query: ForgetSetQuery | None = None
+    selection: Selection = field(default_factory=Selection)
     site_registry: SiteRegistry | None = None
 
     def __bool__(self) -> bool:
@@ -105,10 +108,16 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
     """
     settings = _resolve_placement(settings)
     settings = registry.with_options(settings, "strategy", settings.train.strategy)
+    settings = with_mod_options(settings)
     check_frozen_backbone(job, settings)
-    if names_a_part(settings) and job != "unlearn":
+    if settings.report.tensorboard and not find_spec("tensorboard"):
         raise InputError(
-            "Only `iff-fcu unlearn` can remove patients, images or classes. "
+            "report.tensorboard needs the package tensorboard. Run `pip install 'iff-fcu[tensorboard]'`, or "
+            "add --set report.tensorboard=false."
+        )
+    if names_a_part(settings) and job not in ("unlearn", *COMPARING):
+        raise InputError(
+            "Only `iff-fcu unlearn`, `compare` and `sweep` can remove patients, images or classes. "
             "Drop unlearn.patients, unlearn.images and unlearn.classes."
         )
     if job in ("run", "unlearn"):
@@ -139,6 +148,8 @@ def _resolve_placement(settings: Settings) -> Settings:
         return settings
     if compute.ray_address:
         raise InputError("A job goes to a connection or to a Ray cluster. Drop compute.ray-address.")
+    if settings.sites.central_test:
+        raise InputError("Real sites have only their own images. Drop sites.central-test.")
     if settings.data.format == "digits":
         raise InputError(
             "Real sites read their own images, and not the demo's digits. Name another preset or a settings "
@@ -181,7 +192,7 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     job_plan = _plan_steps(job, settings, run)
     if job_plan.unlearn:
         trained_run = None if job_plan.train else run
-        if reason := unmet_need(job_plan.settings, trained_run, of_part=bool(job_plan.query)):
+        if reason := unmet_need(job_plan.settings, trained_run, of_part=bool(job_plan.selection.queries)):
             raise InputError(reason)
     uses_retrains = job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0
     return replace(job_plan, retrains=uses_retrains)
@@ -213,11 +224,12 @@ def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
     needed_sites: set[str] = set()
     for trial in trials:
         _check_mixup_size(trial.settings)
-        needed_sites.update([trial.site, *trial.remaining])
+        needed_sites.update([trial.removal.site, *trial.remaining])
+    comparison_name(run, settings, trials, sweep=job == "sweep")  # raises if another one has that name
     site_registry = run.timeline().site_registry()
     still_gone = tuple(name for name in site_registry.gone if name not in needed_sites)
     return Plan(
-        settings,
+        settings.with_leaving(settings.leaving),  # every site gets these, so they must name no patient
         trials=trials if any(trial.pending() for trial in trials) else (),
         site_registry=site_registry.model_copy(update={"gone": still_gone}),
     )
@@ -243,15 +255,15 @@ def _plan_further_training(settings: Settings, run: RunFolder) -> Plan:
 def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
     """Plan `run`, `unlearn` or `audit` for a run that has begun."""
     timeline = run.timeline()
-    query = None
+    selection = Selection()
     if job == "run":
         settings = with_leaving_site(job, settings, list(timeline.manifest.sites))
         _check_no_other_request(settings, run)
     elif job == "unlearn":
-        settings, query = who_leaves(settings, run)
+        settings, selection = who_leaves(settings, run)
     before_request = run.timeline(settings.leaving)
     if job != "audit" and _is_pending(settings, run):
-        return _plan_unlearning(settings, run, before_request, query)
+        return _plan_unlearning(settings, run, before_request, selection)
     return _plan_audit(job, settings, run, timeline, before_request)
 
 
@@ -267,15 +279,17 @@ def _check_no_other_request(settings: Settings, run: RunFolder) -> None:
 
 
 def _plan_unlearning(
-    settings: Settings, run: RunFolder, before_request: Timeline, query: ForgetSetQuery | None
+    settings: Settings, run: RunFolder, before_request: Timeline, selection: Selection
 ) -> Plan:
     """Plan a request that still has to run, with its audit and any training that must come first."""
     untrained = not run.origin.finished
-    needs_leaving_sites = untrained or query is not None or "leaving-site" in needs_of(settings)
+    needs_leaving_sites = untrained or bool(selection.queries) or "leaving-site" in needs_of(settings)
     # The job goes on without a site that only the audit would ask.
     only_audited = () if needs_leaving_sites else settings.leaving
     site_registry = before_request.site_registry().model_copy(update={"audited": only_audited})
-    return Plan(settings, train=untrained, unlearn=True, audit=True, query=query, site_registry=site_registry)
+    return Plan(
+        settings, train=untrained, unlearn=True, audit=True, selection=selection, site_registry=site_registry
+    )
 
 
 def _plan_audit(
@@ -296,11 +310,12 @@ def _plan_audit(
         return Plan(settings, site_registry=site_registry)
     # After a purge the leaving sites are not asked, because their images must stay out of the cache.
     can_ask = not request.record.purged and before_request.latest_model().has_model
-    if (forget_set := request.record.part) and forget_set.part.site in site_registry.gone:
-        can_ask = False  # a part answers through its site
     if can_ask:
-        others = tuple(name for name in site_registry.gone if name not in settings.leaving)
-        site_registry = site_registry.model_copy(update={"gone": others, "audited": settings.leaving})
+        # A part answers through its site.
+        homeless = [each.part.name for each in request.record.parts if each.part.site in site_registry.gone]
+        audited = tuple(name for name in settings.leaving if name not in homeless)
+        others = tuple(name for name in site_registry.gone if name not in audited)
+        site_registry = site_registry.model_copy(update={"gone": others, "audited": audited})
     return Plan(settings, audit=True, site_registry=site_registry)
 
 
@@ -386,7 +401,12 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
             raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
         return
     manifest = run.manifest()
-    if changed := describe_changes(manifest.settings.of_training(), settings.of_training()):
+    stored, given = manifest.settings.of_training(), settings.of_training()
+    if manifest.format == 1:  # it ignored a base class of Flower's, and so has none of that one's options
+        given = {
+            key: value for key, value in given.items() if key in stored or not key.startswith("options.")
+        }
+    if changed := describe_changes(stored, given):
         raise InputError(
             f"{run.path} belongs to other settings: it has {changed}. "
             "Use its settings to resume it, or another --out for a new run."

@@ -15,6 +15,7 @@ from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.selection import find_forget_set
 from iff_fcu_app.data.sites import PreparedSites
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
+from iff_fcu_app.jobs.planning.forget_set import check_counts_hold
 from iff_fcu_app.jobs.planning.plan import JobName, Plan, settings_of_methods, with_leaving_site
 from iff_fcu_app.jobs.planning.requirements import needs_of
 
@@ -62,12 +63,21 @@ def check(
         changed = changed_sites(run, job_plan, sites.records)
         if changed:
             _refuse_returned_images(run.timeline(settings.leaving), sites, changed)
-    if job_plan.query and site_registry:
-        query = job_plan.query.at(changed)
-        part = find_forget_set(settings.data, settings.sites, site_registry, query, progress)
-        if not part:
+    if job_plan.selection.classes:
+        check_counts_hold(changed)
+    if job_plan.selection.queries and site_registry:
+        parts = []
+        for query in job_plan.selection.queries:
+            if part := find_forget_set(
+                settings.data, settings.sites, site_registry, query.at(changed), progress
+            ):
+                parts.append(part)
+        if not parts:
             return None
-        prepare_sites(settings.data, settings.sites, site_registry.with_part(part), progress)
+        prepare_sites(settings.data, settings.sites, site_registry.with_parts(parts), progress)
+    for removal in dict.fromkeys(trial.removal for trial in job_plan.trials):
+        if removal.site and removal.query and site_registry:  # which raises if a name matches nothing
+            find_forget_set(settings.data, settings.sites, site_registry, removal.query, progress)
     _check_public_images(job_plan, run, sites.records.values())
     return sites
 

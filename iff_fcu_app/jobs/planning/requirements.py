@@ -175,8 +175,8 @@ def _unmet_history_of_parts(
 
 def _remaining_site_lost_a_part(settings: Settings, before_request: Timeline) -> bool:
     gone = {*settings.leaving, *before_request.removed()}
-    parts = [request.record.part for request in before_request.served if request.record.has_training_images]
-    return any(part.part.site not in gone for part in parts if part)
+    records = [request.record for request in before_request.served if request.record.has_training_images]
+    return any(forget_set.part.site not in gone for record in records for forget_set in record.parts)
 
 
 def _unmet_public_data(needs: set[str], settings: Settings) -> str | None:

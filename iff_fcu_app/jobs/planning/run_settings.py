@@ -9,7 +9,7 @@ from iff_fcu_app.core.config_io import apply_overrides
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs.planning.forget_set import who_leaves
+from iff_fcu_app.jobs.planning.forget_set import names_a_part, who_leaves
 
 
 def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
@@ -100,13 +100,15 @@ def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """
     settings = stored_settings(run, overrides)
     remaining = run.timeline().remaining()
-    sites = settings.compare.sites or settings.leaving
+    of_parts = names_a_part(settings) or settings.compare.share
+    sites = settings.compare.sites or (() if of_parts else settings.leaving)
     finished_counts = []
-    for site in sites:
+    for site in () if of_parts or settings.compare.vary_partition else sites:
         others = {name: digest for name, digest in remaining.items() if name != site}
         finished_counts.append(len(run.retrains(others).finished()))
     finished_for_all = min(finished_counts, default=0)
-    seed_count = len(set(settings.compare.seeds))
+    # Each partition has retrains of its own.
+    seed_count = 1 if settings.compare.vary_partition else len(set(settings.compare.seeds))
     retrains = max(run.manifest().settings.audit.retrains, finished_for_all, seed_count, 1)
     settings = stored_settings(run, [f"audit.retrains={min(retrains, MAX_RETRAINS)}", *overrides])
     return settings.changed("compare", sites=tuple(sites))

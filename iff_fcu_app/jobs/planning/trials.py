@@ -1,23 +1,26 @@
-"""Lists the trials of `compare` and `sweep`: each method and setting, for each seed and leaving site."""
+"""Lists the trials of `compare` and `sweep`: each variant, for each seed and each removal."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from itertools import product
-from math import prod
 
 from iff_fcu_app.core import registry
-from iff_fcu_app.core.config import Settings, options_key, short_name
-from iff_fcu_app.core.config_io import apply_overrides
+from iff_fcu_app.core.config import Settings, options_key
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
-from iff_fcu_app.core.registry import METHODS
+from iff_fcu_app.core.score_names import SCORE_NAMES, metric_name
+from iff_fcu_app.core.seeds import short_hash
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
-from iff_fcu_app.core.store.trial import Trial, Variant
-from iff_fcu_app.jobs.planning.requirements import missing_training, suits_backbone, unmet_need
+from iff_fcu_app.core.store.trial import Removal, Trial, Variant
+from iff_fcu_app.jobs.planning.forget_set import (
+    build_query,
+    describe,
+    fingerprint,
+    name_of_classes,
+    names_a_part,
+)
+from iff_fcu_app.jobs.planning.requirements import unmet_need
+from iff_fcu_app.jobs.planning.variants import plan_variants
 
-MAX_TRIALS = 2000
-OWN_FLAGS = {"seed": "--seed", "unlearn.site": "--site", "unlearn.method": "--method"}
+OTHER_COLUMNS = ("model", "role", "status", "runs", "verdict", "note", "basis")
 
 
 def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
@@ -29,77 +32,145 @@ def plan_trials(settings: Settings, run: RunFolder, sweep: bool) -> list[Trial]:
         sweep: Whether the job is `sweep`, which varies settings, and not `compare`.
 
     Raises:
-        InputError: A site or a varied setting is not valid, there are too many trials, or a sweep would
-            skip all its trials.
+        InputError: A removal, a metric or a varied setting is not valid, there are too many trials, or a
+            sweep would skip all its trials.
     """
-    all_sites = list(run.manifest().sites)
-    digests = run.timeline().remaining()
-    sites = list(dict.fromkeys(settings.compare.sites))
+    removals = _removals(settings, run)
     seeds = list(dict.fromkeys(settings.compare.seeds or [settings.seed]))
-    if not sites:
-        raise InputError(f"Name the site that leaves with --site. Choose from: {abridged(all_sites, 30)}.")
-    variants = _variants(settings, sweep, repeats=len(sites) * len(seeds))
-
+    if settings.compare.vary_partition:
+        _check_partition_can_vary(settings, run)
+    metric_code = _metric_code(settings.compare.metrics)
+    settings = settings.with_leaving(())
+    variants = plan_variants(settings, sweep, repeats=len(removals) * len(seeds))
     trials = []
-    for site in sites:
-        remaining = {name: digest for name, digest in digests.items() if name != site}
-        _check_site(run, site, all_sites, len(remaining))
-        start = run.timeline([site]).latest_model()
+    for removal in removals:
+        planner = _Planner(settings, run, removal, metric_code)
         for variant in variants:
-            site_settings = variant.settings.changed("unlearn", site=site)
-            skipped = unmet_need(site_settings, run)
-            for seed in seeds:
-                trial_settings = site_settings.model_copy(update={"seed": seed})
-                source, before = _starting_point(run, start, settings, variant, trial_settings)
-                checkpoint = _trial_checkpoint(before, variant, trial_settings, remaining)
-                trials.append(Trial(variant, trial_settings, remaining, source, before, checkpoint, skipped))
+            skipped = unmet_need(variant.settings.with_leaving([removal.name]), run, bool(removal.query))
+            trials += [planner.trial(variant, seed, skipped) for seed in seeds]
     if sweep and all(trial.skipped for trial in trials):
         raise InputError(str(trials[0].skipped))
     return trials
 
 
-def _starting_point(
-    run: RunFolder, start: CheckpointFolder, settings: Settings, variant: Variant, trial_settings: Settings
-) -> tuple[RunFolder, CheckpointFolder]:
-    """Return the run folder and the model that a trial starts from.
+class _Planner:
+    """Finds the folders of one removal's trials.
 
-    These are `run` and `start`, unless the trial needs an Origin with another training or another seed.
-    Such an Origin gets a run folder of its own, inside the folder of `start`.
+    Args:
+        settings: The job's settings.
+        run: The run folder.
+        removal: What the trials remove.
+        metric_code: The digest of each metric's file.
     """
-    # No training could stand in for an imported checkpoint, or for a model that has been unlearned.
-    # A frozen backbone's head owes nothing to chance.
-    trained_here = start is run.origin and not (settings.model.checkpoint or settings.model.freeze)
-    if variant.own_training or (trained_here and trial_settings.seed != settings.seed):
-        name = f"seed-{trial_settings.seed}-{_short_hash(trial_settings.of_training())}"
-        source = RunFolder(start.folder / ORIGINS / name)
-        return source, source.origin
-    return run, start
+
+    def __init__(
+        self, settings: Settings, run: RunFolder, removal: Removal, metric_code: dict[str, str | None]
+    ) -> None:
+        self._settings, self._run, self._removal, self._metric_code = settings, run, removal, metric_code
+        leaving = [] if removal.query else [removal.site]
+        self._start = run.timeline(leaving).latest_model()
+        self._remaining = {
+            name: digest for name, digest in run.timeline().remaining().items() if name not in leaving
+        }
+
+    def trial(self, variant: Variant, seed: int, skipped: str | None) -> Trial:
+        """Return the trial of `variant` with `seed`, which has a reason if it is `skipped`."""
+        settings = self._seeded(variant.settings, seed).with_leaving([self._removal.name])
+        reference, source, before = self._run, self._run, self._start
+        if settings.sites.seed != self._settings.sites.seed:
+            reference = self._inner_run(self._seeded(self._settings, seed))
+        # No training could stand in for an imported checkpoint, or for a model that has been unlearned.
+        # A frozen backbone's head owes nothing to chance.
+        trained_here = self._start is self._run.origin and not (
+            settings.model.checkpoint or settings.model.freeze
+        )
+        if (
+            variant.own_training
+            or reference is not self._run
+            or (trained_here and seed != self._settings.seed)
+        ):
+            source = self._inner_run(settings)
+            before = source.origin
+
+        rescored, retrains_folder = before, reference.retrains_folder
+        query = self._removal.query
+        selection = fingerprint(query) if query else None
+        if selection:
+            rescored = CheckpointFolder(before.folder / TRIALS / f"before-{selection[:12]}")
+            # No record knows these sites without their parts, so only their place lets a purge find them.
+            holder = self._start if reference is self._run else reference.origin
+            retrains_folder = holder.folder / TRIALS / "retrains"
+        deciding = (registry.deciding_settings(settings), seed, selection, self._remaining)
+        key = short_hash(*deciding, variant.code, registry.built_in_digest())
+        return Trial(
+            variant=variant,
+            removal=self._removal,
+            settings=settings,
+            remaining=self._remaining,
+            reference=reference,
+            source=source,
+            before=before,
+            rescored=rescored,
+            checkpoint=CheckpointFolder(
+                before.folder / TRIALS / f"{options_key(settings.unlearn.method)}-{key}"
+            ),
+            retrains_folder=retrains_folder,
+            metric_code=self._metric_code,
+            skipped=skipped,
+        )
+
+    def _seeded(self, settings: Settings, seed: int) -> Settings:
+        """Return `settings` with `seed`, and with that seed's partition. The run's own seed keeps its own."""
+        if settings.compare.vary_partition:
+            settings = settings.changed("sites", seed=(settings.sites.seed + seed - settings.seed) % 2**32)
+        return settings.model_copy(update={"seed": seed})
+
+    def _inner_run(self, settings: Settings) -> RunFolder:
+        """Return the run folder for an Origin with other `settings`, inside the starting model's folder."""
+        return RunFolder(
+            self._start.folder / ORIGINS / f"seed-{settings.seed}-{short_hash(settings.of_training())}"
+        )
 
 
-def _trial_checkpoint(
-    before: CheckpointFolder, variant: Variant, settings: Settings, remaining: dict[str, str]
-) -> CheckpointFolder:
-    """Return a trial's checkpoint folder, whose name is a hash of all that decides the trial's model."""
-    key = _short_hash(
-        registry.deciding_settings(settings),
-        settings.seed,
-        remaining,
-        variant.code,
-        registry.built_in_digest(),
-    )
-    return CheckpointFolder(before.folder / TRIALS / f"{options_key(settings.unlearn.method)}-{key}")
+def _removals(settings: Settings, run: RunFolder) -> list[Removal]:
+    """Return what the comparison removes: each of its sites or a part of each, or else parts of all."""
+    all_sites = list(run.manifest().sites)
+    sites = list(dict.fromkeys(settings.compare.sites))
+    share = settings.compare.share
+    if share and names_a_part(settings):
+        raise InputError("--share draws the images itself. Drop it, or drop --patient, --images and --class.")
+    for site in sites:
+        if site not in all_sites:
+            raise InputError(describe_unknown("site", site, all_sites))
+    if not (share or names_a_part(settings)):
+        if not sites:
+            raise InputError(
+                f"Name the site that leaves with --site. Choose from: {abridged(all_sites, 30)}."
+            )
+        for site in sites:
+            _check_site(run, site)
+        return [Removal(site, site) for site in sites]
+
+    removals = []
+    for site in sites or [""]:
+        if site in run.timeline().removed():
+            raise InputError(f"{site} has already been removed, with all its images. Name another site.")
+        query = build_query(settings, run, site).model_copy(update={"share": share})
+        name = f"{describe(query)} at {site or 'every site'}"
+        removals.append(
+            Removal(name_of_classes(query.classes) if query.classes and not site else name, site, query)
+        )
+    return removals
 
 
-def _check_site(run: RunFolder, site: str, names: Sequence[str], remaining_count: int) -> None:
-    """Refuse a leaving site that is unknown, that has left for good, or that is the last one."""
-    if site not in names:
-        raise InputError(describe_unknown("site", site, names))
+def _check_site(run: RunFolder, site: str) -> None:
+    """Refuse a leaving site that has left for good, or that is the last one."""
     if since := _why_removal_is_final(run, site):
         raise InputError(
             f"{site} has already been removed. {since}, so its removal cannot be tried again. "
             "Name another site, or start another run."
         )
-    if not remaining_count:
+    if not run.timeline().remaining().keys() - {site}:
         raise InputError(f"{site} is the last site, so nothing would remain. Start another run.")
 
 
@@ -113,107 +184,26 @@ def _why_removal_is_final(run: RunFolder, site: str) -> str | None:
     return run.why_final(served)
 
 
-def _variants(settings: Settings, sweep: bool, repeats: int) -> list[Variant]:
-    """Return each distinct combination of a method and varied values. Each will have `repeats` trials."""
-    methods = _methods(settings, sweep)
-    grid_texts = _grid_texts(settings, methods) if sweep else [()]
-    grids = [_parse_grid(texts, settings.train.strategy) for texts in grid_texts]
-    count = repeats * len(methods) * sum(_grid_size(grid) for grid in grids)
-    if count > MAX_TRIALS:
-        raise InputError(
-            f"That makes {count:,} models, over the limit of {MAX_TRIALS:,}. Try fewer at a time."
-        )
-
-    variants: dict[str, Variant] = {}
-    keys_without_effect = {key for grid in grids for key in grid}
-    for method, grid in product(methods, grids):
-        code = registry.code_digest("method", method)
-        for values in product(*grid.values()):
-            variant = _variant(settings, method, code, dict(zip(grid, values, strict=True)))
-            keys_without_effect -= variant.varied.keys()
-            variants.setdefault(_short_hash(method, variant.varied), variant)
-    if keys_without_effect:
-        # A slip in a method's name is the likelier cause, so it is looked for first.
-        registry.check_tables(variant.settings, settings.options)
-        names = abridged([short_name(method) for method in methods])
-        raise InputError(
-            f"{min(keys_without_effect)} changes nothing in {names}. "
-            "Name other settings with --vary, or another --method."
-        )
-    return list(variants.values())
+def _check_partition_can_vary(settings: Settings, run: RunFolder) -> None:
+    """Refuse to draw other partitions unless new Origins on them can stand in for the run's model."""
+    fault = None
+    if settings.deployed:
+        fault = "real sites have their own images"
+    elif settings.model.checkpoint or run.timeline().latest_model() is not run.origin:
+        fault = "the run's model was imported, or has changed since its first training"
+    elif (settings.unlearn.patients or settings.unlearn.images) and settings.sites.split != "column":
+        fault = "the named patients and images would move to other sites"
+    if fault:
+        raise InputError(f"The partition cannot vary, because {fault}. Drop --vary-partition.")
 
 
-def _variant(settings: Settings, method: str, code: str | None, values: dict[str, str]) -> Variant:
-    """Return `method` with these `values` of its settings. Only values that it reads count as varied."""
-    overrides = [f"{key}={value}" for key, value in values.items()]
-    settings = apply_overrides(settings.changed("unlearn", method=method).table(), overrides)
-    settings = registry.with_options(settings, "method", method)
-    training = missing_training(settings)
-    if training:
-        settings = settings.changed("train", strategy=training, history=False)
-        settings = settings.changed("model", checkpoint="", downgraded="")
-    varied = {}
-    for key in values:
-        value = registry.deciding_settings(settings).get(key)
-        if value is not None:
-            varied[key] = value
-    return Variant(settings, varied, code, own_training=training is not None)
-
-
-def _methods(settings: Settings, sweep: bool) -> list[str]:
-    """Return the methods to try. By default, a sweep tries the run's method, and `compare` tries all."""
-    if settings.compare.methods:
-        return list(dict.fromkeys(settings.compare.methods))
-    if sweep:
-        return [settings.unlearn.method]
-    suitable = [name for name in METHODS if suits_backbone(settings.changed("unlearn", method=name))]
-    return [name for name in suitable if not registry.find("method", name).chooses_method]
-
-
-def _grid_texts(settings: Settings, methods: Sequence[str]) -> list[Sequence[str]]:
-    """Return the KEY=A,B,C texts of each grid of a sweep.
-
-    The user's texts make one grid together. A method's ablations vary one setting at a time, so each of them
-    is a grid of its own.
-    """
-    if settings.compare.vary:
-        return [settings.compare.vary]
-    ablations = [ablation for name in methods for ablation in registry.find("method", name).ablations]
-    if not ablations:
-        ablated = [name for name in METHODS if registry.find("method", name).ablations]
-        raise InputError(
-            f"The paper's ablations are of {abridged(ablated)}. "
-            "For another method, name a setting with --vary."
-        )
-    return [(ablation,) for ablation in dict.fromkeys(ablations)]
-
-
-def _parse_grid(texts: Sequence[str], training: str) -> dict[str, list[str]]:
-    """Return the values of each key in the KEY=A,B,C `texts`, and refuse a key that cannot vary."""
-    grid: dict[str, list[str]] = {}
-    for text in texts:
-        key, _, listed = text.partition("=")
-        key = key.strip()
-        items = listed.strip().strip("[]").split(",")
-        values = [item.strip() for item in items if item.strip()]
-        if not values:
-            raise InputError(f"Cannot read --vary '{text}'. Write key=a,b,c, as in unlearn.alpha=0.2,0.5.")
-        if key in OWN_FLAGS:
-            raise InputError(f"To vary {key}, repeat {OWN_FLAGS[key]} instead.")
-        of_training = key.startswith(f"options.{options_key(training)}.")
-        if of_training or not key.startswith(("unlearn.", "recover.", "options.")):
-            apply_overrides({}, [f"{key}={values[0]}"])  # raises a better error if the key does not exist
-            raise InputError(
-                f"{key} cannot vary, since all models start from one training and share one audit. "
-                "Vary a key of unlearn or recover, or a method's option."
-            )
-        grid.setdefault(key, []).extend(values)
-    return grid
-
-
-def _grid_size(grid: dict[str, list[str]]) -> int:
-    return prod(len(values) for values in grid.values())
-
-
-def _short_hash(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+def _metric_code(names: Sequence[str]) -> dict[str, str | None]:
+    """Check the user's metrics with these `names`, and return the digest of each one's file."""
+    code: dict[str, str | None] = {}
+    for name in dict.fromkeys(names):
+        registry.user_object("metric", name, "--metric ")
+        column = metric_name(name)
+        if column in (*SCORE_NAMES, *OTHER_COLUMNS, *code):
+            raise InputError(f"The table has a column '{column}' already. Give the metric another name.")
+        code[column] = registry.digest_of(name)
+    return code

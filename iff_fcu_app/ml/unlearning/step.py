@@ -1,6 +1,6 @@
 """IFF-FCU's unlearning loop at the leaving site. No step of it waits for the device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.features import features
-from iff_fcu_app.ml.unlearning.contrastive import cosines, fusion_loss
-from iff_fcu_app.ml.unlearning.fgmp import Fgmp
+from iff_fcu_app.ml.unlearning.contrastive import cosines
 from iff_fcu_app.ml.unlearning.frozen import FrozenModel
 
 Batches = Iterable[tuple[Tensor, bool]]  # each step's images, and whether FGMP follows it
@@ -23,15 +22,16 @@ class LocalStage:
         trained: The trained model, from whose features the loss pushes away.
         downgraded: A model that never saw any site's data, towards whose features the loss pulls.
         device: The device and the precision.
-        tau: The temperature of the contrastive loss.
-        fgmp: The frequency-guided memory preservation that follows some of the steps.
+        loss: Takes a batch's features under the model, the trained model and the downgraded model.
+        fgmp: The frequency-guided memory preservation that follows some of the steps. It takes the model and
+            the trained model's parameters.
     """
 
     trained: FrozenModel
     downgraded: FrozenModel
     device: Device
-    tau: float
-    fgmp: Fgmp
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor]
+    fgmp: Callable[[nn.Module, Mapping[str, Tensor]], None]
 
     def run(self, model: nn.Module, batches: Batches, optimiser: torch.optim.Optimizer) -> dict[str, float]:
         """Unlearn, and return the last batch's loss and its mean cosines to the two frozen models.
@@ -47,17 +47,17 @@ class LocalStage:
             z_downgraded = self.downgraded.features(images)
             with self.device.autocast():
                 z = features(model, images)
-            similarities = cosines(z, z_trained, z_downgraded)
-            loss = fusion_loss(*similarities, self.tau)
+            loss = self.loss(z.float(), z_trained.float(), z_downgraded.float())
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             if fgmp_is_due:
-                self.fgmp.apply(model, start)
+                with torch.no_grad():
+                    self.fgmp(model, start)
         # BatchNorm's running statistics now describe this site's images, so they must not leave the site.
         for name, buffer in model.named_buffers():
             buffer.copy_(start.get(name, buffer))
-        return _figures(loss, *similarities)
+        return _figures(loss, *cosines(z, z_trained, z_downgraded))
 
 
 def _copy_of(model: nn.Module) -> dict[str, Tensor]:

@@ -16,6 +16,8 @@ from iff_fcu_app.jobs import unlearning
 from iff_fcu_app.jobs.planning.run_settings import request_settings
 from tests.support.helpers import CLINICS, TINY, do, model_bytes, of_clinic, open_sites, snapshot, tiny
 
+pytestmark = pytest.mark.usefixtures("brief_audit")
+
 
 def states(run):
     return [(request.method, request.state) for request in api.status(run).requests]
@@ -59,7 +61,7 @@ def test_a_collapsed_model_is_withheld_unless_the_operator_insists(tmp_path):
     assert states(tmp_path) == [("iff-fcu", "withheld"), ("finetune", "served"), ("iff-fcu", "withheld")]
 
     grid = do("unlearn", tmp_path, *ruin, "unlearn.insist=true")
-    assert not any(exchange.client == "UnlearnClient" for exchange in grid.exchanges)
+    assert not any(exchange.client == "IffFcuClient" for exchange in grid.exchanges)
     summary = api.status(tmp_path)
     assert (
         model_bytes(tmp_path) != sound

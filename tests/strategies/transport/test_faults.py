@@ -128,7 +128,7 @@ def test_a_request_follows_a_training_that_ended_without_a_site(tmp_path, leavin
     assert "A quorum trained without site-2 in round" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("client", ["UnlearnClient", "TrainClient"])
+@pytest.mark.parametrize("client", ["IffFcuClient", "TrainClient"])
 def test_no_quorum_skips_a_step_of_a_request(trained, origin, client):
     with pytest.raises(JobError, match="Its node went offline"):
         do(
