@@ -1,10 +1,11 @@
 """Runs a simulated job in its own process: it starts Ray, and Flower's Simulation Runtime with our two apps.
 
-`flwr run` would start four processes to get here, and could hand Ray no address, code or variables.
+docs/deployment.md says why this calls the deprecated `run_simulation`.
 """
 
 import gc
 import json
+import logging
 import os
 import socket
 import sys
@@ -51,9 +52,11 @@ def main(run_config: dict[str, str]) -> None:
 
     from iff_fcu_app import client_app, server_app
 
-    flower_patches.size_pool(workers)
-    flower_patches.replace_failed_workers()
-    flower_patches.dispatch_at_once()
+    with reporting(str(scratch)):
+        if resources.address:
+            flower_patches.size_pool(workers)
+        flower_patches.replace_failed_workers()
+    logging.getLogger("flwr").addFilter(lambda record: "`run_simulation`" not in record.getMessage())
     server = ServerApp()
 
     @server.main()

@@ -96,7 +96,7 @@ class Method(Recovery):
     settings_read: ClassVar[tuple[str, ...]] = ("unlearn.", "recover.")
     settings_ignored: ClassVar[Collection[str]] = ()
     _is_one_round: ClassVar[bool] = True  # whether the log shows each call of `forget` as one round
-    _unsaved = (*Recovery._unsaved, "initial", "_replies", "_losses", "_retain_samples")
+    _unsaved = (*Recovery._unsaved, "initial", "_losses", "_retain_samples")
 
     def __init__(self, federation: Federation, settings: Settings, context: MethodContext) -> None:
         super().__init__(federation, settings, context)
@@ -200,7 +200,7 @@ class Method(Recovery):
         weights = in_dtypes_of(self._context.initial, weights)
         task = dict(config or {}) | {"measure": True}
         calls = self._calls("evaluate", weights, sites, client, task, _checked_names(arrays or {}))
-        return {site: self._replies[site] for site in self._gather(calls, None)}
+        return {site: _results(reply) for site, reply in self._federation.exchange(calls).items()}
 
     def results_of(self, site: str) -> dict[str, Any]:
         """Return the numbers and arrays that `site` has returned beside its model, in its last `fit`."""
@@ -290,7 +290,7 @@ class Method(Recovery):
     @property
     def _hosts(self) -> list[str]:
         """The remaining sites that a part leaves."""
-        holders = {self._federation.host_of(name) for name in self.settings.leaving}
+        holders = {self._federation.host_of(name) for name in self._all_leaving}
         return [site for site in self.sites if site in holders]
 
     def _is_part(self, name: str) -> bool:
@@ -367,7 +367,7 @@ class Method(Recovery):
         seeds = {site: self._seed("pool", site) for site in self.sites}
         return brokered_samples(self._federation, self.settings, seeds, labelled)
 
-    def _gather(self, calls: Iterable[Message], like: Weights | None) -> dict[str, Weights]:
+    def _gather(self, calls: Iterable[Message], like: Weights) -> dict[str, Weights]:
         """Send `calls`, and return each site's model, read-only. It must have the shapes of `like`."""
         replies = self._federation.exchange(calls, like)
         for site, reply in replies.items():
@@ -376,7 +376,7 @@ class Method(Recovery):
 
     def _keep_results(self, site: str, reply: Reply) -> None:
         """Keep what `site` has returned beside its model in `reply`, for `results_of` and for the log."""
-        self._replies[site] = {**reply.metrics, **copied(reply.results)}
+        self._replies[site] = _results(reply)
         if isinstance(loss := reply.metrics.get("loss"), float):
             name = "forget_loss" if site in self.settings.leaving else "retain_loss"
             self._losses.setdefault(name, []).append(loss)
@@ -387,6 +387,10 @@ class Method(Recovery):
     def _undeclared(self, need: Need) -> JobError:
         """Return the error for a method that uses `need` without listing it in `needs`."""
         return JobError(f"{type(self).__name__} uses what it does not declare. Add '{need}' to its needs.")
+
+
+def _results(reply: Reply) -> dict[str, Any]:
+    return {**reply.metrics, **copied(reply.results)}
 
 
 def _checked_names(arrays: Mapping[str, Weights]) -> dict[str, Weights]:

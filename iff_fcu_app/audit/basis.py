@@ -70,9 +70,9 @@ def of_request(record: RequestRecord, before: Timeline) -> Proof:
 
     if before.manifest.checkpoint_digest:
         return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
-    sites = {forget_set.part.site for forget_set in record.parts}
+    site = record.parts[0].part.site
     # What has left can no longer be searched, so any image that it shared with this site may be one of these.
-    gone_with_copies = {request.site for request in before.served if sites & set(request.record.copies)}
+    gone_with_copies = {request.site for request in before.served if site in request.record.copies}
     changed = {name for request in before.served for name in request.record.changed}
     doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.changed, *changed})
     return doubt or Proof("exact", NEVER_TRAINED)

@@ -1,11 +1,13 @@
 """Applies one unlearning method to one model, for a request or for a trial."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
+from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.public import public_images
 from strategies.loop import make_model
@@ -42,7 +44,7 @@ def apply_method(
     before: CheckpointFolder,
     checkpoint: CheckpointFolder,
     rescored: Result | None = None,
-    keep_sums: bool = False,
+    is_request: bool = False,
 ) -> None:
     """Run or resume a method with its recovery, and save the unlearned model, unless that exists already.
 
@@ -54,11 +56,14 @@ def apply_method(
         checkpoint: The checkpoint folder for the unlearned model.
         rescored: Scores of the starting model to use in place of its stored ones. A request for a part
             needs these, because the stored scores do not tell the part from its site.
-        keep_sums: Whether the sites' summed updates go on in the new model's folder, for later requests.
+        is_request: Whether the model is to be served. Only then are the sites' new sums kept.
     """
     if checkpoint.finished:
         return
     context = method_context(federation, settings, run, before, rescored)
+    if not is_request:  # beside a site's stored sums, those without a part would give that part away
+        context = replace(context, ridge_sums=RidgeSums(run.ridge_sums.folder, read_only=True))
+    keep_sums = is_request and settings.train.history
     method_class = registry.find("method", settings.unlearn.method)
     # Under `auto`, the job was planned before it was known that the leaving sites must answer.
     if "leaving-site" in method_class.needs:

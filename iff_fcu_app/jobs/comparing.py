@@ -16,8 +16,9 @@ from iff_fcu_app.jobs.apply_method import apply_method, complete_scores
 from iff_fcu_app.jobs.auditing import Auditor
 from iff_fcu_app.jobs.own_metrics import measure_metrics
 from iff_fcu_app.jobs.planning.auto_method import choose_method
-from iff_fcu_app.jobs.planning.forget_set import at_every_site, names_in_use, new_part_name
+from iff_fcu_app.jobs.planning.forget_set import at_every_site, new_part_name
 from iff_fcu_app.jobs.training import train_origin
+from strategies.frozen_features import compute_features
 from strategies.scoring import score_model
 from strategies.transport.federation import Federation
 
@@ -80,9 +81,12 @@ class _Scenario:
                 update={"seed": trial.settings.seed, "sites": trial.settings.sites}
             )
             federation = federation.afresh(settings)
+            federation.have_backbone.clear()  # another seed draws other frozen weights
             if not reference.origin.finished:
                 train_origin(federation, settings, reference, title="Training its Origin")
             federation = federation.for_model(reference.spec(), reference.manifest().markers)
+            if settings.model.freeze:
+                compute_features(federation, reference.initial_weights())
         gone = federation.sites.keys() - {removal.site, *trial.remaining}
         self._before_removal = federation.with_settings(settings, gone)
 
@@ -148,7 +152,8 @@ def _split_off(federation: Federation, removal: Removal, run: RunFolder, gone: s
         InputError: None of those images is in the model of `run`.
     """
     assert removal.query
-    taken = names_in_use(run)
+    # An unserved request must not change these names, since earlier trials' scores are stored under them.
+    taken = {*run.manifest().sites, *run.timeline().removed()}
     if removal.site:
         names = [new_part_name(removal.site, taken)]
         queries = [removal.query.model_copy(update={"name": names[0]})]

@@ -1,6 +1,7 @@
 """Builds a run's Strategy for a ServerApp of the user's own, which then calls `start` itself."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.serverapp import Grid
@@ -65,6 +66,7 @@ def load_strategy(
     if site:
         settings, _ = choose_method(settings, folder, federation.sites)
         context = method_context(federation, settings, folder, timeline.latest_model(), None)
+        context = replace(context, ridge_sums=None)  # so that nothing is written
         strategy: FedAvg = registry.find("method", settings.unlearn.method)(federation, settings, context)
     else:
         plan = TrainingPlan(

@@ -69,9 +69,7 @@ def run_request(
     else:
         complete_scores(federation, settings, before, timeline.remaining())
     scores_before = timeline.scores_before(request)
-    apply_method(
-        federation, applied, run, before, request.checkpoint, scores_before, keep_sums=settings.train.history
-    )
+    apply_method(federation, applied, run, before, request.checkpoint, scores_before, is_request=True)
     _promote_unless_collapsed(run, request, scores_before, record.remaining, settings.unlearn.insist)
     run.drop_old_sums()
     return True

@@ -28,7 +28,7 @@ LEGENDS = {
     "accuracy_forgotten": "Forgotten acc. is on the test images of the removed classes.",
     "accuracy_retained": "Retained acc. is on those of the other classes.",
     "validation_macro_f1": "Val. F1 is on the remaining sites' validation images, and is for tuning.",
-    "membership": "Member. AUC is 50 if the removed images look like unseen ones.",
+    "membership": "Member. AUC is near the reference's if the removed images look like unseen ones.",
     "noise": "Noise z is around 0 if their noise canaries are unknown to the model.",
     "twins": "Twins z is the same for their twin canaries.",
     "marker": "Marker is how often the leaving site's marker fires.",

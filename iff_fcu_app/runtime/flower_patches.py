@@ -1,29 +1,32 @@
 """Patches internals of Flower and Ray for the simulation.
 
-pyproject.toml pins Flower's version, and Flower pins Ray's. Check these patches whenever that pin changes.
+pyproject.toml pins Flower's version, and Flower pins Ray's. Each patch checks its target.
 """
 
-import threading
-from queue import Queue
+import inspect
+import re
+from collections.abc import Callable
 from typing import Any
+
+from iff_fcu_app.core.errors import JobError
 
 
 def lighten_ray() -> None:
     """Keep Ray from starting its autoscaler and its dashboard.
 
-    A private Ray needs neither, and each is one more Python process to start.
+    A private Ray needs neither, and the dashboard's process is the one that would probe for cloud metadata.
     """
     from ray._private.node import Node
 
     for name in ("start_monitor", "start_api_server"):
-        setattr(Node, name, lambda *_, **__: None)
+        _replace(Node, name, lambda *_, **__: None, called_in=Node.start_head_processes)
 
 
 def size_pool(workers: int) -> None:
     """Have Flower start this many `workers`. It would otherwise fill a cluster, however few the sites."""
     from flwr.simulation.ray_transport import ray_actor
 
-    ray_actor.pool_size_from_resources = lambda client_resources: workers
+    _replace(ray_actor, "pool_size_from_resources", lambda _: workers, called_in=ray_actor.BasicActorPool)
 
 
 def replace_failed_workers() -> None:
@@ -34,6 +37,7 @@ def replace_failed_workers() -> None:
     """
     import ray
     from flwr.common.constant import ErrorCode
+    from flwr.server.superlink.fleet.vce import vce_api
     from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
     from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
@@ -55,32 +59,21 @@ def replace_failed_workers() -> None:
         finally:
             backend.pool.pool.append(worker)
 
-    setattr(RayBackend, "process_message", process)  # noqa: B010
+    _replace(RayBackend, "process_message", process, called_in=vce_api.worker)
 
 
-def dispatch_at_once() -> None:
-    """Have Flower queue each call as soon as it is sent, in the order in which the calls were made.
+def _replace(owner: Any, name: str, replacement: Callable[..., Any], called_in: Any) -> None:
+    """Put `replacement` in the place of `owner`'s function `name`, which the code of `called_in` must call.
 
-    Flower would otherwise look for new calls ten times a second, and queue them by node.
+    Raises:
+        JobError: The function has gone or is no longer called, so that the patch would silently do nothing.
     """
-    from flwr.server.superlink.fleet.vce import vce_api
-    from flwr.superlink.grid.inmemory_grid import InMemoryGrid
-
-    pushed = threading.Event()
-    original_push = InMemoryGrid.push_messages
-
-    def push_and_wake(*arguments: Any) -> Any:
-        ids = original_push(*arguments)
-        pushed.set()
-        return ids
-
-    def dispatch(state: Any, queue: Queue[Any], nodes: Any, stop: threading.Event) -> None:
-        while not stop.is_set():
-            if pushed.wait(0.1):
-                pushed.clear()
-                calls = [call for node in nodes for call in state.get_message_ins(node, None)]
-                for call in sorted(calls, key=lambda call: call.metadata.created_at):
-                    queue.put(call)
-
-    setattr(InMemoryGrid, "push_messages", push_and_wake)  # noqa: B010
-    setattr(vce_api, "add_messages_to_queue", dispatch)  # noqa: B010
+    if not (
+        callable(getattr(owner, name, None))
+        and re.search(rf"(?<!def )\b{name}\(", inspect.getsource(called_in))
+    ):
+        raise JobError(
+            f"This release of Flower or Ray does not use {name}, which iff-fcu changes. Install the "
+            "versions that iff-fcu asks for, or add --set compute.backend=local."
+        )
+    setattr(owner, name, replacement)

@@ -263,8 +263,8 @@ class Federation:
         Args:
             messages: The calls, at most one for each site.
             like: If the replies are models, a model with the names, shapes and dtypes that they must have.
-            quorum: The fewest sites that must answer, or all that are called if those are fewer. With 0, a
-                failure is treated as in `exchange`.
+            quorum: The fewest sites that must answer if all are called. For a sample it shrinks in
+                proportion. With 0, a failure is treated as in `exchange`.
 
         Returns:
             The replies by site, in the order of the calls, and the names of the absent sites.
@@ -274,7 +274,9 @@ class Federation:
         """
         calls = self._by_site(messages)
         if quorum:
-            replies, absent = self._deliver_to_quorum(calls, like, min(quorum, len(calls)))
+            replies, absent = self._deliver_to_quorum(
+                calls, like, max(1, quorum * len(calls) // len(self.sites))
+            )
         else:
             replies, absent = self._deliver_to_all(calls, like), []
         for site, reply in replies.items():
@@ -304,8 +306,10 @@ class Federation:
         no_retry = self._absent if len(called_sites - self._absent) >= quorum else ()
         answers, faults = self._answers_and_faults(self._sender.deliver(calls, like, no_retry), called_sites)
         if len(answers) < quorum:
-            wanted = self.settings.compute.quorum
-            raise_faults(faults, f"That leaves {len(answers)} of the sites, and compute.quorum is {wanted}.")
+            sample = f" in a sample of {len(calls)}" if len(calls) < len(self.sites) else ""
+            raise_faults(
+                faults, f"That leaves {len(answers)} of the sites, and compute.quorum is {quorum}{sample}."
+            )
         self._update_absent(answers.keys(), faults)
         return answers, list(faults)
 

@@ -15,6 +15,7 @@ from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.decoding.images import decode
 from iff_fcu_app.data.public import central_test_set
+from strategies.carried_sums import carried_sums
 from tests.support import plain
 from tests.support.helpers import (
     CLINICS,
@@ -177,3 +178,23 @@ def test_bad_input_is_refused_before_any_work(command, trained, arguments, words
     before = snapshot(trained)
     status, _, err = command("unlearn", trained, *arguments)
     assert status == 2 and words in err and snapshot(trained) == before, err
+
+
+def test_a_class_whose_training_images_left_approximately_is_not_called_never_trained_on(trained, tmp_path):
+    images = [image for image in api.partition(trained, progress=False) if label_of(image) == 3]
+    for site in sorted({image.site for image in images if image.split == "train"}):
+        listed = [image.path for image in images if (image.site, image.split) == (site, "train")]
+        (tmp_path / "list.txt").write_text("\n".join(listed))
+        here(api.unlearn, trained, site=site, images=tmp_path / "list.txt", method="finetune", insist=True)
+    before = model_bytes(trained)
+    with pytest.raises(api.InputError, match="only held-out images of the class 3"):
+        api.unlearn(trained, classes="3", method="finetune")
+    summary, _ = here(api.unlearn, trained, classes="3", method="retrain", insist=True)
+    assert model_bytes(trained) != before and "trained anew" in summary.audit.reasons[0]
+
+
+def test_each_site_keeps_its_own_sum_through_a_class_request():
+    sums = {"a": np.array([1.0, 0, 0]), "b": np.array([0, 2.0, 0]), "c": np.array([0, 0, 4.0])}
+    total, shares = sum(sums.values()), dict.fromkeys(sums, 1 / 3)
+    carried = dict(carried_sums(sums.get, total, total / 2, shares, hosts=["a", "b"]))
+    np.testing.assert_allclose(list(carried.values()), np.array(list(sums.values())) / 2, atol=1e-12)

@@ -12,7 +12,17 @@ from iff_fcu_app import api
 from iff_fcu_app.core.messages import header_of
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.support import plain
-from tests.support.helpers import ROOT, do, here, model_bytes, of_clinic, open_sites, snapshot, tiny
+from tests.support.helpers import (
+    ROOT,
+    do,
+    here,
+    interrupt,
+    model_bytes,
+    of_clinic,
+    open_sites,
+    snapshot,
+    tiny,
+)
 
 SCORES = {"accuracy", "macro_f1", "error_retain", "error_forget", "accuracy_forgotten", "accuracy_retained"}
 ENTROPY = f"{ROOT}/examples/metrics.py:entropy"
@@ -34,6 +44,10 @@ def test_a_class_row_is_what_the_request_gives(trained):
     origin, reference, auto, upga = comparison.rows
     assert upga.status == "skipped" and reference.accuracy_forgotten == 0 and reference.basis == "exact"
     assert "Forgotten acc. & Retained acc." in comparison.files[2].read_text()
+
+    # A request that is cut short takes the parts' first names, and another trial must still find its scores.
+    interrupt("unlearn", trained, "unlearn.site=", "unlearn.classes=[3]", at=lambda e: e.kind == "train")
+    assert here(api.compare, trained, classes="3", methods="scratch")[0].rows[0].accuracy == origin.accuracy
 
     summary, _ = here(api.unlearn, trained, classes="3", method="auto", insist=True)
     for row, served in zip((origin, auto), summary.rows, strict=True):
@@ -88,6 +102,15 @@ def test_a_share_leaves_every_site_and_each_seed_has_a_partition_of_its_own(trai
             sizes = [np.sum(evaluation[name]["train"]) for name in (f"{site} (part 1)", site)]
             assert sizes == [round(0.25 * record.train_size), record.train_size - sizes[0]]
     assert not here(api.compare, trained, **arguments)[1].exchanges
+
+
+def test_with_a_frozen_backbone_partitions_vary_and_no_trial_leaves_sums_without_its_part(tmp_path):
+    do("train", tmp_path, "model.freeze=true", "train.strategy=ridge")
+    sums = snapshot(tmp_path / "sums")
+    arguments = {"share": 0.25, "methods": "exact", "seeds": [0, 1], "vary_partition": True}
+    _, reference, exact = here(api.compare, tmp_path, **arguments)[0].rows
+    assert exact.runs == 2 and exact.model_dump(include=SCORES) == reference.model_dump(include=SCORES)
+    assert snapshot(tmp_path / "sums") == sums and len(list(tmp_path.glob("origin/origins/*/sums/*"))) == 3
 
 
 def test_the_new_columns_are_the_audits_figures_the_counted_images_and_the_users_metric(tmp_path):

@@ -174,7 +174,7 @@ def test_an_installed_wheel_runs_beside_other_clients_and_equals_the_local_backe
     api.run(out=tmp_path / "local", overrides=[*TINY, "audit.retrains=1", LOCAL], progress=False)
     assert models_in(run) == models_in(tmp_path / "local") and len(models_in(run)) == 7
     (log,) = (file.read_text() for file in run.glob("logs/*"))
-    assert "compute on cpu, fp32" in log
+    assert "compute on cpu, fp32" in log and "DEPRECATED" not in log
     assert "Ray instance" in log and "Ray instance" not in command.err.read_text()
 
 
@@ -347,7 +347,8 @@ def test_a_worker_that_dies_or_hangs_is_replaced_and_no_message_enters_the_objec
     one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0))), SCRIPTS / "iff-fcu"]
     overrides = flags(*TINY, *faults, "model.name=resnet18")
     (command := Command(tmp_path, "train", "--out", "run", *overrides, program=one_core)).finish()
-    died, hung = (line for line in command.err.read_text().splitlines() if "Trying again" in line)
+    lines = [line for line in command.err.read_text().splitlines() if "Trying again" in line]
+    died, hung = sorted(lines, key=lambda line: "site-3" in line)
     assert "site-2 failed: Its process died" in died and "No reply from site-3" in hung
     do("train", tmp_path / "in-process", "model.name=resnet18")
     assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "in-process")

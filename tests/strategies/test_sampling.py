@@ -50,6 +50,15 @@ def test_a_retrain_is_the_sampled_run_that_never_had_the_site(clinic, tmp_path):
     assert model_bytes(tmp_path / "removed") == model_bytes(tmp_path / "never")
 
 
+def test_a_quorum_shrinks_with_the_sample(tmp_path, sampled):
+    def silent(exchange):
+        return None if exchange.site == "site-2" and exchange.kind == "train" else exchange.reply
+
+    do("train", tmp_path, *SAMPLED, "compute.quorum=3", tamper=silent)
+    missed = [number for number, sites in enumerate(sites_in(sampled[1]), 1) if "site-2" in sites]
+    assert missed and api.status(tmp_path).training.absent == {"site-2": missed}
+
+
 def test_federaser_replays_the_sites_of_the_original_rounds(sampled, tmp_path):
     run = shutil.copytree(sampled[0], tmp_path / "run")
     grid = do("unlearn", run, *SAMPLED, "unlearn.method=federaser", "recover.rounds=0")

@@ -117,14 +117,12 @@ class RequestRecord(BaseModel, frozen=True):
     def has_training_images(self) -> bool:
         """Whether any of the removed images may be in the weights. If none is, no method runs.
 
-        A solved head owes its temperature to the validation images, so it is solved again in any case.
+        A solved head owes its temperature to the validation images, so it is solved again in any case. A
+        class may be in the weights through images that earlier requests have removed approximately.
         """
-        has_whole_site = len(self.settings.leaving) > len(self.parts)
-        return (
-            has_whole_site
-            or any(part.removed.train_size for part in self.parts)
-            or self.settings.model.freeze
-        )
+        if self.classes or self.settings.model.freeze or not self.part:
+            return True
+        return self.part.removed.train_size > 0
 
 
 @dataclass(frozen=True)

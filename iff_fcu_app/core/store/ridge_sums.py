@@ -59,16 +59,19 @@ class RidgeSums:
 
     Args:
         folder: Where the files lie.
+        read_only: Whether `write` only computes the digest, and stores nothing.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, read_only: bool = False) -> None:
         self.folder = folder
+        self._read_only = read_only
 
     def write(self, sums: Weights) -> str:
         """Store one site's `sums`, and return their digest."""
         content = safetensors.numpy.save(sums)
         digest = hashlib.sha256(content).hexdigest()
-        write_bytes(self._file(digest), content)
+        if not self._read_only:
+            write_bytes(self._file(digest), content)
         return digest
 
     def read(self, digest: str, source: bytes) -> Weights:

@@ -22,10 +22,12 @@ class Selection:
     Attributes:
         queries: The forget set at each site that stays and loses a part.
         classes: The classes that leave every site, if that is what the request asks for.
+        only_held_out: Whether no remaining site trains on those classes.
     """
 
     queries: Sequence[ForgetSetQuery] = ()
     classes: tuple[str, ...] = ()
+    only_held_out: bool = False
 
 
 def names_a_part(settings: Settings) -> bool:
@@ -96,12 +98,14 @@ def _classes_everywhere(
     timeline = run.timeline(last.leaving if last else ())
     records = {site: record for site, record in timeline.trained_on().items() if site in timeline.remaining()}
     query = ForgetSetQuery(name="", site="", patients=(), images=(), classes=classes)
-    leaving, queries = at_every_site(query, records, timeline.manifest.classes, names_in_use(run))
+    leaving, queries = at_every_site(query, records, timeline.manifest.classes, _names_in_use(run))
+    positions = [timeline.manifest.classes.index(name) for name in classes]
+    is_trained_on = any(record.counts["train"][each] for record in records.values() for each in positions)
     if last:  # its parts keep their names
         names = {forget_set.part.site: forget_set.part.name for forget_set in last.record.parts}
         leaving = list(last.leaving)
         queries = [each.model_copy(update={"name": names[each.site]}) for each in queries]
-    return settings.with_leaving(leaving), Selection(queries, classes)
+    return settings.with_leaving(leaving), Selection(queries, classes, only_held_out=not is_trained_on)
 
 
 def check_counts_hold(changed: Sequence[str]) -> None:
@@ -218,10 +222,10 @@ def _name_of_part(query: ForgetSetQuery, run: RunFolder) -> str:
             earlier_name = record.site
         elif record.served and query.site in record.changed:  # the same query may name more images by now
             earlier_name = ""
-    return earlier_name or new_part_name(query.site, names_in_use(run))
+    return earlier_name or new_part_name(query.site, _names_in_use(run))
 
 
-def names_in_use(run: RunFolder) -> set[str]:
+def _names_in_use(run: RunFolder) -> set[str]:
     """Return the names of the sites of `run`, and of the parts that its requests have named."""
     return {*run.manifest().sites, *(name for request in run.requests() for name in request.leaving)}
 

@@ -24,7 +24,13 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.store.trial import Trial
 from iff_fcu_app.jobs.planning.comparison_name import comparison_name
-from iff_fcu_app.jobs.planning.forget_set import Selection, in_run_order, names_a_part, who_leaves
+from iff_fcu_app.jobs.planning.forget_set import (
+    Selection,
+    in_run_order,
+    name_of_classes,
+    names_a_part,
+    who_leaves,
+)
 from iff_fcu_app.jobs.planning.frozen_settings import check_frozen_backbone
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
 from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
@@ -282,6 +288,14 @@ def _plan_unlearning(
     settings: Settings, run: RunFolder, before_request: Timeline, selection: Selection
 ) -> Plan:
     """Plan a request that still has to run, with its audit and any training that must come first."""
+    if selection.only_held_out and not (
+        settings.model.freeze or registry.recorded_method(settings.unlearn.method).exact
+    ):
+        raise InputError(
+            f"The remaining sites have only held-out images of the {name_of_classes(selection.classes)}, so "
+            "a method has nothing to unlearn. --method retrain removes them, and any trace of earlier "
+            "removals."
+        )
     untrained = not run.origin.finished
     needs_leaving_sites = untrained or bool(selection.queries) or "leaving-site" in needs_of(settings)
     # The job goes on without a site that only the audit would ask.

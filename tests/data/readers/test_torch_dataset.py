@@ -70,7 +70,7 @@ def test_the_manuals_flower_datasets_partitioner_gives_the_sites_and_a_central_t
 @pytest.mark.parametrize(
     ("returned", "overrides", "words"),
     [
-        ("1 / 0", [], "line 8 of .*mine.py: ZeroDivisionError"),
+        ("1 / 0", [], "line 9 of .*mine.py: ZeroDivisionError"),
         ("iter(pairs)", [], "a Dataset with a length"),
         ("[]", [], "returns 0 images"),
         ("{'trian': tensors}", [], "Unknown split 'trian'"),
