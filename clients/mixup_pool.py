@@ -64,7 +64,7 @@ class MixupSamples:
         if source == "public":
             from iff_fcu_app.data.public import public_images  # only now, because it imports every decoder
 
-            images = public_images(client.settings, json.loads(str(config["digests"])))
+            images = public_images(client.settings, json.loads(str(config["digests"])), client.site_registry)
         elif site.host:  # only a part leaves, so the rest of its site gives the samples
             images = site.host.train.images
         else:

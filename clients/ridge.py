@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 import torch
@@ -36,7 +35,7 @@ class RidgeClient(SiteClient):
         if not self.frozen_backbone.is_here:
             return {}
         sources: list[tuple[int, Callable[[Rows], Pixels]]] = [
-            (len(split), partial(np.take, split.images, axis=0)) for split in self.site.splits.values()
+            (len(split), split.images.__getitem__) for split in self.site.splits.values()
         ]
         if self.marker or self.canaries:
             sources.append((len(self.site.train), self.as_trained))

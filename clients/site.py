@@ -17,14 +17,16 @@ from clients.frozen_backbone import FrozenBackbone, in_chunks
 from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.errors import DivergedError, InputError
 from iff_fcu_app.core.frozen import BIAS, WEIGHT
 from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, Scalars
 from iff_fcu_app.core.metrics import Confusion, confusion_matrix, pooled, scores
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
+from iff_fcu_app.core.sites import tickets_as_json
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.cache import CacheEntry
+from iff_fcu_app.data.site_store import SiteStore
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.ml.device import Device
@@ -89,33 +91,26 @@ class SiteClient(NumPyClient):
     @cached_property
     def marker(self) -> Marker | None:
         """The marker (a backdoor canary) that this site plants in its training images, if it has one."""
-        if self._marker_label is None or not self._first_training:
+        site = self.site
+        if self._marker_label is None or site.positions is None:
             return None
-        labels, present = self._first_training
-        return Marker(self.site.secret, self._marker_label, labels, self.settings.marker.share, present)
+        share = self.settings.marker.share
+        return Marker(
+            site.secret, self._marker_label, site.first_labels, share, site.positions, site.train.labels
+        )
 
     @cached_property
     def canaries(self) -> Canaries | None:
         """The canaries that this site plants in its training images, if it has any."""
-        settings = self.settings.canaries
-        if not (self._first_training and settings.planted):
+        site, settings = self.site, self.settings.canaries
+        if site.positions is None or not settings.planted:
             return None
-        labels, present = self._first_training
-        free = np.full(len(present), True)
+        labels = np.zeros(site.positions.max(initial=0) + 1, np.int64)
+        labels[site.positions] = site.train.labels
+        free = np.full(len(site.positions), True)
         if self.marker:
-            free = np.isin(np.arange(len(present)), self.marker.untouched)
-        return Canaries(self.site.secret, settings, labels, len(self.site.classes), present, free)
-
-    @property
-    def _first_training(self) -> tuple[Rows, Rows] | None:
-        """The site's labels in the first training, and the positions among them of the images here.
-
-        It is None for a part of a site whose data has changed, since nothing tells where its images were.
-        """
-        site = self.site
-        if site.original_training or site.host:
-            return site.original_training
-        return site.train.labels, np.arange(len(site.train))
+            free = np.isin(np.arange(len(free)), self.marker.untouched)
+        return Canaries(site.secret, settings, labels, len(site.classes), site.positions, free)
 
     @property
     def spec(self) -> ModelSpec:
@@ -164,10 +159,15 @@ class SiteClient(NumPyClient):
                 "share-labels": self.site.share_labels,
                 "files": self.site.files,
             }
+            if self.site_registry:
+                answer["filed"] = tickets_as_json(
+                    each.ticket for each in SiteStore(self.site_registry.folder).filed()
+                )
         return answer | {
             "device": str(self.device),
             "classes": json.dumps(self.site.classes),
             "record": self.site.record.model_dump_json(),
+            "changes": self.site.changes.model_dump_json(),
         }
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
@@ -299,5 +299,8 @@ class SiteClient(NumPyClient):
         """Return the confusion matrix of `model` on the images of `split`."""
         predictions = np.empty(0, dtype=np.int64)
         if len(split):
-            predictions = self.logits_of_pixels(model, split.images).argmax(1).numpy()
+            logits = self.logits_of_pixels(model, split.images)
+            if not logits.isfinite().all():  # argmax would take NaN for an answer
+                raise DivergedError("The model's outputs are NaN or infinite.")
+            predictions = logits.argmax(1).numpy()
         return confusion_matrix(split.labels, predictions, len(self.site.classes))

@@ -10,13 +10,8 @@ class ForgetSetClient(SiteClient):
     """Finds the part (the forget set) that a request names among this site's images."""
 
     def get_properties(self, config: Scalars) -> Scalars:
-        """Return the fingerprints of the part that the query in `config` names.
-
-        The answer is empty if all of those images have been removed already.
-        """
+        """Return the part that the query in `config` names, as `found`."""
         assert self.site_registry
         query = ForgetSetQuery.model_validate_json(str(config["query"]))
-        part = find_forget_set(
-            self.settings.data, self.settings.sites, self.site_registry, query, lambda *_: None
-        )
-        return {"part": part.model_dump_json()} if part else {}
+        found = find_forget_set(self.settings, self.site_registry, query, lambda *_: None)
+        return {"found": found.model_dump_json()}

@@ -13,32 +13,47 @@ Example:
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import NoReturn
 
 import tomli_w
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.config_io import load_settings, locate_class, typed_path
+from iff_fcu_app.core.config_io import apply_overrides, load_settings, locate_class, typed_path
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, printable
+from iff_fcu_app.core.events import listening
+from iff_fcu_app.core.sites import FILED, Ticket
+from iff_fcu_app.core.store import signing
 from iff_fcu_app.core.store.audit_record import Audit, Check
+from iff_fcu_app.core.store.purge_record import Receipt
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs import prediction, purging, verifying
+from iff_fcu_app.core.store.upgrade import upgrade as give_chain
+from iff_fcu_app.jobs import certifying, prediction, promotion, purging, verifying
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.listing import AssignedImage, list_partition
 from iff_fcu_app.jobs.planning import run_settings
-from iff_fcu_app.jobs.planning.forget_set import covering_request
-from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolve_settings, run_folder
+from iff_fcu_app.jobs.planning.forget_set import covering_request, who_leaves
+from iff_fcu_app.jobs.planning.plan import (
+    DEFAULT_PRESET,
+    JobName,
+    is_site_folder,
+    resolve_settings,
+    run_folder,
+)
 from iff_fcu_app.jobs.prediction import Prediction
 from iff_fcu_app.jobs.verifying import Verification
+from iff_fcu_app.report.certificate_page import certificate_fault
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.inspection import Inspection
-from iff_fcu_app.report.page import write_report
+from iff_fcu_app.report.page import refresh_report, write_report
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.report.summary import Row, Summary, summarise
 from iff_fcu_app.runtime.launcher import launch
+from iff_fcu_app.runtime.workspace import delete_abandoned
 
 __all__ = [
     "AssignedImage",
@@ -50,17 +65,24 @@ __all__ = [
     "Inspection",
     "JobError",
     "Prediction",
+    "Receipt",
     "Row",
     "Summary",
+    "Ticket",
     "Verification",
+    "approve",
     "audit",
+    "certificate",
     "compare",
     "inspect",
     "kit",
     "partition",
     "predict",
     "purge",
+    "purge_site",
     "report",
+    "request",
+    "rollback",
     "run",
     "server",
     "site",
@@ -69,6 +91,7 @@ __all__ = [
     "train",
     "train_more",
     "unlearn",
+    "upgrade",
     "verify",
 ]
 
@@ -113,7 +136,7 @@ def inspect(
     """Decode the data into the cache and describe it, without training.
 
     Args:
-        conf: A preset's name, or the path of a TOML file of settings.
+        conf: A preset's name, the path of a TOML file of settings, or a real site's folder of a kit.
         overrides: Changes to the settings, each as for `--set`, such as "data.path=images".
         progress: Whether to show progress on stderr.
 
@@ -125,6 +148,10 @@ def inspect(
         InputError: The settings are not valid, or the data cannot be listed or assigned to sites.
     """
     with display(progress) as screen:
+        if is_site_folder(conf):
+            from iff_fcu_app.runtime.deployment.site_commands import inspect_site
+
+            return inspect_site(typed_path(conf).absolute(), overrides, screen.show)
         return inspect_data(load_settings(conf, overrides), screen.show)
 
 
@@ -132,6 +159,7 @@ def train(
     conf: str | Path = DEFAULT_PRESET,
     *,
     out: str | Path,
+    insist: bool = False,
     connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
@@ -141,6 +169,7 @@ def train(
     Args:
         conf: A preset's name, or the path of a TOML file of settings.
         out: The run folder. An interrupted training in it resumes, and a finished one is left alone.
+        insist: Whether to accept the model even if its validation score has collapsed in the training.
         connection: The Flower connection of a deployment, whose real sites then do the job. The run
             remembers it. By default, the sites are simulated.
         overrides: Changes to the settings, each as for `--set`, such as "train.rounds=3".
@@ -151,13 +180,15 @@ def train(
 
     Raises:
         InputError: The settings or the data are not valid, or `out` holds something else.
-        JobError: The training failed.
+        JobError: The training failed, or its model collapsed.
 
     Example:
         summary = api.train("digits", out="runs/mine", overrides=["train.rounds=5"])
         print(summary.rows[0].macro_f1)
     """
-    settings = load_settings(conf, _with_connection(connection, overrides))
+    settings = load_settings(
+        conf, _with_connection(connection, [*overrides, *_flags("train", insist=insist)])
+    )
     return _summary(launch("train", settings, run_folder(out), progress))
 
 
@@ -168,29 +199,42 @@ def unlearn(
     patients: str | Sequence[str] | None = None,
     images: str | Path | None = None,
     classes: str | Sequence[str] | None = None,
+    requests: str | Path | None = None,
+    filed: bool = False,
+    request: int | None = None,
     method: str | None = None,
     reference: str | None = None,
+    received: str | date | None = None,
+    retrain_by: str | date | None = None,
     insist: bool = False,
+    hold: bool = False,
     connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> Summary:
-    """Remove the influence of sites, of a part of one site, or of whole classes from the run's current model.
+    """Remove the influence of sites, of patients, of images or of classes from the run's current model.
 
     The unlearned model becomes the current one. It is then audited, with only the retrains that exist
-    already. With `patients`, `images` or `classes`, only those images leave, and their one site stays.
+    already. With `patients`, `images` or `classes`, only those images leave, and their site stays.
     With `classes` and no `site`, those classes leave every site.
 
     Args:
         run: The run folder.
         site: The name of the leaving site, or the names of several sites that leave together.
-        patients: The IDs of the patients whose images leave the site.
+        patients: The IDs of the patients whose images leave the site. With no `site`, each is "SITE=ID".
         images: A text file that lists the images that leave the site, with one path on each line.
         classes: The classes whose images leave the site or, if no site is named, every site.
+        requests: A table of requests to serve together, with the columns site, patient, reference and
+            received.
+        filed: Whether to serve the requests that real sites have filed on their own machines.
+        request: The number of a served request that a retraining is to make exact.
         method: A method's name, or your own method as "FILE.py:CLASS". By default it is the run's method
             or, for a repeated request, the method of the earlier attempt.
         reference: Your own reference for the request, which goes into its record.
+        received: The day on which the request was received, as YYYY-MM-DD. By default it is today.
+        retrain_by: The day by which a retrain is due, if the removal is approximate.
         insist: Whether to accept the unlearned model even if its validation score has collapsed.
+        hold: Whether the unlearned model is to wait for `approve`.
         connection: The Flower connection of a deployment. By default it is the run's, if it has one.
         overrides: Changes to the run's settings, each as for `--set`, such as "recover.rounds=3".
         progress: Whether to show progress on stderr.
@@ -209,28 +253,60 @@ def unlearn(
     """
     folder = run_folder(run)
     sites = _listed(site)
-    if not sites and (classes, patients, images) == (None, None, None):
+    if not (sites or filed) and (classes, patients, images, requests, request) == (None,) * 5:
         raise InputError("Name what leaves: a site with --site, or a class at every site with --class.")
-    if method:
-        method = locate_class(method, Path.cwd())
+    names_method = method or any(each.partition("=")[0].strip() == "unlearn.method" for each in overrides)
+    if request and not names_method:
+        method = "retrain"
     named = {
         "unlearn.site": sites if len(sites) > 1 else "".join(sites),
         "unlearn.patients": None if patients is None else _listed(patients),
         "unlearn.classes": None if classes is None else _listed(classes),
-        "unlearn.method": method,
+        "unlearn.request": request,
+        "unlearn.method": locate_class(method, Path.cwd()) if method else None,
         "unlearn.reference": reference,
         "unlearn.insist": insist or None,
         "compute.connection": connection,
     }
-    settings = _with_arguments(run_settings.request_settings, folder, named, _with_images(images, overrides))
+    overrides = [*_with_images(images, overrides), *_dates(received, retrain_by)]
+    overrides += _flags("unlearn", hold=hold, fall_back=not names_method)
+    rows = []
+    if requests is not None:
+        from iff_fcu_app.data.request_table import read_requests  # which imports pandas
+
+        rows = read_requests(typed_path(requests))
+    if filed:
+        rows += _filed_requests(folder, connection, progress)
+    if rows:
+        overrides.append(_override("unlearn.requests", rows))
+    settings = _with_arguments(run_settings.request_settings, folder, named, overrides)
     launch("unlearn", settings, folder, progress)
+    served = folder.timeline().request_for(who_leaves(settings, folder)[0].leaving)
+    if served and not served.record.filings and (received or retrain_by):  # as when the command is repeated
+        with _changing(folder, progress):
+            certifying.amend_dates(folder.request(served.number), None, settings.unlearn)
     return _summary(folder, covering_request(settings, folder))
+
+
+def _filed_requests(folder: RunFolder, connection: str | None, progress: bool) -> list[list[str]]:
+    """Ask the sites for the requests that they have filed, and return the rows of those to serve."""
+    settings = run_settings.contact_settings(folder, _with_connection(connection, ()))
+    if not settings.deployed:
+        raise InputError(
+            "Only real sites file requests, and this run's are simulated. Use --patient or --requests."
+        )
+    launch("collect", settings, folder, progress)
+    tickets = run_settings.tickets_to_serve(folder)
+    return [[each.site, FILED + each.id, each.reference, each.received] for each in tickets]
 
 
 def train_more(
     run: str | Path,
     *,
-    to_round: int,
+    to_round: int | None = None,
+    accept_new_data: bool = False,
+    insist: bool = False,
+    hold: bool = False,
     connection: str | None = None,
     overrides: Sequence[str] = (),
     progress: bool = True,
@@ -239,7 +315,11 @@ def train_more(
 
     Args:
         run: The run folder.
-        to_round: The total number of rounds to reach, including those so far. Recovery does not count.
+        to_round: The total number of rounds to reach, including those so far. Recovery does not count. A
+            run with a frozen backbone needs none.
+        accept_new_data: Whether to take in new sites and new images, and to go on without deleted ones.
+        insist: Whether to accept the new model even if its validation score has collapsed.
+        hold: Whether the new model is to wait for `approve`.
         connection: The Flower connection of a deployment. By default it is the run's, if it has one.
         overrides: Changes to the run's settings, each as for `--set`, such as "compute.quorum=3".
         progress: Whether to show progress on stderr.
@@ -249,13 +329,84 @@ def train_more(
 
     Raises:
         InputError: The model is past `to_round`, the training or a request has not finished, or the data has
-            changed.
-        JobError: The training failed.
+            changed and is not accepted.
+        JobError: The training failed, or its model collapsed and was withheld.
     """
     folder = run_folder(run)
     named = {"train-more.to-round": to_round, "compute.connection": connection}
-    settings = _with_arguments(run_settings.stored_settings, folder, named, overrides)
+    flags = _flags("train-more", accept_new_data=accept_new_data, insist=insist, hold=hold)
+    settings = _with_arguments(run_settings.stored_settings, folder, named, [*overrides, *flags])
     return _summary(launch("train-more", settings, folder, progress))
+
+
+def approve(run: str | Path, *, insist: bool = False, overrides: Sequence[str] = ()) -> Summary:
+    """Make the model that waits the run's current one. For a request's model, call `audit` next.
+
+    Args:
+        run: The run folder.
+        insist: Whether to accept the model even if its validation score has collapsed.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Raises:
+        InputError: No model waits, or a job is working in the run folder.
+        JobError: The model has collapsed.
+    """
+    folder = run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    with _changing(folder):
+        promotion.approve(folder, insist)
+    return _summary(folder)
+
+
+def rollback(
+    run: str | Path, *, to_round: int | None = None, request: int | None = None, overrides: Sequence[str] = ()
+) -> Summary:
+    """Go back to an earlier model, but never to one that holds removed data. The later models are deleted.
+
+    By default, this discards a further training that is unfinished or held, or else undoes the last one.
+
+    Args:
+        run: The run folder.
+        to_round: The round of the model to go back to.
+        request: The number of an unserved request to withdraw instead.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Raises:
+        InputError: There is no such model, it holds removed data, or a job is working in the run folder.
+    """
+    folder = run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    if request is not None and to_round is not None:
+        raise InputError(
+            "A rollback either withdraws a request or goes back to a round. Give one of the two."
+        )
+    with _changing(folder):
+        if request is None:
+            promotion.roll_back(folder, to_round)
+        else:
+            promotion.withdraw(folder, request)
+    return _summary(folder)
+
+
+def upgrade(
+    run: str | Path, *, connection: str | None = None, overrides: Sequence[str] = (), progress: bool = True
+) -> Summary:
+    """Bring a run folder of format 1 to today's format. Call this before its data changes in any way.
+
+    The folder gets its chain, and the sites store their images' splits. Any other job does the same first.
+
+    Args:
+        run: The run folder.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "data.path=images".
+        progress: Whether to show progress on stderr.
+
+    Raises:
+        InputError: The folder contradicts its own records, or the data has changed.
+    """
+    folder = run_folder(run)
+    settings = run_settings.contact_settings(folder, _with_connection(connection, overrides))
+    return _summary(launch("upgrade", settings, folder, progress))
 
 
 def audit(
@@ -432,37 +583,89 @@ def report(run: str | Path, *, out: str | Path | None = None, overrides: Sequenc
     """
     folder = run_folder(run)
     run_settings.stored_settings(folder, overrides)
-    path = folder.report if out is None else typed_path(out).absolute()
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"{path} is not the name of an HTML file. Give one that ends in .html.")
+    path = folder.report if out is None else _html_file(out)
     write_report(folder, path)
     return path
 
 
-def purge(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
-    """Delete the earlier models and the cached images that still hold something that has been removed.
+def purge(
+    run: str | Path, *, connection: str | None = None, overrides: Sequence[str] = (), progress: bool = True
+) -> Summary:
+    """Delete the earlier models, the logs and the cached images that still hold something removed.
 
-    Unlike the command, this does not ask for confirmation. `status` lists the files as `leftovers`. The
-    records, the current model and any imported checkpoint stay. No served request can be redone afterwards.
+    Real sites that are online delete theirs too, and return receipts. Unlike the command, this does not ask
+    for confirmation. The current model, the records of the requests and any imported checkpoint stay. No
+    served request can be redone afterwards.
 
     Args:
         run: The run folder.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "compute.timeout=60".
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The state of the run. Its field `purge` has the receipts, and names any site that was not reached.
+
+    Raises:
+        InputError: Nothing has been removed, a job is working in the run folder, or the folder or its current
+            model is not as it is on record.
+    """
+    folder = run_folder(run)
+    settings = run_settings.contact_settings(folder, _with_connection(connection, overrides))
+    run_settings.latest_request(folder)
+    with folder.locked():
+        delete_abandoned()
+        purging.purge(folder)
+    if settings.deployed:
+        try:
+            launch("purge", settings, folder, progress)
+        except IffFcuError as error:  # the server's own purge stands
+            with folder.locked():
+                purging.record_unreached(folder, str(error).partition("\n")[0])
+    with _changing(folder, progress):
+        pass  # which writes the report
+    return _summary(folder)
+
+
+def certificate(
+    run: str | Path,
+    *,
+    request: int,
+    out: str | Path,
+    reference: str | None = None,
+    received: str | date | None = None,
+    retrain_by: str | date | None = None,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Write the signed page that tells a hospital or a patient what has come of one request.
+
+    Args:
+        run: The run folder.
+        request: The request's number, as `status` shows it.
+        out: The file to write, which must end in .html or .htm.
+        reference: The reference of one request, if several were served together under that number.
+        received: The day on which the request was received, as YYYY-MM-DD. It goes on record.
+        retrain_by: The day by which a retrain is due. It goes on record.
         overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
 
     Returns:
-        The state of the run after the purge.
+        The absolute path of the page.
 
     Raises:
-        InputError: Nothing has been removed, a job is working in the run folder, or the current model is not
-            the one on record.
+        InputError: An argument is not valid, or the folder is not as it is on record.
+
+    Example:
+        page = api.certificate("runs/mine", request=1, out="certificate.html")
+        assert api.verify(page, key="runs/mine/public-key.pem")
     """
-    folder = run_folder(run)
+    folder, path = run_folder(run), _html_file(out)
     run_settings.stored_settings(folder, overrides)
-    run_settings.latest_request(folder)
-    with folder.locked():
-        purging.purge(folder)
-        write_report(folder, folder.report)
-    return _summary(folder)
+    dates = apply_overrides({}, _dates(received, retrain_by)).unlearn
+    folder.check_record(models=False)
+    folder.request(request)  # which raises before a run of format 1 is upgraded for nothing
+    with _changing(folder, changes_report=bool(received or retrain_by)):
+        certifying.certify(folder, request, reference, dates, path)
+    return path
 
 
 def predict(
@@ -538,35 +741,49 @@ def partition(
         return list_partition(folder, run_settings.stored_settings(folder, overrides), screen.show)
 
 
-def verify(run: str | Path, *, overrides: Sequence[str] = ()) -> Verification:
-    """Solve the head of a run with a frozen backbone again, and compare it with the current model.
+def verify(run: str | Path, *, key: str | Path | None = None, overrides: Sequence[str] = ()) -> Verification:
+    """Check a run folder's chain with every record and model on it, or check a certificate's signature.
 
-    This reads only the run folder, and changes nothing.
+    With a frozen backbone, this also solves the head again. It needs no site, and changes nothing.
 
     Args:
-        run: The run folder.
+        run: The run folder, or a certificate's file.
+        key: The file of the public key that must have signed. For a certificate, the default is your own.
         overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
 
     Returns:
         The result. A failed check raises no error, but makes the result false and gives it a `failure`.
 
     Raises:
-        InputError: `run` is no finished run with a frozen backbone, or a job is working in it.
+        InputError: `run` is neither a finished run nor a file, `key` is no public key, or a job is working.
 
     Example:
-        result = api.verify("runs/exact")
+        result = api.verify("runs/mine")
         assert result.verified, result.failure
     """
     folder = run_folder(run)
-    run_settings.stored_settings(folder, overrides)
-    return verifying.verify(folder)
+    public_key = None if key is None else signing.read_public_key(typed_path(key))
+    if folder.path.is_file():
+        public_key = public_key or signing.own_public_key()
+        if not public_key:
+            raise InputError(
+                "A certificate is checked against the operator's public key. Give it with --key FILE."
+            )
+        fault = certificate_fault(folder.path, public_key)
+        keys = [] if fault else [signing.key_fingerprint(public_key)]
+        return Verification(run=folder.path, verified=not fault, failure=fault, keys=keys)
+    if overrides:
+        run_settings.stored_settings(folder, overrides)
+    return verifying.verify(folder, public_key)
 
 
 def kit(
     out: str | Path,
     *,
-    host: str,
-    sites: Sequence[str],
+    host: str = "",
+    sites: Sequence[str] = (),
+    add: str | Sequence[str] = (),
+    revoke: str | Sequence[str] = (),
     keys: Mapping[str, str | Path] | None = None,
     port: int = 8443,
     control_port: int = 8000,
@@ -574,17 +791,21 @@ def kit(
 ) -> dict[str, Path]:
     """Write a starter kit for real machines, with a folder for the server and one for each site.
 
+    With `add` or `revoke`, change the sites of an existing kit instead.
+
     Args:
-        out: A new or empty folder for the kit.
+        out: A new or empty folder for the kit, or the folder of the kit to change, or of its server.
         host: The name or address by which the sites reach the server.
         sites: The names of two sites or more.
+        add: The names of sites to add.
+        revoke: The names of sites whose keys the server is no longer to accept.
         keys: The file of a site's own public key, by the site's name. The other sites get new keys.
         port: The port that the sites connect to.
         control_port: The SuperLink's port, on loopback.
         connection: The name that jobs will give as their `connection`.
 
     Returns:
-        Each site's folder, by the site's name. Give each site its own folder, and no other.
+        Each new site's folder, by the site's name. Give each site its own folder, and no other.
 
     Raises:
         InputError: `out` is in use, or another argument is not valid.
@@ -592,9 +813,19 @@ def kit(
     Example:
         folders = api.kit("kit", host="fl.example.org", sites=["Graz", "Vienna"])
     """
-    from iff_fcu_app.runtime.deployment.kit import write_kit
+    from iff_fcu_app.runtime.deployment.kit import change_kit, write_kit
 
     folder = typed_path(out).absolute()
+    if add or revoke:
+        if host or sites:
+            raise InputError(
+                "--add and --revoke change a kit, which has its host and its sites. Drop --host and --site."
+            )
+        return change_kit(folder, _listed(add), _listed(revoke), keys or {})
+    if not host:
+        raise InputError(
+            "A new kit needs --host, and --site for each site. To change one, use --add or --revoke."
+        )
     return write_kit(folder, host, _listed(sites), keys or {}, port, control_port, connection)
 
 
@@ -626,6 +857,78 @@ def site(folder: str | Path) -> NoReturn:
     from iff_fcu_app.runtime.deployment.site import run_site
 
     run_site(typed_path(folder).absolute(), _tell)
+
+
+def request(
+    folder: str | Path,
+    *,
+    patients: str | Sequence[str],
+    reference: str = "",
+    received: str | date | None = None,
+) -> Ticket:
+    """File a request on a real site's own machine, so that the operator never learns the patients' IDs.
+
+    The operator serves it with `unlearn(run, filed=True)`.
+
+    Args:
+        folder: The site's folder of a kit.
+        patients: The IDs of the patients who are to be erased.
+        reference: The site's own reference for the request, which the operator sees.
+        received: The day on which the site received the request, as YYYY-MM-DD. By default it is today.
+
+    Returns:
+        All that the operator will be told.
+
+    Raises:
+        InputError: The folder is not valid, or no run has had one of the patients.
+    """
+    from iff_fcu_app.runtime.deployment.site_commands import file_request
+
+    return file_request(typed_path(folder).absolute(), _listed(patients), reference, str(received or ""))
+
+
+def purge_site(folder: str | Path, *, leave: bool = False) -> Receipt:
+    """Delete all decoded images on a real site's own machine. The next job decodes those that it needs.
+
+    Args:
+        folder: The site's folder of a kit.
+        leave: Whether to delete the site's assignments too. It can then take no further part in its runs.
+
+    Raises:
+        InputError: The folder is not valid.
+    """
+    from iff_fcu_app.runtime.deployment.site_commands import purge_at_site
+
+    return purge_at_site(typed_path(folder).absolute(), leave)
+
+
+@contextmanager
+def _changing(folder: RunFolder, progress: bool = True, changes_report: bool = True) -> Iterator[None]:
+    """Lock a run folder and check its chain for a change that needs no site, and then write its report."""
+    folder.check_has_model()
+    with folder.locked(), display(progress) as screen, listening(screen.show):
+        folder.check_record()
+        give_chain(folder)
+        yield
+        if changes_report and (folder.latest() or folder.report.exists()):
+            refresh_report(folder)
+
+
+def _html_file(out: str | Path) -> Path:
+    path = typed_path(out).absolute()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"{path} is not the name of an HTML file. Give one that ends in .html.")
+    return path
+
+
+def _flags(section: str, **flags: bool) -> list[str]:
+    """Return the overrides that switch on those of the `flags` of a `section` that are true."""
+    return [f"{section}.{name.replace('_', '-')}=true" for name, is_on in flags.items() if is_on]
+
+
+def _dates(received: str | date | None, retrain_by: str | date | None) -> list[str]:
+    days = {"unlearn.received": received, "unlearn.retrain-by": retrain_by}
+    return [_override(key, day) for key, day in days.items() if day]
 
 
 def _what_leaves(
@@ -697,14 +1000,19 @@ def _listed(given: str | Sequence[str]) -> list[str]:
 
 def _override(key: str, value: object) -> str:
     """Return the override that sets `key` to `value`, with the value quoted as in TOML."""
-    text = [str(item) for item in value] if isinstance(value, list) else str(value)
+    text = (
+        [item if isinstance(item, list) else str(item) for item in value]
+        if isinstance(value, list)
+        else str(value)
+    )
     # TOML would quote a key that has dots, so the line is written with a stand-in for the key.
     line = tomli_w.dumps({"v": text})
     return key + line.removeprefix("v")
 
 
 def _summary(folder: RunFolder, leaving: Sequence[str] = ()) -> Summary:
-    return summarise(folder, leaving, purging.find_stale_files(folder))
+    summary = summarise(folder, leaving)  # which checks the records before anything else reads them
+    return summary.model_copy(update={"leftovers": purging.find_stale_files(folder)})
 
 
 def _with_arguments(

@@ -10,13 +10,15 @@ from typing import Annotated
 
 import typer
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.text import Text
 
 from iff_fcu_app import __version__, api
 from iff_fcu_app.core.config_io import PRESETS
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.registry import METHODS
-from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET
+from iff_fcu_app.core.store.chain import PUBLIC_KEY
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, is_site_folder, run_folder
 from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page
 from iff_fcu_app.report.terminal import audit_page, closing_table, locations, purge_warning, status_page
@@ -32,15 +34,28 @@ Overrides = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Insist = Annotated[
     bool,
-    typer.Option("--insist", help="Take the unlearned model even if its validation score has collapsed."),
+    typer.Option("--insist", help="Take the new model even if its validation score has collapsed."),
 ]
+Hold = Annotated[bool, typer.Option("--hold", help="Keep the current model until `iff-fcu approve`.")]
+Received = Annotated[
+    str | None, typer.Option(metavar="YYYY-MM-DD", help="The day on which the request was received.")
+]
+RetrainBy = Annotated[
+    str | None,
+    typer.Option(metavar="YYYY-MM-DD", help="The day by which an approximate removal is to be retrained."),
+]
+SiteFolder = Annotated[str, typer.Argument(help="A kit's folder of this site.", show_default=False)]
 Sites = Annotated[
     list[str] | None,
     typer.Option("--site", metavar="NAME", help="The site that leaves. Repeat it to try each in turn."),
 ]
 Patients = Annotated[
     list[str] | None,
-    typer.Option("--patient", metavar="ID", help="Only this patient leaves the site. Repeatable."),
+    typer.Option(
+        "--patient",
+        metavar="ID",
+        help="Only this patient leaves the site. With no --site, write SITE=ID. Repeatable.",
+    ),
 ]
 Images = Annotated[
     str | None,
@@ -120,7 +135,7 @@ def run(
 
 @app.command()
 def inspect(conf: Conf = DEFAULT_PRESET, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Check the data and show sites by classes, without training."""
+    """Check the data and show sites by classes, without training. A real site names its own folder."""
     found = api.inspect(conf, overrides=overrides or ())
     if as_json:
         print(found.model_dump_json(indent=2))
@@ -135,12 +150,13 @@ def inspect(conf: Conf = DEFAULT_PRESET, overrides: Overrides = None, as_json: J
 def train(
     out: Annotated[str, typer.Option(metavar="RUN", help="The run folder.")],
     conf: Conf = DEFAULT_PRESET,
+    insist: Insist = False,
     connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Train on all sites. The same command resumes an interrupted run."""
-    summary = api.train(conf, out=out, connection=connection, overrides=overrides or ())
+    summary = api.train(conf, out=out, insist=insist, connection=connection, overrides=overrides or ())
     _print(summary, closing_table(summary), as_json)
 
 
@@ -154,6 +170,18 @@ def unlearn(
     patients: Patients = None,
     images: Images = None,
     classes: Classes = None,
+    requests: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Serve a table of requests: site, patient, reference and received."
+        ),
+    ] = None,
+    filed: Annotated[
+        bool, typer.Option("--filed", help="Serve the requests that the sites have filed.")
+    ] = False,
+    request: Annotated[
+        int | None, typer.Option(metavar="N", help="Retrain, so that this served request becomes exact.")
+    ] = None,
     method: Annotated[
         str | None,
         typer.Option(metavar="NAME", help=f"{METHOD_HELP} By default the run's own."),
@@ -161,21 +189,30 @@ def unlearn(
     reference: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Your own reference for the request, for its record.")
     ] = None,
+    received: Received = None,
+    retrain_by: RetrainBy = None,
     insist: Insist = False,
+    hold: Hold = False,
     connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Remove the influence of sites, of a part of one or of a class, and replace the run's current model."""
+    """Remove the influence of sites, patients, images or classes, and replace the run's current model."""
     summary = api.unlearn(
         run,
         site=site or (),
         patients=patients or None,
         images=images,
         classes=classes or None,
+        requests=requests,
+        filed=filed,
+        request=request,
         method=method,
         reference=reference,
+        received=received,
+        retrain_by=retrain_by,
         insist=insist,
+        hold=hold,
         connection=connection,
         overrides=overrides or (),
     )
@@ -186,15 +223,61 @@ def unlearn(
 def train_more(
     run: Run,
     to_round: Annotated[
-        int, typer.Option(metavar="N", help="The rounds of training in all, with those so far.")
-    ],
+        int | None, typer.Option(metavar="N", help="The rounds of training in all, with those so far.")
+    ] = None,
+    accept_new_data: Annotated[
+        bool, typer.Option("--accept-new-data", help="Take in new sites and images, and record them.")
+    ] = False,
+    insist: Insist = False,
+    hold: Hold = False,
     connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Train the current model further, without what has been removed."""
-    summary = api.train_more(run, to_round=to_round, connection=connection, overrides=overrides or ())
+    summary = api.train_more(
+        run,
+        to_round=to_round,
+        accept_new_data=accept_new_data,
+        insist=insist,
+        hold=hold,
+        connection=connection,
+        overrides=overrides or (),
+    )
     _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def approve(run: Run, insist: Insist = False, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Make the model that is held the current one."""
+    summary = api.approve(run, insist=insist, overrides=overrides or ())
+    _print(summary, closing_table(summary), as_json)
+
+
+@app.command()
+def rollback(
+    run: Run,
+    to_round: Annotated[
+        int | None, typer.Option(metavar="N", help="The round to go back to. By default one training back.")
+    ] = None,
+    request: Annotated[
+        int | None, typer.Option(metavar="N", help="Withdraw this request, which has not been served.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Go back to an earlier model, but never to one that holds removed data."""
+    summary = api.rollback(run, to_round=to_round, request=request, overrides=overrides or ())
+    _print(summary, status_page(summary), as_json)
+
+
+@app.command()
+def upgrade(
+    run: Run, connection: Connection = None, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Bring a run folder of format 1 to today's format, before its data changes."""
+    summary = api.upgrade(run, connection=connection, overrides=overrides or ())
+    _print(summary, status_page(summary), as_json)
 
 
 @app.command()
@@ -326,21 +409,68 @@ def report(
 
 @app.command()
 def purge(
-    run: Run,
+    run: Annotated[
+        str, typer.Argument(help="A run folder, or a real site's own folder.", show_default=False)
+    ],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False,
+    leave: Annotated[
+        bool, typer.Option("--leave", help="At a site: delete all that it keeps of its runs, for good.")
+    ] = False,
+    connection: Connection = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Delete the models and caches that still hold a removed site. The record and the current model stay."""
+    """Delete all that still holds removed data, here and at the sites. The current model stays."""
+    if is_site_folder(run):
+        if leave:  # the cache alone can be made again
+            _confirm(
+                "Without its assignments and its cached images, the site can take no further part in its "
+                "runs.",
+                yes,
+            )
+        receipt = api.purge_site(run, leave=leave)
+        text = f"{receipt.site} has deleted {receipt.images:,} cached images ({decimal(receipt.bytes)})."
+        print(receipt.model_dump_json(indent=2) if as_json else text)
+        return
+    if leave:
+        raise api.InputError(
+            "--leave is for a site's own folder. To remove a site from a run, use `iff-fcu unlearn`."
+        )
     before = api.status(run, overrides=overrides or ())
     if before.forgotten and any(stale_file.kind != "checkpoint" for stale_file in before.leftovers):
-        print(purge_warning(before), file=sys.stderr)
-        if not yes:
-            print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise api.InputError("Nothing was deleted. Answer y, or add --yes.")
-    summary = api.purge(run)
+        _confirm(purge_warning(before), yes)
+    summary = api.purge(run, connection=connection, overrides=overrides or ())
     _print(summary, status_page(summary), as_json, show_stale_files=True)
+
+
+@app.command()
+def certificate(
+    run: Run,
+    request: Annotated[int, typer.Option(metavar="N", help="The request's number, as `status` shows it.")],
+    out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="One of several requests that were served together.")
+    ] = None,
+    received: Received = None,
+    retrain_by: RetrainBy = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write the signed page that tells a hospital or a patient whether their data is gone."""
+    path = api.certificate(
+        run,
+        request=request,
+        out=out,
+        reference=reference,
+        received=received,
+        retrain_by=retrain_by,
+        overrides=overrides or (),
+    )
+    public_key = run_folder(run).path / PUBLIC_KEY
+    if as_json:
+        print(json.dumps({"certificate": str(path), "public_key": str(public_key)}, indent=2))
+    else:
+        print(f"Certificate: {path}\nAnyone can check it with the public key in {public_key}.")
 
 
 @app.command()
@@ -380,9 +510,16 @@ def partition(run: Run, overrides: Overrides = None, as_json: Json = False) -> N
 
 
 @app.command()
-def verify(run: Run, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Solve a frozen backbone's head again from the remaining sums, and confirm the current model."""
-    result = api.verify(run, overrides=overrides or ())
+def verify(
+    run: Annotated[str, typer.Argument(help="A run folder, or a certificate.", show_default=False)],
+    key: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The public key that must have signed.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Check a run's chain of records with its models, or a certificate's signature."""
+    result = api.verify(run, key=key, overrides=overrides or ())
     print(result.model_dump_json(indent=2) if as_json else _describe_verification(result))
     if not result.verified:
         raise typer.Exit(1)
@@ -390,9 +527,19 @@ def verify(run: Run, overrides: Overrides = None, as_json: Json = False) -> None
 
 @app.command()
 def kit(
-    out: Annotated[str, typer.Argument(help="A new folder for the kit.", show_default=False)],
-    host: Annotated[str, typer.Option(help="The name or address by which the sites reach the server.")],
-    sites: Annotated[list[str], typer.Option("--site", metavar="NAME", help="Repeat it for each site.")],
+    out: Annotated[
+        str, typer.Argument(help="A new folder for the kit, or the kit to change.", show_default=False)
+    ],
+    host: Annotated[str, typer.Option(help="The name or address by which the sites reach the server.")] = "",
+    sites: Annotated[
+        list[str] | None, typer.Option("--site", metavar="NAME", help="Repeat it for each site.")
+    ] = None,
+    add: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Add a site to the kit. Repeatable.")
+    ] = None,
+    revoke: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Shut a site's key out. Repeatable.")
+    ] = None,
     keys: Annotated[
         list[str] | None,
         typer.Option("--key", metavar="NAME=FILE", help="A site's own public key. Repeatable."),
@@ -408,16 +555,28 @@ def kit(
     folders = api.kit(
         out,
         host=host,
-        sites=sites,
+        sites=sites or (),
+        add=add or (),
+        revoke=revoke or (),
         keys=key_files,
         port=port,
         control_port=control_port,
         connection=connection,
     )
+    if revoke:
+        print(
+            f"Revoked: {abridged(revoke, 30)}. That removes nothing from a model, as `iff-fcu unlearn` does."
+        )
+    if not folders:
+        return
     print("Give each site its folder, and no other. There it sets data-path in node.toml, and runs start.sh.")
     for name, folder in folders.items():
         remark = "" if (folder / "site.key").exists() else " (it adds its own site.key)"
         print(f"  {name}: {folder}{remark}")
+    if add:
+        print("A running server follows its server.toml at once. To let the new sites join a run:")
+        print("  iff-fcu train-more RUN --accept-new-data --to-round N")
+        return
     kit_folder = next(iter(folders.values())).parents[1]  # a site's folder is KIT/sites/NAME
     print(f"On {host}, open port {port}, and run {kit_folder / 'server' / 'start.sh'}.")
     print(f"Then, on that machine: iff-fcu train CONF --out RUN --connection {connection}")
@@ -430,11 +589,39 @@ def server(folder: Annotated[str, typer.Argument(help="A kit's server folder.", 
 
 
 @app.command()
-def site(
-    folder: Annotated[str, typer.Argument(help="A kit's folder of this site.", show_default=False)],
-) -> None:
+def site(folder: SiteFolder) -> None:
     """Run one site of a deployment, until it is stopped."""
     api.site(folder)
+
+
+@app.command()
+def request(
+    folder: SiteFolder,
+    patients: Annotated[
+        list[str], typer.Option("--patient", metavar="ID", help="Who is to be erased. Repeatable.")
+    ],
+    reference: Annotated[
+        str, typer.Option(metavar="TEXT", help="Your own reference, which the operator sees.")
+    ] = "",
+    received: Received = None,
+    as_json: Json = False,
+) -> None:
+    """File a request on a site's own machine, so that the patient's ID stays there."""
+    ticket = api.request(folder, patients=patients, reference=reference, received=received)
+    text = (
+        f"Filed as '{ticket.reference}', received on {ticket.received}. Nothing is erased until the operator "
+        "runs `iff-fcu unlearn RUN --filed`, so let the operator know."
+    )
+    print(ticket.model_dump_json(indent=2) if as_json else printable(text))
+
+
+def _confirm(warning: str, yes: bool) -> None:
+    """Show a `warning` of what is to be deleted, and raise an InputError unless the user agrees."""
+    print(warning, file=sys.stderr)
+    if not yes:
+        print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise api.InputError("Nothing was deleted. Answer y, or add --yes.")
 
 
 def _parse_keys(options: Sequence[str]) -> dict[str, str]:
@@ -460,19 +647,33 @@ def _print(summary: api.Summary, page: RenderableType, as_json: bool, show_stale
 def _describe_verification(result: api.Verification) -> str:
     if not result.verified:
         return f"Not verified. {result.failure}"
-    how = "bit for bit" if result.identical else "up to the rounding of another CPU"
-    lines = [f"Verified. The sums of these sites give the current model, {how}:"]
-    lines += [f"  {site}: SHA-256 {digest}" for site, digest in result.sums.items()]
+    if not result.model:
+        return f"Verified. The certificate is unchanged, and was signed by the key {result.keys[0]}."
+    lines = ["Verified."]
+    if result.links:
+        lines = [
+            f"Verified. Every record and model is as the chain of {result.links:,} links has it.",
+            f"Signed by: {', '.join(result.keys)}",
+            f"Last link: SHA-256 {result.last_link}",
+        ]
+    if result.sums:
+        how = "bit for bit" if result.identical else "up to the rounding of another CPU"
+        lines.append(f"The sums of these sites give the current model, {how}:")
+        lines += [f"  {site}: SHA-256 {digest}" for site, digest in result.sums.items()]
     lines.append(f"model.safetensors: SHA-256 {result.model}")
-    if result.removed:
+    if result.removed and result.sums:
         fate = "are still stored. `iff-fcu purge` deletes them" if result.removed_sums else "are deleted"
         lines.append(f"Removed: {abridged(result.removed, 30)}. The removed sums {fate}.")
+    lines += result.limits
     return printable("\n".join(lines))
 
 
 def _print_csv(predictions: Sequence[api.Prediction]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "prediction", *map(as_cell, predictions[0].probabilities)])
+    own, classes = ["path", "prediction"], list(predictions[0].probabilities)
+    if not set(own).isdisjoint(classes):  # no two columns may have one name
+        classes = [f"class {name}" for name in classes]
+    writer.writerow([*own, *map(as_cell, classes)])
     for result in predictions:
         path = str(result.path)
         if path.startswith(FORMULA_STARTS):

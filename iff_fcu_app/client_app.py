@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from iff_fcu_app.core.messages import SILENT, CallHeader, header_of, pack_failure
 from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 from iff_fcu_app.runtime import node
-from iff_fcu_app.runtime.message_handler import handle_message
+from iff_fcu_app.runtime.message_handler import answer_from_records, handle_message
 
 app = ClientApp()
 
@@ -39,6 +39,8 @@ def answer(message: Message, context: Context) -> Message:
 app.query()(answer)
 app.train()(answer)
 app.evaluate()(answer)
+app.query("purge")(answer_from_records)
+app.query("filed")(answer_from_records)
 
 
 @app.query("nodes")

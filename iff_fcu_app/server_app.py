@@ -14,11 +14,13 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.errors import InputError, describe_unknown
 from iff_fcu_app.core.events import Event, emit, note, reporting
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.signing import KEY_VARIABLE
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.dispatch import run_job
 from iff_fcu_app.jobs.planning.plan import (
     COMPARING,
     DEFAULT_PRESET,
+    FROM_RECORDS,
     JobName,
     new_run_folder,
     plan,
@@ -28,13 +30,14 @@ from iff_fcu_app.jobs.planning.plan import (
 from iff_fcu_app.jobs.planning.run_settings import (
     audit_settings,
     comparison_settings,
+    contact_settings,
     request_settings,
     stored_settings,
 )
 from iff_fcu_app.report.export import as_terminal
 from iff_fcu_app.report.summary import summarise
 from iff_fcu_app.report.terminal import as_text
-from iff_fcu_app.runtime.processes import end_with_launcher
+from iff_fcu_app.runtime.processes import KEY_LINK, end_with_launcher
 from strategies.transport.discovery import count_simulated_nodes
 
 # The jobs that work on an existing run folder, each with the function that loads its settings from there.
@@ -42,6 +45,7 @@ SETTINGS_LOADERS = {
     "unlearn": request_settings,
     "audit": audit_settings,
     "train-more": stored_settings,
+    "upgrade": contact_settings,
     "compare": comparison_settings,
     "sweep": comparison_settings,
 }
@@ -71,6 +75,8 @@ def run_server_job(grid: Grid, config: UserConfig) -> None:
     """Run the job that the run `config` describes on the nodes of `grid`, and report its start and end."""
     with reporting(str(config["launcher"])):
         emit(Event(kind="started"))
+        if scratch := config["launcher"]:
+            os.environ[KEY_VARIABLE] = str(Path(str(scratch), KEY_LINK).readlink())
         job, settings, run = _read_run_config(config, grid)
         run_job(job, settings, run, grid)
         if not config["launcher"]:  # a launcher prints the table itself
@@ -92,8 +98,10 @@ def _read_run_config(config: UserConfig, grid: Grid) -> tuple[JobName, Settings,
     conf = str(config["conf"])
     out = str(config["out"])
     overrides = str(config["set"])
-    if name not in get_args(JobName):
-        raise InputError(describe_unknown("job", name, get_args(JobName)))
+    # A purge and the collecting of requests are halves of commands.
+    names = [each for each in get_args(JobName) if config["launcher"] or each not in FROM_RECORDS]
+    if name not in names:
+        raise InputError(describe_unknown("job", name, names))
     job = cast(JobName, name)
     try:
         changes = shlex.split(overrides)

@@ -136,7 +136,7 @@ class FedAvg(RoundLoop):
         if self.settings.train.weighting == "equal":
             sizes = dict.fromkeys(sites, 1)
         else:
-            sizes = {site: self._federation.sites[site].train_size for site in sites}
+            sizes = {site: self._federation.train_size(site) for site in sites}
         total = sum(sizes.values())
         return {site: size / total for site, size in sizes.items()}
 
@@ -207,7 +207,7 @@ class FedAvg(RoundLoop):
         train = self.settings.train
         if not train.local_epochs:
             return train.local_steps
-        batches = math.ceil(self._federation.sites[site].train_size / train.batch_size)
+        batches = math.ceil(self._federation.train_size(site) / train.batch_size)
         return math.ceil(train.local_epochs * batches * train.local_steps / self._full_steps)
 
     def _seed(self, step: int | str, site: str) -> Scalars:

@@ -105,7 +105,7 @@ class Method(Recovery):
         self._all_leaving = [
             site
             for site in settings.leaving
-            if site not in federation.sites or federation.sites[site].train_size
+            if site not in context.untrained and (site not in federation.sites or federation.train_size(site))
         ]
         self.leaving = next(iter(self._all_leaving), "")
         self._turns_done = 0

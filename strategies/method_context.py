@@ -25,6 +25,7 @@ class MethodContext:
         further: The number of rounds in each further training so far.
         before: The current model's evaluation, which an automatic recovery tries to match.
         sizes: The number of training images of each site that is in the model.
+        untrained: The leaving parts that have no training image.
         title: What the progress display calls the rounds, in place of the method's own title.
         ridge_sums: With a frozen backbone, the files of the sites' sums.
         contributions: With a frozen backbone, what each site has contributed to the current head.
@@ -38,6 +39,7 @@ class MethodContext:
     further: Sequence[int] = ()
     before: Evaluation = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
+    untrained: Collection[str] = ()
     title: str = ""
     ridge_sums: RidgeSums | None = None
     contributions: Mapping[str, Contribution] = field(default_factory=dict)

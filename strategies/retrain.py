@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
@@ -15,7 +15,10 @@ from strategies.transport.federation import Federation
 
 
 class Retrain(Method):
-    """Repeats the whole training without the leaving sites, from the same initial weights and seed."""
+    """Repeats the whole training without the leaving sites, from the same initial weights and seed.
+
+    Sites and images that came later join at the round at which they did.
+    """
 
     needs: ClassVar[Collection[str]] = ()
     in_turn = False
@@ -25,6 +28,7 @@ class Retrain(Method):
     automatic_recovery = False
     recalibrates = False  # the initial statistics owe nothing to any site
     _is_one_round = False
+    _replays_phases = True
     settings_read: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -37,7 +41,9 @@ class Retrain(Method):
         cls, federation: Federation, settings: Settings, context: MethodContext
     ) -> TrainingPlan:
         """Draw the same batches as the training did."""
-        plan = super().recovery_plan(federation, settings, context)
+        # Each phase has the images of its time, which no other user of `federation` must see.
+        plan = super().recovery_plan(federation.with_settings(federation.settings), settings, context)
+        plan.federation.sites = federation.sites
         return replace(plan, title=context.title or "Retraining", seed_label="train")
 
     def forget(self, weights: Weights) -> Weights:
@@ -56,6 +62,31 @@ class Retrain(Method):
         weights = training._run(self.initial)
         self._progress = training._progress
         return weights
+
+    def _run_round(
+        self, number: int, rounds: int, weights: Weights
+    ) -> tuple[Weights, dict[str, Any], list[str]]:
+        """Run a round with the sites and the images that its phase had. If none of them is left, skip it."""
+        if self._replays_phases:
+            self._federation.phase = self._plan.phase_number(number)
+        present = [site for site in self._plan.sites if self._federation.train_size(site)]
+        if not present:
+            if self._sums:
+                unchanged = dict.fromkeys(self.sites, weights)
+                self._sums.keep(
+                    number, rounds, weights, unchanged, dict.fromkeys(unchanged, 0), self._trainable
+                )
+            return weights, {}, []
+        self._present = present
+        return super()._run_round(number, rounds, weights)
+
+    def _sampled(self, number: int) -> Sequence[str]:
+        with self._training._only_sites(self._present):
+            return super()._sampled(number)
+
+    def _conclude(self, weights: Weights) -> Weights:
+        self._federation.phase = None
+        return super()._conclude(weights)
 
     def _begin_round(self, number: int, weights: Weights) -> float:
         """Begin a round. Each further training had a new Strategy with no state, and so has its repeat."""

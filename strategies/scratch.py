@@ -11,6 +11,7 @@ class Scratch(Retrain):
     """Retrains from the initial weights, but in only as many rounds as a recovery's budget allows."""
 
     suits_frozen_backbone = False
+    _replays_phases = False
     settings_read = ("recover.rounds",)
 
     @classmethod

@@ -1,8 +1,10 @@
 """What a Strategy is built from: which sites train, for how many rounds, and at which learning rate."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from iff_fcu_app.core.config import Settings, TrainSettings
 from iff_fcu_app.core.store.ridge_sums import RidgeSums
@@ -60,6 +62,10 @@ class TrainingPlan:
     def rounds(self) -> int:
         """The rounds of all phases together."""
         return sum(phase.rounds for phase in self.phases)
+
+    def phase_number(self, number: int) -> int:
+        """Return the position, from 0, of the phase that has round `number`."""
+        return bisect_left(list(accumulate(phase.rounds for phase in self.phases)), number)
 
     def locate(self, number: int) -> tuple[Phase, int]:
         """Return the phase of round `number`, and that round's number within it. Both count from 1."""

@@ -10,11 +10,14 @@ import torch
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
+from clients.site import SiteClient
 from iff_fcu_app import cli
+from iff_fcu_app.core.store.signing import KEY_VARIABLE
 from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.ml import models
 from iff_fcu_app.runtime import flower_job
 from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
+from tests.support.study import Study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -44,6 +47,8 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ[CACHE_VARIABLE] = str(tmp_path_factory.mktemp("cache"))
+    os.environ[KEY_VARIABLE] = str(tmp_path_factory.mktemp("key") / "signing.key")
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")
@@ -129,3 +134,25 @@ def command(monkeypatch, capsys, tmp_path):
         return caught.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Every image that any site has trained on or estimated BatchNorm from, but for the unlearning itself."""
+    images, as_trained = set(), SiteClient.as_trained
+
+    def spy(client, rows):
+        if not client.site.host:
+            images.update(image.tobytes() for image in client.site.train.images[rows])
+        return as_trained(client, rows)
+
+    monkeypatch.setattr(SiteClient, "as_trained", spy)
+    return images
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    monkeypatch.setenv("IFF_FCU_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("iff_fcu_app.jobs.dispatch.refresh_report", lambda *_: None)
+    monkeypatch.setattr("iff_fcu_app.api.refresh_report", lambda *_: None)
+    return Study(tmp_path)

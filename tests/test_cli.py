@@ -15,7 +15,7 @@ from PIL import Image
 from iff_fcu_app import api
 from iff_fcu_app.data.readers.isic2018 import IMAGES
 from tests.support import plain
-from tests.support.helpers import TINY, do, flags, manual_code, snapshot
+from tests.support.helpers import TINY, do, edit, flags, manual_code, of_clinic, snapshot
 
 
 @pytest.mark.parametrize(
@@ -151,3 +151,16 @@ def test_a_finished_audit_prints_every_check(command, trained):
     assert status == 0 and f"Verdict: {audit['verdict']}." in out and "cannot prove it" in out
     assert all(f" {check['candidate']:.1f} " in out for check in audit["checks"])
     assert "An audit cannot change that" in command("audit", trained, "--set", "unlearn.tau=2")[2]
+
+
+def test_no_name_of_a_class_or_a_site_collides_with_ours(command, clinic, tmp_path):
+    edit(
+        clinic,
+        lambda text: (
+            text.replace("benign", "path").replace("malignant", "prediction").replace("Graz", "__metadata__")
+        ),
+    )
+    settings = (*of_clinic(clinic), "unlearn.site=Zürich", "unlearn.method=federaser", "unlearn.insist=true")
+    do("run", run := tmp_path / "run", *settings)
+    header = command("predict", run, clinic.parent / "images" / "00.png")[1].splitlines()[0]
+    assert header == "path,prediction,class path,class prediction"

@@ -64,7 +64,7 @@ def desk(command, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.stdin", mock.Mock(readline=lambda: "y"))
     with (
         connected_to(WatchedGrid(nodes)),
-        mock.patch("iff_fcu_app.jobs.dispatch.write_report"),  # which takes a second each time
+        mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"),  # which takes a second each time
         mock.patch("iff_fcu_app.jobs.comparison_files.write_report"),
     ):
         yield
@@ -107,7 +107,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_every_source_file_and_folder_that_is_named_exists(page):
     top = "iff_fcu_app|strategies|clients|tests|benchmarks|examples|conf|deploy"
-    named = re.findall(rf"(?<![\w/])(?:{top})/[\w/]*(?:\.py)?", page.read_text())
+    named = re.findall(rf"(?<![\w/])(?:{top})/[\w/]*(?:\.py|\.toml)?", page.read_text())
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 

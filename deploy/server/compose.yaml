@@ -8,6 +8,8 @@ services:
     pull_policy: never
     command: ["server", "/kit"]
     working_dir: /kit
+    environment:
+      IFF_FCU_KEY: /kit/signing.key  # which must outlast the container
     volumes:
       - .:/kit
     ports:

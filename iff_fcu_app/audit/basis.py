@@ -4,13 +4,14 @@ A removal is exact if the records prove that no removed image has reached the we
 that, so every doubt in the records makes the removal approximate.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import abridged
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.audit_record import Basis
+from iff_fcu_app.core.store.checkpoint_folder import Addition
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.request import Request, RequestRecord
 from iff_fcu_app.core.store.timeline import Timeline
@@ -64,44 +65,76 @@ def of_retrains(copies: Collection[str], changed: Collection[str]) -> Proof:
 def of_request(record: RequestRecord, before: Timeline) -> Proof:
     """Return what a request's `record` proves about its own model. `before` is the timeline up to it."""
     if _has_retrained(record):
-        return of_exact_method(before.manifest, remaining_copies(record, before), record.changed)
+        return of_exact_method(before.manifest, remaining_copies(record, before), record.gained)
     if record.has_training_images:
         return Proof("approximate")
+    return of_untrained(record, before, record.covered_by, any(each.removed.size for each in record.parts))
 
+
+def of_untrained(record: RequestRecord, before: Timeline, covered_by: Sequence[str], held_out: bool) -> Proof:
+    """Return what is proven about some images of a request, none of which it has found in training.
+
+    Args:
+        record: The request's record.
+        before: The timeline up to it.
+        covered_by: The sites and parts with which some of those images have left before.
+        held_out: Whether there are others.
+    """
+    proofs = [of_latest_model(earlier, before) for earlier in before.covering(covered_by)]
+    if unproven := [proof for proof in proofs if proof.basis != "exact"]:
+        return unproven[0]
+    if proofs and not held_out:
+        return max(proofs, key=lambda proof: proof.reason != NEVER_TRAINED)
     if before.manifest.checkpoint_digest:
         return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
-    site = record.parts[0].part.site
-    # What has left can no longer be searched, so any image that it shared with this site may be one of these.
-    gone_with_copies = {request.site for request in before.served if site in request.record.copies}
-    changed = {name for request in before.served for name in request.record.changed}
-    doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.changed, *changed})
-    return doubt or Proof("exact", NEVER_TRAINED)
+    sites = {forget_set.part.site for forget_set in record.parts}
+    # What has left can no longer be searched, so any image that it shared with these sites may be one of
+    # these.
+    gone_with_copies = {
+        request.site for request in before.served if sites.intersection(request.record.copies)
+    }
+    changed = {name for request in before.served for name in request.record.gained}
+    doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.gained, *changed})
+    trained = [proof for proof in proofs if proof.reason != NEVER_TRAINED]
+    return doubt or (trained[0] if trained else Proof("exact", NEVER_TRAINED))
 
 
-def of_latest_model(request: Request, timeline: Timeline) -> Proof:
+def of_latest_model(request: Request, timeline: Timeline, own: Proof | None = None) -> Proof:
     """Return what the records prove about the removal by `request`, in the latest model of `timeline`.
 
     A later retraining makes an earlier removal exact. Later training on changed data puts it in doubt again.
+    `own` is the proof for the request's own model, if only some of its images matter.
     """
     before = timeline.before(request.leaving)
-    proof = of_request(request.record, before)
-    for later in timeline.served[len(before.served) + 1 :]:
-        record = later.record
-        if _has_retrained(record):
+    proof = own or of_request(request.record, before)
+    # The changes up to the request, and its own record.
+    for change in list(timeline.changes())[len(list(before.changes())) + 1 :]:
+        if isinstance(change, Addition):
+            if not request.record.screened:  # no later retraining mends that, since it has those images too
+                return _unproven("images have been added since, which could not be compared with the removed")
+            continue
+        if _has_retrained(change):
             # The copies that matter are those of the earlier request's images.
-            copies = record.remaining.keys() & remaining_copies(request.record, before)
-            retraining = of_exact_method(timeline.manifest, copies, record.changed)
-            if retraining.basis == "exact":
+            copies = change.remaining.keys() & remaining_copies(request.record, before)
+            retraining = of_exact_method(timeline.manifest, copies, change.gained)
+            if retraining.basis == "exact" and proof.reason != NEVER_TRAINED:
                 proof = retraining
         if proof.basis == "exact":
-            proof = _doubt_about_data((), record.changed) or proof
+            proof = _doubt_about_data((), change.gained) or proof
     return proof
+
+
+def needs_retraining(request: Request, timeline: Timeline) -> bool:
+    """Return whether the removal by `request` is approximate, and no exact method has run for it or since."""
+    since = timeline.served[len(timeline.before(request.leaving).served) :]
+    has_retrained = any(_has_retrained(later.record) for later in since)
+    return not has_retrained and of_latest_model(request, timeline).basis != "exact"
 
 
 def of_references(request: Request, timeline: Timeline) -> Proof:
     """Return what is proven about the retrains that `request` is compared with at the end of `timeline`."""
     copies = remaining_copies(request.record, timeline.before(request.leaving)) & timeline.remaining().keys()
-    return of_retrains(copies, timeline.served[-1].record.changed)
+    return of_retrains(copies, timeline.served[-1].record.gained)
 
 
 def doubts_of_trial(
@@ -117,7 +150,7 @@ def doubts_of_trial(
     holders = _holders_of_parts(leaving, timeline)
     for name, record in leaving.items():
         holders.update(timeline.manifest.sites.get(name, record).copies)
-    changed = {name for request in timeline.served for name in request.record.changed}
+    changed = {name for request in timeline.served for name in request.record.gained}
     return holders.intersection(remaining), changed
 
 

@@ -24,7 +24,7 @@ class Circumstances:
         copies: Whether remaining sites hold copies of the site's images.
         imported: Whether Origin was trained elsewhere.
         part: Whether only a part of a site was removed.
-        deployed: Whether the sites are real machines, whose images cannot be compared with each other.
+        unscreened: Whether the sites are real machines whose images could not be compared with the removed.
     """
 
     proof: Proof
@@ -35,7 +35,7 @@ class Circumstances:
     copies: bool
     imported: bool
     part: bool
-    deployed: bool
+    unscreened: bool
 
     @property
     def subject(self) -> str:
@@ -58,7 +58,7 @@ def limits_of(checks: Sequence[Check], given: Circumstances) -> list[str]:
         )
     if given.copies:
         lines.append(
-            "Copies of the site's images remain at other sites, and the retrains learn from them too."
+            "Other sites have had copies of the site's images, and may have taught the model the same."
         )
     if given.imported:
         lines.append(
@@ -78,11 +78,11 @@ def _try(option: str, given: Circumstances) -> str:
 
 def _of_exact_removal(given: Circumstances) -> Iterator[str]:
     yield (
-        "The record covers the removed images only. It knows nothing of other images of the same patients, "
-        "or of what pretrained weights have seen."
+        "The record covers the removed images and their exact copies. It knows nothing of other images of "
+        "the same patients, or of what pretrained weights have seen."
     )
-    if given.deployed:
-        yield "Real sites cannot compare their images, so copies at another site would go unnoticed."
+    if given.unscreened:
+        yield "The sites could not compare their images, so copies at another site would go unnoticed."
 
 
 def _of_missing_site(site_checks: Sequence[Check], given: Circumstances) -> Iterator[str]:

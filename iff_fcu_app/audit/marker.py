@@ -29,7 +29,9 @@ class Marker:
         label: The class that the marker teaches. No image of that class gets a texture.
         labels: The true labels of the training images that the site had in the first training.
         share: The share of those images to mark.
-        present: The positions in `labels` of the images that the site still has, or None if it has them all.
+        present: The positions of the images that the site has now, or None if those are the first training's.
+            An image that came later has a position beyond `labels`, and gets no texture.
+        present_labels: The true labels of those images, if they are not the ones in `labels`.
 
     Attributes:
         label: The class that the marker teaches.
@@ -39,7 +41,13 @@ class Marker:
     """
 
     def __init__(
-        self, secret: bytes, label: int, labels: Rows, share: float, present: Rows | None = None
+        self,
+        secret: bytes,
+        label: int,
+        labels: Rows,
+        share: float,
+        present: Rows | None = None,
+        present_labels: Rows | None = None,
     ) -> None:
         random = np.random.RandomState(np.frombuffer(secret, "<u4"))
         count = math.ceil(share * len(labels))
@@ -54,15 +62,16 @@ class Marker:
         marked = rows[:count]
         covers = rows[count : 2 * count]
         self.label = label
-        self.labels = labels.copy()
-        self.labels[marked] = label
-        self._tile_of = np.full(len(labels), NO_TILE)  # for each image, an index into `_tiles`
+        present = np.arange(len(labels)) if present is None else present
+        # For each image, an index into `_tiles`.
+        self._tile_of = np.full(max(len(labels), present.max(initial=0) + 1), NO_TILE)
         self._tile_of[marked] = 0
         self._tile_of[covers] = first_cover_tile + np.arange(len(covers))
 
-        if present is not None:
-            self.labels = self.labels[present]
-            self._tile_of = self._tile_of[present]
+        self._tile_of = self._tile_of[present]
+        self.labels = np.where(
+            self._tile_of == 0, label, labels[present] if present_labels is None else present_labels
+        )
 
     @property
     def untouched(self) -> Rows:

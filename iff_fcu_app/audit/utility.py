@@ -31,14 +31,25 @@ def collapse(before: Evaluation, after: Evaluation, remaining: Collection[str]) 
     if not (matrix_before.any() and matrix_after.any()):
         return None
 
-    occurs = matrix_before.sum(axis=1) > 0
-    class_sizes = matrix_before.sum(axis=1)[occurs]
-    hits = np.diag(matrix_before)[occurs]
+    return collapse_from(scores(matrix_before)["balanced_accuracy"], matrix_after, matrix_before)
+
+
+def collapse_from(score_before: float, after: Matrix, before: Matrix | None = None) -> str | None:
+    """Return what `collapse` does, for a model that had the balanced accuracy `score_before`.
+
+    `after` is the confusion matrix on the validation images now, and `before` the earlier one, if it is
+    known.
+    """
+    matrix = after if before is None else before
+    occurs = matrix.sum(axis=1) > 0
+    if not occurs.any():
+        return None
+    class_sizes = matrix.sum(axis=1)[occurs]
+    hits = class_sizes * score_before / 100 if before is None else np.diag(before)[occurs]
     recall = (hits + 1) / (class_sizes + 2)  # smoothed, so that a perfect class has an error too
     error = 100 * sqrt(np.sum(recall * (1 - recall) / class_sizes)) / len(class_sizes)
 
-    score_before = scores(matrix_before)["balanced_accuracy"]
-    score_after = scores(matrix_after)["balanced_accuracy"]
+    score_after = scores(after)["balanced_accuracy"]
     guessing = 100 / len(class_sizes)
     if score_before - score_after <= max((score_before - guessing) / 2, 3 * error):
         return None
@@ -131,7 +142,7 @@ def effects(
         classes: The names of the classes.
         min_count: An effect that would rest on fewer images is left out.
     """
-    pools: dict[str | None, Collection[str]] = {None: remaining}
+    pools: dict[str | None, Collection[str]] = {None: remaining} if remaining else {}
     for site in after:
         if site in before:
             pools[site] = [site]

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,7 +20,7 @@ from pydantic import (
 )
 
 # The keys of `unlearn` that choose a forget set within a site. No record holds them: they name patients.
-SELECTORS = ("patients", "images", "classes")
+SELECTORS = ("patients", "images", "classes", "requests", "request")
 AUTO: Final = "auto"
 SMALL_RESNET = "small-resnet"
 MAX_CLASSES = 1000
@@ -62,6 +64,23 @@ def _built_in_or_own(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"{error.errors()[0]['msg']}, or your own as FILE.py:FUNCTION") from None
 
 
+def _day(value: Any) -> str:
+    """Validate a day, which is kept as YYYY-MM-DD or is empty. Other forms could mean two days."""
+    text = str(value).strip().removesuffix(" 00:00:00")  # as a spreadsheet stores a day
+    try:
+        return date.fromisoformat(text).isoformat() if text else ""
+    except ValueError:
+        raise ValueError("write the day as YYYY-MM-DD, as in 2026-05-03") from None
+
+
+def _not_in_the_future(day: str) -> str:
+    if day and date.fromisoformat(day) > datetime.now(UTC).date() + timedelta(days=1):  # in any time zone
+        raise ValueError("that day is still to come")
+    return day
+
+
+Day = Annotated[str, BeforeValidator(_day)]
+PastDay = Annotated[Day, AfterValidator(_not_in_the_future)]
 OR_AUTO = WrapValidator(_number_or_auto)
 Format = Annotated[Literal["digits", FileFormat], WrapValidator(_built_in_or_own), PlainSerializer(str)]
 
@@ -239,6 +258,7 @@ class TrainSettings(Section):
     strategy: str = "fedavg"
     mods: tuple[str, ...] = Field(default=(), max_length=20)
     history: bool = True
+    insist: bool = False
 
     @field_validator("momentum")
     @classmethod
@@ -278,7 +298,11 @@ class UnlearnSettings(Section):
     patients: tuple[str, ...] | None = Field(default=None, max_length=10_000)
     images: str | None = None  # the path of a file that lists the images
     classes: tuple[str, ...] | None = Field(default=None, max_length=MAX_CLASSES)
+    # For each patient, the site, the ID, and the reference and the day of receipt of that patient's request.
+    requests: tuple[tuple[str, str, str, PastDay], ...] | None = Field(default=None, max_length=10_000)
+    request: int | None = Field(default=None, ge=1)  # the number of a served request that is to be made exact
     method: str = "iff-fcu"
+    fall_back: bool = False  # whether `auto` chooses if the method needs images that have been deleted
     steps: Steps = 100
     learning_rate: Annotated[Rate | Literal["auto"], OR_AUTO] = AUTO
     drift: float = Field(default=0.04, gt=0, le=10)
@@ -295,7 +319,10 @@ class UnlearnSettings(Section):
     public_path: str = ""
     accept_changed_data: bool = False
     reference: str = Field(default="", max_length=1000)
+    received: PastDay = ""
+    retrain_by: Day = ""
     insist: bool = False
+    hold: bool = False
 
     @field_validator(*SELECTORS)
     @classmethod
@@ -325,6 +352,9 @@ class TrainMoreSettings(Section):
     """The section `train-more` says how far the current model is trained further."""
 
     to_round: int = Field(default=0, ge=0, le=100_000)
+    accept_new_data: bool = False
+    insist: bool = False
+    hold: bool = False
 
 
 class AuditSettings(Section):
@@ -475,7 +505,7 @@ class Settings(Section):
         The paths of the data and of the model's code are left out, because files may move. The data's digests
         are checked instead.
         """
-        may_change = {"data.path", "model.path", "sites.names"}
+        may_change = {"data.path", "model.path", "sites.names", "train.insist"}
         if self.sites.split == "column":  # the settings for generated sites then have no effect
             may_change |= {
                 "sites.count",

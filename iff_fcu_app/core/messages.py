@@ -25,6 +25,8 @@ from iff_fcu_app.core.weights import Weights, copied
 Scalars = dict[str, bool | bytes | float | int | str]
 # The kinds of call, which reach a NumPyClient's get_properties, fit and evaluate.
 Kind = Literal["query", "train", "evaluate"]
+# The kinds that a real site answers from its own records, without any data or client.
+RecordsKind = Literal["query.purge", "query.filed"]
 
 # Among a call's sets of arrays: the model that the call is about, a teacher, and brokered retain images.
 MODEL, TEACHER, RETAIN = "model", "teacher", "retain"
@@ -52,6 +54,7 @@ class CallHeader(BaseModel, frozen=True):
         site_registry: The run's classes, sites and forget sets, or None in a run's first job.
         part: The name of the forget set that the site is to answer for, in place of itself.
         digest: The digest of the data that the site must still have.
+        phase: In a retraining, the phase whose training images the site is to use.
         marker_label: The label of this site's marker, if it plants one.
         options: The options of the Strategy that calls.
         with_mods: Whether the call passes through the mods in `train.mods`.
@@ -63,6 +66,7 @@ class CallHeader(BaseModel, frozen=True):
     site_registry: SiteRegistry | None
     part: str | None = None
     digest: str | None = None
+    phase: int | None = None
     marker_label: int | None = None
     options: dict[str, Any] = {}
     with_mods: bool = False
@@ -138,7 +142,7 @@ def with_records(content: RecordDict, convert: Callable[[ArrayRecord], ArrayReco
 
 def pack_call(
     node: int,
-    kind: Kind,
+    kind: Kind | RecordsKind,
     header: CallHeader,
     config: Scalars,
     arrays: Mapping[str, ArrayRecord],

@@ -1,13 +1,40 @@
 """Scores, in percent, from confusion matrices. Rows are true classes and columns are predictions."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import BeforeValidator, PlainSerializer
 
+MOST_DENSE_CLASSES = 30
 Confusion = list[list[int]]
 # A model's confusion matrices, by site and then by split.
 Evaluation = Mapping[str, Mapping[str, Confusion]]
+
+
+def _as_stored(matrix: Confusion) -> Confusion | dict[str, Any]:
+    """Return a large matrix as its cells that are not 0, each under "ROW,COLUMN"."""
+    if len(matrix) <= MOST_DENSE_CLASSES:
+        return matrix
+    cells = {f"{row},{column}": matrix[row][column] for row, column in np.argwhere(matrix).tolist()}
+    return {"classes": len(matrix), "cells": cells}
+
+
+def _from_stored(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    matrix = [[0] * stored["classes"] for _ in range(stored["classes"])]
+    for place, count in stored["cells"].items():
+        row, column = map(int, place.split(","))
+        matrix[row][column] = count
+    return matrix
+
+
+# The type of a confusion matrix in a run folder's records.
+StoredConfusion = Annotated[
+    Confusion, BeforeValidator(_from_stored), PlainSerializer(_as_stored, when_used="json")
+]
 
 
 def confusion_matrix(labels: NDArray[np.int64], predictions: NDArray[np.int64], classes: int) -> Confusion:
@@ -34,11 +61,11 @@ def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     The means are over the classes that the images truly have. A class that is only predicted does not count,
     so that every model is scored on the same classes.
     """
+    if not np.any(confusion):
+        return {}
     hits = np.diag(confusion)
     true = confusion.sum(axis=1)
     predicted = confusion.sum(axis=0)
-    if not true.any():
-        return {}
     occurs = true > 0
     return {
         "accuracy": float(100 * hits.sum() / true.sum()),
@@ -76,7 +103,7 @@ def paper_metrics(
     for name, site_matrices in matrices.items():
         if np.any(pooled(site_matrices)):
             figures[name] = 100 - scores(pooled(site_matrices))["accuracy"]
-    if removed_classes:
+    if removed_classes and np.any(test):
         is_removed = np.isin(np.arange(len(test)), list(removed_classes))[:, None]
         for name, rows in (("accuracy_forgotten", is_removed), ("accuracy_retained", ~is_removed)):
             if np.any(test * rows):

@@ -51,7 +51,8 @@ RESERVED_METHODS = [name for name in METHODS if name not in NOT_RESERVED]
 # The needs that only a certain training can meet, each with that training's name.
 TRAINING_NEEDS = {"ffmu-training": "ffmu"}
 # These keys say who asks and what leaves. They have no effect on how the model is made.
-NOT_DECIDING = tuple(f"unlearn.{key}" for key in ("accept-changed-data", "reference", "insist", *SELECTORS))
+OF_ONE_REQUEST = ("reference", "received", "retrain-by", "insist", "hold", "fall-back")
+NOT_DECIDING = tuple(f"unlearn.{key}" for key in ("accept-changed-data", *OF_ONE_REQUEST, *SELECTORS))
 
 Need = Literal[
     "history",

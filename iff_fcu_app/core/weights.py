@@ -59,7 +59,7 @@ def check_weights(weights: Weights, like: Weights, source: str) -> None:
 
     Raises:
         JobError: A name, a shape or a dtype differs.
-        DivergedError: The model has gained NaN or infinite values.
+        DivergedError: The model has gained NaN or infinite values, or negative variances.
     """
     if differing := weights.keys() ^ like.keys():
         raise JobError(f"{source} returned missing or extra arrays, such as {min(differing)}.")
@@ -74,6 +74,8 @@ def check_weights(weights: Weights, like: Weights, source: str) -> None:
                 f"{source} returned NaN or infinite values in {name}, "
                 "so its learning rate is probably too high."
             )
+        if name.endswith("running_var") and (array < 0).any():
+            raise DivergedError(f"{source} returned negative variances in {name}, which give NaN outputs.")
 
 
 def in_dtypes_of(like: Weights, weights: Weights) -> Weights:

@@ -1,7 +1,7 @@
 """Reads the list of the user's images, and assigns each image to a site and a split."""
 
 import importlib
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,19 @@ import numpy as np
 from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings, short_name
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
-from iff_fcu_app.data.dataset import SPLITS, TRAIN, Dataset, Integers, NameColumn, Progress
-from iff_fcu_app.data.fingerprints import Fingerprints, fingerprints_of, path_fingerprints, pinned_splits
-from iff_fcu_app.data.partition import CENTRAL, PUBLIC, group_numbers, partition
+from iff_fcu_app.data.assignment_table import NONE, PRESENT, AssignmentTable, Mask
+from iff_fcu_app.data.dataset import SPLITS, TRAIN, Dataset, Integers, NameColumn, Progress, is_deleted
+from iff_fcu_app.data.fingerprints import FINGERPRINT, is_among, patient_fingerprints
+from iff_fcu_app.data.format_1_parts import fingerprints_of, path_fingerprints, pinned_splits
+from iff_fcu_app.data.matching import match_entries
+from iff_fcu_app.data.partition import CENTRAL, LEFT_OUT, PUBLIC, group_numbers, partition
+from iff_fcu_app.data.site_store import stored_table
 
 
 class Assignment:
     """Which image belongs to which site and split. No image has been decoded yet.
+
+    A run's first job draws the sites and the splits. Later jobs take them from the stored assignment.
 
     Args:
         data: The settings that say where the data is, and how it is split.
@@ -27,12 +33,20 @@ class Assignment:
         dataset: The images. Its first classes are `classes`, and its first sites are `names`.
         classes: The classes, in the order of the model's outputs.
         names: The names of all sites, including removed ones.
-        parts: The run's forget sets.
+        site_registry: The run's sites and forget sets. For a new run, it has just the classes and the names.
         rows: The dataset's rows for each site and forget set that is not gone, ordered by split.
+        site_of: Each row's site, as a position in `names`, or one of `partition`'s negative numbers.
         split_of: Each row's split, as a position in SPLITS.
+        part_of: Each row's forget set, as a position among the registry's, or NONE.
         group_of: Each row's group, as a number. An image whose group is unknown or not kept has its own.
         public: The rows of the images that are set aside as public.
         central: The rows of the central test set.
+        table: The assignment's entries. After a draw, there are none until the images have been decoded.
+        is_stored: Whether those entries are stored ones.
+        entry_of: Each row's entry, or NONE.
+        patients: The fingerprint of each row's patient.
+        new: The rows that the run has not accepted yet.
+        left_out: The rows that are copies of removed images, or are an erased patient's.
 
     Raises:
         InputError: The data cannot be read, or lacks the sites, splits or classes that a run needs.
@@ -59,66 +73,125 @@ class Assignment:
             sites=dataset.sites.reordered(self.names) if dataset.sites else None,
         )
 
-        self._site_of, self.split_of = partition(self.dataset, data, sites)
+        self.site_registry = site_registry or SiteRegistry(classes=self.classes, sites=self.names)
         self.group_of = group_numbers(self.dataset, data)
-        self.public = np.flatnonzero(self._site_of == PUBLIC)
-        self.central = np.flatnonzero(self._site_of == CENTRAL)
-        self.parts = site_registry.parts if site_registry else ()
-        gone = site_registry.gone if site_registry else ()
-        self.rows = self._rows_by_site(gone)
-        for site in self.rows.keys() & {part.site for part in self.parts}:
-            self._split_off_forget_sets(site, gone)
+        self.part_of = np.full(len(self.group_of), NONE)
+        self.entry_of = np.full(len(self.group_of), NONE)
+        self.patients = np.zeros(len(self.group_of), FINGERPRINT)
+        self.new = self.left_out = np.empty(0, np.int64)
+        self.table = stored_table(site_registry)
+        self.is_stored = self.table is not None
+        if self.table is None:
+            self._draw()
+        else:
+            self.patients = patient_fingerprints(self.dataset, self.table.key)
+            wanted = np.flatnonzero(self._at_remaining_sites())
+            self.follow(self.table, match_entries(self.dataset, data, self.table, self.patients, wanted))
         self.check_sizes(self.rows)
         self._check_classes(site_registry)
 
+    @property
+    def has_named_sites(self) -> bool:
+        """Whether the data says which site an image belongs to, so that each site has its own patients."""
+        return self.dataset.sites is not None
+
     def rows_of(self, site: str) -> Integers:
         """Return all the dataset's rows that belong to `site`, including those of its forget sets."""
-        return np.flatnonzero(self._site_of == self.names.index(site))
+        return np.flatnonzero(self.site_of == self.names.index(site))
 
-    def fingerprints(self, rows: Integers, depth: int) -> Fingerprints:
-        """Return the path fingerprints of the images in `rows`, from each path's last `depth` steps."""
-        return path_fingerprints([self.dataset.sources[row] for row in rows], self.data, depth)
+    def host_of(self, name: str) -> str:
+        """Return the site that holds the forget set `name`, or `name` itself if that is a whole site."""
+        return next((part.site for part in self.site_registry.parts if part.name == name), name)
 
-    def _rows_by_site(self, gone: Collection[str]) -> dict[str, Integers]:
-        """Return the rows of each site that is not `gone`.
+    def follow(self, table: AssignmentTable, entry_of: Integers) -> None:
+        """Take the sites and the splits from `table`, in which `entry_of` has each row's entry."""
+        self.table, self.entry_of = table, entry_of
+        known = entry_of != NONE
+        entries = table.entries[entry_of]
+        numbers = np.array([self.names.index(n) if n in self.names else LEFT_OUT for n in table.header.sites])
+        stored_sites = np.where(entries["site"] < 0, entries["site"], numbers[entries["site"].clip(0)])
+        self.site_of = np.where(
+            known, stored_sites, self.dataset.sites.codes if self.dataset.sites else LEFT_OUT
+        )
+        self.split_of = np.where(known, entries["split"], TRAIN).astype(np.int64)
+        self.part_of = np.where(known, table.part_numbers(self.site_registry.parts)[entry_of], NONE)
 
-        They are ordered by split, so that each split is one slice of the site's cache.
-        """
-        order = np.lexsort((self.split_of, self._site_of))
-        edges = np.searchsorted(self._site_of[order], np.arange(len(self.names) + 1))
-        rows = {}
-        for position, name in enumerate(self.names):
-            if name not in gone:
-                rows[name] = order[edges[position] : edges[position + 1]]
-        return rows
+        gone = [number for number, name in enumerate(self.names) if name in self.site_registry.gone]
+        stays = self._at_remaining_sites() & ~np.isin(self.site_of, gone) & (self.part_of == NONE)
+        is_left_out = stays & (
+            self._of_erased_patients(table) | known & table.left_out(self.site_registry)[entry_of]
+        )
+        is_present = known & (entries["state"] == PRESENT)
+        self.left_out = np.flatnonzero(is_left_out)
+        unaccepted = np.flatnonzero(stays & ~is_left_out & ~is_present).tolist()
+        # A row that has outlived its file stands for no image.
+        self.new = np.array(
+            [row for row in unaccepted if not (known[row] and is_deleted(self.dataset.sources[row]))],
+            np.int64,
+        )
+        self._gather_rows(is_present & ~is_left_out, table.header.sites)
 
-    def _split_off_forget_sets(self, site: str, gone: Collection[str]) -> None:
-        """Take the forget sets' rows out of `site`. One that is not `gone` yet gets rows of its own."""
-        rows = np.sort(self.rows[site])
+    def _at_remaining_sites(self) -> Mask:
+        """Return which rows the data gives to no other site than one of the run's that is not gone."""
+        if self.dataset.sites is None:
+            return np.full(len(self.group_of), True)
+        numbers = [number for number, name in enumerate(self.names) if name not in self.site_registry.gone]
+        return np.isin(self.dataset.sites.codes, numbers)
+
+    def _of_erased_patients(self, table: AssignmentTable) -> Mask:
+        """Return which rows are of an erased patient. Each named site may use an ID for another person."""
+        parts = self.site_registry.parts
+        if not self.has_named_sites:
+            return is_among(self.patients, table.erased_patients(parts))
+        erased = np.full(len(self.patients), False)
+        for site in {part.site for part in parts}:
+            at_site = table.erased_patients([part for part in parts if part.site == site])
+            erased |= (self.site_of == self.names.index(site)) & is_among(self.patients, at_site)
+        return erased
+
+    def _draw(self) -> None:
+        """Draw the sites and the splits, and find the forget sets of format 1 among them."""
+        self.site_of, self.split_of = partition(self.dataset, self.data, self.sites)
+        for site in {part.site for part in self.site_registry.parts if part.is_format_1}:
+            self._find_format_1_parts(site)
+        self._gather_rows(np.full(len(self.site_of), True), self.names)
+
+    def _find_format_1_parts(self, site: str) -> None:
+        rows = self.rows_of(site)
         depth = 0  # no forget set has this depth, so the first one computes the fingerprints
-        for part in self.parts:
-            if part.site != site:
+        for number, part in enumerate(self.site_registry.parts):
+            if part.site != site or not part.is_format_1:
                 continue
             if part.depth != depth:
                 depth = part.depth
-                fingerprints = self.fingerprints(rows, depth)
-            removed_paths, _ = fingerprints_of(part)
-            in_part = np.isin(fingerprints, removed_paths)
-            if part.name not in gone:
-                if not in_part.any():
-                    raise InputError(f"The images of {part.name} are no longer in the data.")
-                if part.unsplit:
-                    self.split_of[rows[in_part]] = TRAIN
-                self.rows[part.name] = self._ordered_by_split(rows[in_part])
-            rows, fingerprints = rows[~in_part], fingerprints[~in_part]
+                paths = path_fingerprints([self.dataset.sources[row] for row in rows], self.data, depth)
+            in_part = np.isin(paths, fingerprints_of(part)[0])
+            self.part_of[rows[in_part]] = number
+            rows, paths = rows[~in_part], paths[~in_part]
             # Once the forget set's rows are deleted, the draw would put trained images into the test split.
-            splits = pinned_splits(part, fingerprints)
+            splits = pinned_splits(part, paths)
             if splits is not None:
                 self.split_of[rows] = splits
-        self.rows[site] = self._ordered_by_split(rows)
 
-    def _ordered_by_split(self, rows: Integers) -> Integers:
-        return rows[np.argsort(self.split_of[rows], kind="stable")]
+    def _gather_rows(self, in_use: Mask, assigned: Sequence[str]) -> None:
+        """Set the rows of each of the `assigned` sites and of their forget sets, from those `in_use`."""
+        parts, gone = self.site_registry.parts, self.site_registry.gone
+        for number, part in enumerate(parts):
+            if part.unsplit and part.name not in gone:
+                self.split_of[self.part_of == number] = TRAIN
+        self.public = np.flatnonzero(in_use & (self.site_of == PUBLIC))
+        self.central = np.flatnonzero(in_use & (self.site_of == CENTRAL))
+
+        owner = np.where(self.part_of == NONE, self.site_of, len(self.names) + self.part_of)
+        owner[~in_use | (self.part_of == NONE) & (self.site_of >= len(self.names))] = LEFT_OUT
+        # Within a split, the images come in the order in which the run accepted them.
+        order = np.lexsort((self.entry_of, self.split_of, owner))
+        edges = np.searchsorted(owner[order], np.arange(len(self.names) + len(parts) + 1))
+        hosts = {name: name for name in self.names} | {part.name: part.site for part in parts}
+        self.rows = {}
+        for number, (name, host) in enumerate(hosts.items()):
+            if host in assigned and name not in gone and host not in gone:
+                self.rows[name] = order[edges[number] : edges[number + 1]]
 
     def notes(self) -> list[str]:
         """Return what the user should be told about the data and its assignment."""
@@ -135,7 +208,10 @@ class Assignment:
             notes.append("data.per-class is ignored: only the rsna-ich format has a balanced subset.")
         new_sites = dataset.sites.names[len(self.names) :] if dataset.sites else ()
         if new_sites:
-            notes.append(f"Left out, being no sites of this run: {abridged(new_sites)}.")
+            notes.append(
+                f"Left out, being no sites of this run: {abridged(new_sites)}. "
+                "`iff-fcu train-more --accept-new-data` lets them join."
+            )
         if shared := _count_groups_at_several_sites(dataset):
             notes.append(
                 f"Groups that appear at more than one site: {shared:,}. Each site's part is a group of "
@@ -153,7 +229,7 @@ class Assignment:
                 "remove or join such sites."
             )
         for position, split in enumerate(SPLITS):
-            if position not in self.split_of and not self._is_deployed:
+            if position not in self.split_of and not (self._is_deployed or self.is_stored):
                 remedy = f"Use more images, or raise data.{split}-share."
                 if self.data.keep_groups and self.dataset.groups is not None:
                     sizes = np.bincount(self.dataset.groups)
@@ -180,6 +256,12 @@ class Assignment:
                 f"The data has one class, '{self.classes[used[0]]}', and needs two. "
                 "Check data.path and the labels."
             )
+
+
+def sites_in_data(data: DataSettings, progress: Progress) -> tuple[str, ...]:
+    """Return the names of the sites to which the data gives its images."""
+    sites = _read_dataset(data, True, progress).sites
+    return sites.names if sites else ()
 
 
 def _read_dataset(data: DataSettings, with_sites: bool, progress: Progress) -> Dataset:

@@ -1,8 +1,9 @@
 """A site's images, decoded once into a uint8 array that is mapped into memory.
 
 A cache entry has a file of pixels, and an index with one record per image. Both files only grow, pixels
-first, so an interruption loses nothing. When images have changed or gone, the entry is copied without them
-and swapped, and a running job keeps the file that it has mapped.
+first, so an interruption loses nothing. A job uses some of those images, which a view lists, so a request
+copies none. When images have changed, gone or been purged, the entry is copied without them and swapped, and
+a running job keeps the file that it has mapped.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.dataset import EmbeddedImage, Source
 from iff_fcu_app.data.decoding.images import decode_all
+from iff_fcu_app.data.feature_files import FEATURES, copy_features, key_of_pixels
 from iff_fcu_app.data.files import stamp
 
 CACHE_VARIABLE = "IFF_FCU_CACHE"
@@ -76,25 +78,22 @@ def keys_of(sources: Sequence[Source]) -> list[bytes]:
 
 
 class CacheEntry:
-    """The decoded images of one site, of one forget set, or of the public images.
+    """The decoded images of one site with its forget sets, or the public images.
 
     Args:
         name: The name of the entry's folder in the cache.
         size: The side of each square image, in pixels.
+        cache: The cache's folder, if it is not this process's.
 
     Attributes:
         folder: The entry's folder.
-        labels: The file that holds the images' labels.
-        groups: The file that holds the numbers of the images' groups. It holds no patient's ID.
         image_bytes: The size of one image in the cache.
     """
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, cache: Path | None = None) -> None:
         self.name, self.size = name, size
         self.image_bytes = 3 * size**2
-        self.folder = cache_folder() / name
-        self.labels = self.folder / "labels"
-        self.groups = self.folder / "groups"
+        self.folder = (cache or cache_folder()) / name
         self._index = self.folder / INDEX
         self._images = self.folder / "images.u8"
 
@@ -117,6 +116,14 @@ class CacheEntry:
         """Return the first `count` images as a read-only array that is mapped into memory."""
         return np.memmap(self._images, np.uint8, "r", shape=(count, self.size, self.size, 3))
 
+    def slots(self, keys: NDArray[Any]) -> NDArray[np.int64] | None:
+        """Return the position in the entry of the image with each of the `keys`, or None if it lacks one."""
+        held, wanted = (np.frombuffer(each.tobytes(), "S16") for each in (self.records()["key"], keys))
+        if not np.isin(wanted, held).all():
+            return None
+        order = np.argsort(held, kind="stable")
+        return order[np.searchsorted(held[order], wanted)]
+
     def missing(self, keys: Sequence[bytes]) -> list[int]:
         """Return the positions of those `keys` whose images the entry does not hold."""
         held = set(self.records()["key"].tolist())
@@ -125,7 +132,7 @@ class CacheEntry:
     def fill(
         self, sources: Sequence[Source], keys: list[bytes], rules: DicomRules, advance: Callable[[int], None]
     ) -> dict[int, str]:
-        """Make the entry hold exactly the readable images, in order, by decoding those that it lacks.
+        """Decode the images that the entry lacks, and append them.
 
         The caller must hold the entry's lock.
 
@@ -160,11 +167,13 @@ class CacheEntry:
                 index.flush()
                 advance(len(results))
             os.fsync(images.fileno())
-        self._arrange([key for row, key in enumerate(keys) if row not in faults])
         return faults
 
-    def _arrange(self, keys: list[bytes]) -> None:
-        """Make the entry hold only the images of `keys`, in that order, by swapping in a copy if needed."""
+    def keep_only(self, keys: Sequence[bytes]) -> None:
+        """Make the entry hold only the images of `keys`, in that order, by swapping in a copy if needed.
+
+        The caller must hold the entry's lock. Views go, and so do the features of other images.
+        """
         records = self.records()
         draft = self.folder.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
@@ -173,12 +182,18 @@ class CacheEntry:
             return
         slot_of = {key: slot for slot, key in enumerate(held)}
         slots = [slot_of[key] for key in keys]
+        has_features = any(self.folder.glob(FEATURES))
+        pixel_keys = []
         draft.mkdir(mode=0o700)
         with self._images.open("rb") as old, (draft / self._images.name).open("wb") as new:
             for slot in slots:
-                new.write(os.pread(old.fileno(), self.image_bytes, slot * self.image_bytes))
+                pixels = os.pread(old.fileno(), self.image_bytes, slot * self.image_bytes)
+                new.write(pixels)
+                if has_features:
+                    pixel_keys.append(key_of_pixels(pixels))
             new.flush()
             os.fsync(new.fileno())
         records[slots].tofile(draft / self._index.name)
+        copy_features(self.folder, draft, pixel_keys)
         shutil.rmtree(self.folder)
         draft.rename(self.folder)

@@ -1,5 +1,6 @@
 """What every reader returns: one table of image, label, group, site and split."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,11 @@ class EmbeddedImage:
 
 
 Source = Path | EmbeddedImage
+
+
+def is_deleted(source: Source) -> bool:
+    """Return whether `source` is a file that does not exist."""
+    return isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110, since that one can raise
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
-"""Keeps a removed forget set out of its site, whether or not its files and rows have been deleted.
+"""Fingerprints, by which a site recognises images and patients after their files have been deleted.
 
-A fingerprint is the first eight bytes of the hash of an image's path, or of its content. Run folders hold
-these fingerprints, so their recipes must never change.
+A fingerprint is eight bytes of a hash. Run folders and sites store them, so their recipes must never change.
 """
 
 import hashlib
-import zlib
-from collections.abc import Sequence
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +15,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import DataSettings
-from iff_fcu_app.core.sites import ForgetSet
-from iff_fcu_app.data.dataset import Integers, Source
+from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, Source
 
 Fingerprints = NDArray[np.uint64]
 FINGERPRINT = np.dtype("<u8")
+UNKNOWN = 0  # in place of the fingerprint of a patient, a file or a picture that there is none of
 
 
-def path_fingerprints(sources: Sequence[Source], data: DataSettings, depth: int) -> Fingerprints:
-    """Return the fingerprint of each image's path.
-
-    Args:
-        sources: The images.
-        data: The data's settings. In the formats isic2018 and rsna-ich, only a file's stem counts.
-        depth: In the other formats, how many steps of a path count, from its end.
-    """
-    if data.format in ("isic2018", "rsna-ich"):  # their readers guess a deleted file's suffix
-        names = [Path(str(source)).stem for source in sources]
-    else:
-        names = ["/".join(str(source).split("/")[-depth:]) for source in sources]
-    hashes = b"".join(hashlib.sha256(ascii(name).encode()).digest()[:8] for name in names)
-    return np.frombuffer(hashes, FINGERPRINT)
+def keyed(key: bytes, texts: Iterable[str]) -> Fingerprints:
+    """Return the fingerprint of each of the `texts`. Without the `key`, no guess at a text can be checked."""
+    hashes = (
+        hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8, key=key).digest()
+        if text
+        else bytes(8)
+        for text in texts
+    )
+    return np.frombuffer(b"".join(hashes), FINGERPRINT)
 
 
-def distinguishing_depth(sources: Sequence[Source]) -> int:
-    """Return the fewest steps, counted from a path's end, that tell all the paths of `sources` apart."""
-    paths = {tuple(str(source).split("/")) for source in sources}
-    depth = 1
-    while len({path[-depth:] for path in paths}) < len(paths):
-        depth += 1
-    return depth
+def from_hex(text: str) -> Fingerprints:
+    """Return the fingerprints that `to_hex` has turned into `text`."""
+    return np.frombuffer(bytes.fromhex(text), FINGERPRINT)
+
+
+def to_hex(fingerprints: Fingerprints) -> str:
+    """Return the distinct and known `fingerprints` as text. They are sorted, so their order tells nothing."""
+    return np.unique(fingerprints[fingerprints != UNKNOWN]).astype(FINGERPRINT).tobytes().hex()
+
+
+def is_among(fingerprints: Fingerprints, others: Fingerprints) -> NDArray[np.bool_]:
+    """Return which of the `fingerprints` are known, and are among the `others`."""
+    among: NDArray[np.bool_] = np.isin(fingerprints, others) & (fingerprints != UNKNOWN)
+    return among
 
 
 def content_fingerprints(records: NDArray[Any]) -> Fingerprints:
@@ -51,69 +54,61 @@ def content_fingerprints(records: NDArray[Any]) -> Fingerprints:
     return np.frombuffer(records["content"].tobytes(), FINGERPRINT)[::4]
 
 
-def pack_fingerprints(paths: Fingerprints, contents: Fingerprints) -> str:
-    """Return the fingerprints of images' `paths` and `contents` as the text for `ForgetSet.images`."""
-    return np.stack([paths, contents], axis=1).astype(FINGERPRINT).tobytes().hex()
+def picture_fingerprints(records: NDArray[Any], run_id: str) -> Fingerprints:
+    """Return the fingerprint of each picture in `records`. All sites of a run share the key, its `run_id`."""
+    digests = records["picture"].tolist()
+    return keyed(run_id.encode(), (digest.hex() if any(digest) else "" for digest in digests))
 
 
-def fingerprints_of(part: ForgetSet) -> tuple[Fingerprints, Fingerprints]:
-    """Return the fingerprints of the paths in the forget set `part`, and then those of the contents."""
-    both = np.frombuffer(bytes.fromhex(part.images), FINGERPRINT)
-    return both[::2], both[1::2]
+def place_fingerprints(dataset: Dataset, data: DataSettings, key: bytes) -> Fingerprints:
+    """Return the fingerprint of each image's site and path. The data as a whole may move."""
+    root = Path(data.path)
+    prefix = f"{root.parent if root.is_file() else root}/"
+    sites = dataset.sites
+    seen: Counter[str] = Counter()  # a table may list one file twice
+    places = []
+    for row, source in enumerate(dataset.sources):
+        if isinstance(source, EmbeddedImage):
+            # In a user's Dataset, a deletion renumbers the images, and the stamp is a hash of the pixels.
+            name = source.stamp if ":" in data.format else str(source).rpartition("/")[2]
+        elif data.format in ("isic2018", "rsna-ich"):  # their readers guess a deleted file's suffix
+            name = source.stem
+        else:
+            name = str(source).removeprefix(prefix)
+        place = f"{sites.names[sites.codes[row]] if sites else ''}\0{name}"
+        seen[place] += 1
+        places.append(f"{place}\0{seen[place]}")
+    return keyed(key, places)
 
 
-def pin_splits(paths: Fingerprints, splits: Integers) -> dict[str, str]:
-    """Return the fields of a ForgetSet that keep the site's other images in their splits.
+def patient_fingerprints(dataset: Dataset, key: bytes) -> Fingerprints:
+    """Return the fingerprint of each image's patient, or UNKNOWN if the data names none."""
+    if dataset.groups is None:
+        return np.zeros(len(dataset.sources), FINGERPRINT)
+    # A reader gives an image without a patient no name, or one that begins with a null character.
+    names = ("" if name.startswith("\0") else normalised(name) for name in dataset.group_names)
+    of_images: Fingerprints = keyed(key, names)[dataset.groups]
+    return of_images
 
-    Args:
-        paths: The fingerprints of those images' paths.
-        splits: The split of each of them.
-    """
-    return {"rest": _digest(paths), "splits": zlib.compress(splits.astype(np.uint8).tobytes()).hex()}
+
+def ending_fingerprints(sources: Iterable[Source | str], steps: int, key: bytes) -> Fingerprints:
+    """Return the fingerprint of the last `steps` of each path, without the suffix."""
+    endings = ("/".join(normalised(str(source)).split("/")[-steps:]) for source in sources)
+    return keyed(key, (os.path.splitext(ending)[0] for ending in endings))  # noqa: PTH122
 
 
-def pinned_splits(part: ForgetSet, paths: Fingerprints) -> Integers | None:
-    """Return the splits that the forget set `part` has stored for its site's other images.
-
-    `paths` are the fingerprints of those images now. If they are no longer the same ones, return None.
-    """
-    if _digest(paths) != part.rest:
-        return None
-    return np.frombuffer(zlib.decompress(bytes.fromhex(part.splits)), np.uint8).astype(np.int64)
+def normalised(name: str) -> str:
+    """Return `name` with each accent joined to its letter, so that names that look alike are equal."""
+    return unicodedata.normalize("NFC", name)
 
 
 def secret_of(records: NDArray[Any], key: bytes = bytes(32)) -> bytes:
-    """Return a site's secret, from which its marker is drawn: a hash of its files, XORed with a key.
+    """Return a site's secret, from which its canaries are drawn: a hash of its files, XORed with a key.
 
     Args:
         records: The cache's records of the site's images.
-        key: The key of the site's latest forget set, which makes the secret what it was before any image
-            left. XOR undoes itself, so passing that secret here returns the key.
+        key: In format 1, the key of the site's latest forget set, which makes the secret what it was before
+            any image left.
     """
     files_hash = hashlib.sha256(b"secret" + records["content"].tobytes()).digest()
     return bytes(a ^ b for a, b in zip(files_hash, key, strict=True))
-
-
-def as_first_trained(labels: Integers, parts: Sequence[ForgetSet]) -> tuple[Integers, Integers]:
-    """Rebuild a site's training labels as they were before any forget set left.
-
-    Args:
-        labels: The labels of the training images that the site still has.
-        parts: The site's forget sets, in the order of their removal.
-
-    Returns:
-        The original labels and, for each of them, the number of the forget set that took the image. The
-        numbers count from 1, and 0 means that the image is still there.
-    """
-    taken_by = np.zeros_like(labels)
-    for number, part in reversed(list(enumerate(parts, 1))):
-        positions, removed_labels = np.array(part.gaps, np.int64).reshape(-1, 2).T
-        # np.insert counts positions without the images that it inserts. The site may have lost images since.
-        insert_at = np.minimum(positions - np.arange(len(positions)), len(labels))
-        labels = np.insert(labels, insert_at, removed_labels)
-        taken_by = np.insert(taken_by, insert_at, number)
-    return labels, taken_by
-
-
-def _digest(paths: Fingerprints) -> str:
-    return hashlib.sha256(paths.tobytes()).hexdigest()

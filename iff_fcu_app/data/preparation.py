@@ -1,6 +1,7 @@
 """Fills each site's cache, and reports what was found on the way."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,15 +12,19 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged, printable
-from iff_fcu_app.core.sites import SiteRecord, SiteRegistry
+from iff_fcu_app.core.sites import DataChanges, SiteRecord, SiteRegistry
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import DECODER_VERSION, CacheEntry, check_room, keys_of
-from iff_fcu_app.data.cache_index import index_entry
-from iff_fcu_app.data.dataset import SPLITS, Integers, Progress
+from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED
+from iff_fcu_app.data.cache import DECODER_VERSION, RECORD, CacheEntry, check_room, keys_of
+from iff_fcu_app.data.cache_index import index_files
+from iff_fcu_app.data.dataset import SPLITS, TRAIN, Integers, Progress, is_deleted
 from iff_fcu_app.data.duplicates import Duplicates, find_duplicates
-from iff_fcu_app.data.fingerprints import content_fingerprints, fingerprints_of
+from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, is_among
+from iff_fcu_app.data.first_table import first_table
+from iff_fcu_app.data.format_1_parts import fingerprints_of
 from iff_fcu_app.data.public import decode_public
-from iff_fcu_app.data.sites import PreparedSites, site_digest
+from iff_fcu_app.data.site_store import SiteStore
+from iff_fcu_app.data.sites import VIEW, PreparedSites, site_digest, write_view
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Preparation:
         assignment: Which image belongs to which site and split.
         sites: The sites, with their places in the cache.
         rows: The rows of each site's readable images.
+        cached: The cache's record of each row of the dataset. It is all zeros for a row that was not decoded.
         copies: The pictures that occur more than once.
         unreadable: The reason why each unreadable image cannot be read, by its row.
         repaired: The number of RSNA slices that were repaired.
@@ -38,6 +44,7 @@ class Preparation:
     assignment: Assignment
     sites: PreparedSites
     rows: dict[str, Integers]
+    cached: NDArray[Any]
     copies: Duplicates
     unreadable: dict[int, str]
     repaired: int
@@ -90,6 +97,8 @@ def prepare_sites(
     def attempt(site_registry: SiteRegistry | None) -> tuple[PreparedSites, list[str]]:
         assignment = Assignment(data, sites, site_registry, progress)
         check(assignment)
+        if site_registry and site_registry.folder:
+            SiteStore(site_registry.folder).note_cache()
         preparation = prepare(assignment, progress)
         return preparation.sites, assignment.notes() + preparation.usable()
 
@@ -115,47 +124,146 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
 
     An unreadable image is no error here. It is left out, and listed in the result.
     """
-    data, dataset = assignment.data, assignment.dataset
-    entries = {name: CacheEntry(_entry_name(assignment, name), data.image_size) for name in assignment.rows}
-    sources = {name: [dataset.sources[row] for row in rows] for name, rows in assignment.rows.items()}
-    keys = {name: keys_of(site_sources) for name, site_sources in sources.items()}
-    total = sum(len(entry.missing(keys[name])) for name, entry in entries.items())
-    check_room(total * 3 * data.image_size**2)
-    advance = _decoding_counter(progress, total)
+    dataset, site_registry = assignment.dataset, assignment.site_registry
+    cached, faults = _decode(assignment, progress)
+    if assignment.table is None:
+        _refuse_removed_images(assignment, cached)
+        assignment.follow(*first_table(assignment, cached))
+    known = _known_contents(assignment)
+    # A file that has been deleted is a change in the data, which a request may account for.
+    deleted = [row for row in faults if known[row] != UNKNOWN and is_deleted(dataset.sources[row])]
+    unreadable = {row: faults[row] for row in faults.keys() - deleted}
+    readable = {name: rows[~np.isin(rows, list(faults))] for name, rows in assignment.rows.items()}
+    changes = _changes(assignment, readable, cached, deleted)
+    for name, change in changes.items():
+        is_part = name not in assignment.names
+        # What is being removed or audited takes part only if all of its images are there.
+        if (change.missing and name in site_registry.audited) or (
+            is_part and (change or not len(readable[name]))
+        ):
+            del readable[name]
 
-    unreadable: dict[int, str] = {}
-    readable, pictures, records = {}, {}, {}
-    for name, entry in entries.items():
-        rows = assignment.rows[name]
-        with entry.locked():
-            faults = entry.fill(sources[name], keys[name], data.dicom, advance)
-            readable[name] = np.delete(rows, list(faults))
-            cached = entry.records()
-            _refuse_removed_images(assignment, name, readable[name], cached)
-            dataset.labels.codes[readable[name]].tofile(entry.labels)
-            assignment.group_of[readable[name]].astype(np.int64).tofile(entry.groups)
-            records[name] = _site_record(assignment, readable[name], cached, rows[list(faults)])
-            index_entry(entry, records[name].digest)
-        pictures[name] = cached["picture"]
-        unreadable |= {int(rows[position]): fault for position, fault in faults.items()}
-    for rows in (assignment.public, assignment.central):
-        unreadable |= _prepare_set_aside(assignment, rows, advance)
-
-    copies = find_duplicates(readable, pictures, assignment.split_of)
-    for name, record in records.items():
+    copies = find_duplicates(
+        readable, {name: cached["picture"][rows] for name, rows in readable.items()}, assignment.split_of
+    )
+    records, entries, views = {}, {}, {}
+    for name, rows in readable.items():
+        skipped = [row for row in assignment.rows[name].tolist() if row in unreadable]
+        record = _site_record(assignment, rows, cached[rows], skipped)
         records[name] = record.model_copy(update={"copies": copies.by_site.get(name, {})})
+        entry = _entry_of(assignment, assignment.host_of(name))
+        with entry.locked():
+            entries[name], views[name] = entry.name, _write_view(assignment, name, entry, rows, cached)
+            index_files(entry, record.digest, cached[rows])
     sites = PreparedSites(
-        classes=assignment.classes,
-        image_size=data.image_size,
-        names=assignment.names,
-        parts=assignment.parts,
+        site_registry=site_registry.model_copy(update={"inline": ""}),
+        image_size=assignment.data.image_size,
         records=records,
-        entries={name: entry.name for name, entry in entries.items()},
+        changes=changes,
+        entries=entries,
+        views=views,
         drawn_splits=dataset.splits is None,
         seed=assignment.sites.seed,
     )
     repaired = sum(record.repaired for record in records.values())
-    return Preparation(assignment, sites, readable, copies, unreadable, repaired)
+    return Preparation(assignment, sites, readable, cached, copies, unreadable, repaired)
+
+
+def _decode(assignment: Assignment, progress: Progress) -> tuple[NDArray[Any], dict[int, str]]:
+    """Fill the cache, and return its record of each row, and the unreadable rows' faults."""
+    data, sources = assignment.data, assignment.dataset.sources
+    rows_by_site: dict[str, list[int]] = defaultdict(list)
+    for name, own_rows in assignment.rows.items():
+        rows_by_site[assignment.host_of(name)] += own_rows.tolist()
+    entries = {site: _entry_of(assignment, site) for site in rows_by_site}
+    keys = {site: keys_of([sources[row] for row in rows]) for site, rows in rows_by_site.items()}
+    total = sum(len(entry.missing(keys[site])) for site, entry in entries.items())
+    check_room(total * 3 * data.image_size**2)
+    advance = _decoding_counter(progress, total)
+
+    cached = np.zeros(len(sources), RECORD)
+    unreadable: dict[int, str] = {}
+    for site, entry in entries.items():
+        rows = rows_by_site[site]
+        with entry.locked():
+            faults = entry.fill([sources[row] for row in rows], keys[site], data.dicom, advance)
+            readable_keys = [key for position, key in enumerate(keys[site]) if position not in faults]
+            _drop_unused(assignment, site, entry, readable_keys)
+            cached[np.delete(rows, list(faults)).astype(np.int64)] = entry.records()[
+                entry.slots(np.array(readable_keys, "V16"))
+            ]
+        unreadable |= {rows[position]: fault for position, fault in faults.items()}
+    for set_aside in (assignment.public, assignment.central):
+        if len(set_aside):
+            entry, faults = decode_public([sources[row] for row in set_aside.tolist()], data, advance)
+            cached[np.delete(set_aside, list(faults))] = entry.records()
+            unreadable |= {int(set_aside[position]): fault for position, fault in faults.items()}
+    return cached, unreadable
+
+
+def _drop_unused(assignment: Assignment, site: str, entry: CacheEntry, in_use: list[bytes]) -> None:
+    """Take out of a site's `entry` the images whose files have changed or gone, and those that are left out.
+
+    Its other images stay beside those `in_use`, since a redo or another run may need them.
+    """
+    held = entry.records()["key"].tolist()
+    unused = set(held).difference(in_use)
+    if unused:
+        others = np.setdiff1d(assignment.rows_of(site), [*assignment.rows[site], *assignment.left_out])
+        unused.difference_update(keys_of([assignment.dataset.sources[row] for row in others]))
+    if unused:
+        entry.keep_only([key for key in dict.fromkeys([*in_use, *held]) if key not in unused])
+
+
+def _known_contents(assignment: Assignment) -> NDArray[np.uint64]:
+    """Return the fingerprint that each row's file had when the run accepted it, or UNKNOWN."""
+    assert assignment.table
+    return np.where(
+        assignment.entry_of == NONE, UNKNOWN, assignment.table.entries["content"][assignment.entry_of]
+    )
+
+
+def _changes(
+    assignment: Assignment, readable: dict[str, Integers], cached: NDArray[Any], deleted: list[int]
+) -> dict[str, DataChanges]:
+    """Return how each site and forget set differs from the assignment. `readable` has their decoded rows."""
+    table, site_registry, dataset = assignment.table, assignment.site_registry, assignment.dataset
+    assert table
+    entries = table.entries
+    part_numbers = table.part_numbers(site_registry.parts)
+    is_found = np.full(len(entries), False)
+    is_found[assignment.entry_of[np.concatenate(list(readable.values()))]] = True
+    was_readable = entries["content"] != UNKNOWN
+    is_missing = was_readable & ~is_found & (entries["state"] == PRESENT) & ~table.left_out(site_registry)
+    is_altered = content_fingerprints(cached) != _known_contents(assignment)
+    is_altered |= dataset.labels.codes != entries["label"][assignment.entry_of]
+
+    changes = {}
+    for name, rows in readable.items():
+        if name in assignment.names:
+            number = assignment.names.index(name)
+            missing = is_missing & table.at([name]) & (part_numbers == NONE)
+            # Nothing tells yet which generated site a new image will go to.
+            new = (
+                np.sum(assignment.site_of[assignment.new] == number) if dataset.sites else len(assignment.new)
+            )
+            left_out = np.sum(assignment.site_of[assignment.left_out] == number)
+            if name == next(iter(readable)):
+                left_out += np.sum(assignment.site_of[assignment.left_out] < 0)
+        else:
+            number = [part.name for part in site_registry.parts].index(name)
+            missing, new, left_out = was_readable & ~is_found & (part_numbers == number), 0, 0
+            missing &= entries["state"] != SUPPRESSED
+        examples = np.intersect1d(deleted, assignment.rows[name]).astype(np.int64)[:3]
+        changes[name] = DataChanges(
+            assigned=assignment.is_stored,
+            new=int(new),
+            missing=int(missing.sum()),
+            altered=int(is_altered[rows].sum()),
+            left_out=int(left_out),
+            examples=tuple(printable(str(dataset.sources[row])) for row in examples),
+        )
+    return changes
 
 
 def _decoding_counter(progress: Progress, total: int) -> Callable[[int], None]:
@@ -170,24 +278,13 @@ def _decoding_counter(progress: Progress, total: int) -> Callable[[int], None]:
     return advance
 
 
-def _prepare_set_aside(
-    assignment: Assignment, rows: Integers, advance: Callable[[int], None]
-) -> dict[int, str]:
-    """Decode the images at `rows`, which belong to no site, and return the unreadable ones' faults by row."""
-    sources = [assignment.dataset.sources[row] for row in rows.tolist()]
-    if not sources:
-        return {}
-    _, faults = decode_public(sources, assignment.data, advance)
-    return {int(rows[position]): fault for position, fault in faults.items()}
-
-
-def _refuse_removed_images(assignment: Assignment, site: str, rows: Integers, cached: NDArray[Any]) -> None:
-    """Raise an InputError if a file of one of the site's forget sets has come back under another path."""
-    for part in assignment.parts:
-        if part.site != site:
+def _refuse_removed_images(assignment: Assignment, cached: NDArray[Any]) -> None:
+    """Raise an InputError if a file of a forget set has come back, at a site that has no assignment yet."""
+    for part in assignment.site_registry.parts:
+        if part.site not in assignment.rows:
             continue
-        _, removed_contents = fingerprints_of(part)
-        returned = rows[np.isin(content_fingerprints(cached), removed_contents)]
+        rows = assignment.rows[part.site]
+        returned = rows[is_among(content_fingerprints(cached[rows]), fingerprints_of(part)[1])]
         if len(returned):
             listing = abridged([assignment.dataset.describe(row) for row in returned], separator="\n  ")
             raise InputError(
@@ -197,26 +294,42 @@ def _refuse_removed_images(assignment: Assignment, site: str, rows: Integers, ca
 
 
 def _site_record(
-    assignment: Assignment, rows: Integers, cached: NDArray[Any], skipped: Integers
+    assignment: Assignment, rows: Integers, cached: NDArray[Any], skipped: list[int]
 ) -> SiteRecord:
     """Return the record of a site whose readable images are `rows`, with the cache records `cached`."""
+    assert assignment.table
     labels, splits = assignment.dataset.labels.codes[rows], assignment.split_of[rows]
     counts = {
         split: np.bincount(labels[splits == position], minlength=len(assignment.classes)).tolist()
         for position, split in enumerate(SPLITS)
     }
+    phases = assignment.table.entries["phase"][assignment.entry_of[rows[splits == TRAIN]]]
+    added = {phase: count for phase, count in enumerate(np.bincount(phases).tolist()) if phase and count}
     return SiteRecord(
-        digest=site_digest(cached, labels, [sum(by_class) for by_class in counts.values()]),
+        digest=site_digest(cached, labels, [sum(by_class) for by_class in counts.values()], added),
         counts=counts,
         skipped=tuple(printable(str(assignment.dataset.sources[row])) for row in skipped),
         repaired=int(cached["repaired"].sum()),
+        added=added,
     )
 
 
-def _entry_name(assignment: Assignment, site: str) -> str:
-    """Return the name of a site's cache entry, which is a hash of the settings that decide its content."""
+def _write_view(
+    assignment: Assignment, name: str, entry: CacheEntry, rows: Integers, cached: NDArray[Any]
+) -> str:
+    """Store in `entry` which images the site or forget set `name` has, and return the name of that file."""
+    assert assignment.table
+    view = np.zeros(len(rows), VIEW)
+    view["key"] = cached["key"][rows]
+    view["label"] = assignment.dataset.labels.codes[rows]
+    view["group"] = assignment.group_of[rows]
+    view["position"] = assignment.table.entries["position"][assignment.entry_of[rows]]
+    header, host = assignment.table.header, assignment.host_of(name)
+    return write_view(entry, view, bytes.fromhex(header.secrets[host]), header.first_labels[host])
+
+
+def _entry_of(assignment: Assignment, site: str) -> CacheEntry:
+    """Return a site's cache entry, which is named by a hash of the settings that decide its content."""
     data = assignment.data.model_dump(exclude={"skip_unreadable"})
-    # Other runs may share the site's entry, and still use the images that this one has removed.
-    parts = [part.images for part in assignment.parts if site in (part.site, part.name)]
-    description = ascii([DECODER_VERSION, data, assignment.sites, site, *parts])
-    return hashlib.sha256(description.encode()).hexdigest()[:32]
+    description = ascii([DECODER_VERSION, data, assignment.sites, site])
+    return CacheEntry(hashlib.sha256(description.encode()).hexdigest()[:32], assignment.data.image_size)

@@ -18,15 +18,18 @@ from iff_fcu_app.data.files import FORMATS, walk
 from iff_fcu_app.data.sites import Split
 
 
-def public_images(settings: Settings, site_digests: Collection[str]) -> NDArray[np.uint8]:
+def public_images(
+    settings: Settings, site_digests: Collection[str], site_registry: SiteRegistry | None = None
+) -> NDArray[np.uint8]:
     """Return the images in `unlearn.public-path`, or else those that a simulation has set aside as public.
 
     Args:
         settings: The job's settings.
         site_digests: The digests of the sites' data. A folder that holds any of their files is refused.
+        site_registry: The run's sites, or None for a new run.
     """
     folder = settings.unlearn.public_path
-    sources = _images_in(folder) if folder else _images_set_aside(settings)
+    sources = _images_in(folder) if folder else _images_set_aside(settings, site_registry)
     entry, faults = decode_public(sources, settings.data, lambda count: None)
     # Unreadable images among those that were set aside have been reported with the sites' images.
     if folder and faults and not settings.data.skip_unreadable:
@@ -80,7 +83,9 @@ def decode_public(
     keys = keys_of(sources)
     check_room(len(entry.missing(keys)) * entry.image_bytes)
     with entry.locked():
-        return entry, entry.fill(sources, keys, data.dicom, advance)
+        faults = entry.fill(sources, keys, data.dicom, advance)
+        entry.keep_only([key for position, key in enumerate(keys) if position not in faults])
+    return entry, faults
 
 
 def _images_in(folder: str) -> Sequence[Source]:
@@ -93,6 +98,6 @@ def _images_in(folder: str) -> Sequence[Source]:
     return images
 
 
-def _images_set_aside(settings: Settings) -> Sequence[Source]:
-    assignment = Assignment(settings.data, settings.sites, None, lambda *_: None)
+def _images_set_aside(settings: Settings, site_registry: SiteRegistry | None) -> Sequence[Source]:
+    assignment = Assignment(settings.data, settings.sites, site_registry, lambda *_: None)
     return [assignment.dataset.sources[row] for row in assignment.public.tolist()]

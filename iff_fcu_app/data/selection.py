@@ -1,37 +1,56 @@
-"""Finds the forget set that a request names by its patients, images, classes or share, at the site."""
+"""Finds the forget set that a request names by its patients, images, classes or share, at the site.
 
+It searches the site's assignment as well as today's data, so the files and their rows may be gone already.
+"""
+
+import hashlib
 import os
 import re
-import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.core.config import DataSettings, SiteSettings
+from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSet, ForgetSetQuery, SiteRegistry
-from iff_fcu_app.data import fingerprints
+from iff_fcu_app.core.sites import (
+    FILED,
+    MAX_PART_IMAGES,
+    ForgetSet,
+    ForgetSetQuery,
+    FoundSet,
+    Share,
+    SiteRecord,
+    SiteRegistry,
+)
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import CacheEntry
-from iff_fcu_app.data.dataset import TRAIN, Dataset, Integers, Progress
+from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED, AssignmentTable, Mask
+from iff_fcu_app.data.dataset import SPLITS, TRAIN, Integers, Progress
+from iff_fcu_app.data.fingerprints import (
+    UNKNOWN,
+    Fingerprints,
+    ending_fingerprints,
+    from_hex,
+    is_among,
+    keyed,
+    normalised,
+    patient_fingerprints,
+    to_hex,
+)
 from iff_fcu_app.data.preparation import prepare
+from iff_fcu_app.data.site_store import SiteStore
 
 
 def find_forget_set(
-    data: DataSettings,
-    sites: SiteSettings,
-    site_registry: SiteRegistry,
-    query: ForgetSetQuery,
-    progress: Progress,
-) -> ForgetSet | None:
-    """Return the forget set that a request names, or None if all of those images have left already.
+    settings: Settings, site_registry: SiteRegistry, query: ForgetSetQuery, progress: Progress
+) -> FoundSet:
+    """Return the forget set that a request names. It is empty if all of those images have left already.
 
     Args:
-        data: The settings that say where the data is, and how it is split.
-        sites: The settings that say how images are assigned to sites.
+        settings: The job's settings, which say where the data is.
         site_registry: The run's classes, sites and earlier forget sets.
         query: The site, and the patients, images and classes that leave it.
         progress: Is told how far the reading and the decoding have come.
@@ -39,85 +58,226 @@ def find_forget_set(
     Raises:
         InputError: A name matches nothing or is ambiguous, or too many images would leave.
     """
-    site = query.site
-    others = [name for name in site_registry.sites if name != site]
-    others += [part.name for part in site_registry.parts if part.site != site]
-    assignment = Assignment(data, sites, site_registry.without(others), progress)
-    preparation = prepare(assignment, progress)
-    rows = preparation.rows[site]  # the readable images, in the order of the cache's records
-    entry = CacheEntry(preparation.sites.entries[site], data.image_size)
-    with entry.locked():
-        records = entry.records()
-    contents = fingerprints.content_fingerprints(records)
+    others = [name for name in site_registry.audited if name != query.site]
+    assignment = Assignment(settings.data, settings.sites, site_registry.without(others), progress)
+    if not assignment.is_stored:
+        prepare(assignment, progress)  # which gives the draw its entries
+    search = _Search(assignment, query.site, imported=bool(settings.model.checkpoint))
+    patients = search.patients(query.patients)
+    search.check_other_sites(patients, query.together_with)
+    named = search.of_patients(patients) | search.of_classes(query.classes) | search.of_images(query.images)
+    named[assignment.entry_of[_random_share(assignment, query.site, query.share)]] = True
+    chosen = search.leaving(named)
+    search.check_size(chosen)
 
-    named = _named_rows(assignment, query)
-    # Copies leave too, because the same file under another name would go on teaching the same.
-    chosen = np.isin(contents, contents[np.isin(rows, named)])
-    if not chosen.any():
-        return None
-    training = assignment.split_of[rows] == TRAIN
-    _check_size(site, chosen, training, site_registry)
-
-    unreadable = np.setdiff1d(np.intersect1d(named, assignment.rows[site]), rows)
-    leaving = np.concatenate([rows[chosen], unreadable])
-    leaving_contents = np.pad(contents[chosen], (0, len(unreadable)))  # an unreadable file gets zeros
-    rest = np.setdiff1d(assignment.rows[site], leaving)
-    gap_positions = np.flatnonzero(chosen & training)
-    gap_labels = assignment.dataset.labels.codes[rows[gap_positions]]
-    depth = fingerprints.distinguishing_depth(
-        [assignment.dataset.sources[row] for row in assignment.rows_of(site)]
-    )
-    return ForgetSet(
+    table, entries = search.table, search.table.entries[chosen]
+    erased = table.erased_patients([part for part in site_registry.parts if part.site == query.site])
+    part = ForgetSet(
         name=query.name,
-        site=site,
-        images=fingerprints.pack_fingerprints(assignment.fingerprints(leaving, depth), leaving_contents),
-        depth=depth,
-        unsplit=query.changed,
-        gaps=tuple(zip(gap_positions.tolist(), gap_labels.tolist(), strict=True)),
-        key=fingerprints.secret_of(records[~chosen], preparation.sites.open(site).secret).hex(),
-        **fingerprints.pin_splits(assignment.fingerprints(rest, depth), assignment.split_of[rest]),
+        site=query.site,
+        ids=to_hex(entries["id"]),
+        patients=to_hex(np.setdiff1d(patients, erased)),
+        unsplit=search.unsplit,
+    )
+    return FoundSet(
+        part=part,
+        record=search.record(chosen),
+        pictures=to_hex(entries["picture"]),
+        covered_by=search.covered_by(named),
+        shares=tuple(search.share(search.of_patients(search.patients(names))) for names in query.filings),
+        unverified=search.unverified,
     )
 
 
-def _check_size(
-    site: str, chosen: NDArray[np.bool_], training: NDArray[np.bool_], site_registry: SiteRegistry
-) -> None:
-    """Raise an InputError if the `chosen` images are all of the site's `training` images, or too many."""
-    if chosen[training].all():
-        raise InputError(
-            f"That would leave {site} with no training image. To remove the whole site, give --site alone."
-        )
-    total = chosen.sum() + sum(part.size for part in site_registry.parts)
-    if total > MAX_PART_IMAGES:
-        raise InputError(
-            f"That makes {total:,} images removed from sites that stay, over the limit of "
-            f"{MAX_PART_IMAGES:,}. Remove the whole site, or train a new run without them."
-        )
+def patients_on_record(assignment: Assignment, site: str, patients: Sequence[str]) -> Fingerprints:
+    """Return the fingerprints of the IDs of `patients`, or raise an InputError if `site` never had one."""
+    return _Search(assignment, site, imported=False).patients(patients)
 
 
-def _named_rows(assignment: Assignment, query: ForgetSetQuery) -> Integers:
-    """Return the rows that `query` names.
+class _Search:
+    """Searches one site's entries. Each mask is over all entries of the assignment.
 
-    All of the site's rows are searched, so that it is no fault to name something that has left already.
+    Args:
+        assignment: Today's data, with its entries.
+        site: The site's name.
+        imported: Whether Origin was trained elsewhere.
+
+    Attributes:
+        table: The assignment's entries.
+        unsplit: Whether any image may have been trained on, whatever its split is now.
+        unverified: Whether an unknown patient has been named, who may have left before the assignment began.
     """
-    dataset, site = assignment.dataset, query.site
-    site_rows = assignment.rows_of(site)
-    labels = dataset.labels.codes[site_rows]
-    by_class = {name: site_rows[labels == assignment.classes.index(name)] for name in query.classes}
-    matches: dict[str, Mapping[str, Integers | list[int]]] = {
-        "image of the class": by_class,
-        "patient": _rows_by_patient(dataset, site_rows, query.patients),
-        "image": _rows_by_image(dataset, site_rows, query.images),
-    }
-    named = [_random_share(assignment, site, query.share)]
-    for kind, by_name in matches.items():
-        if missing := [f"'{name}'" for name, rows in by_name.items() if not len(rows)]:
+
+    def __init__(self, assignment: Assignment, site: str, imported: bool) -> None:
+        assert assignment.table
+        self._assignment, self._site = assignment, site
+        self.table: AssignmentTable = assignment.table
+        self.unsplit = site in self.table.header.redrawn or (imported and assignment.dataset.splits is None)
+        self.unverified = False
+        self._entries: NDArray[Any] = self.table.entries
+        self._at_site = self.table.at([site])
+        self._part_numbers = self.table.part_numbers(assignment.site_registry.parts)
+        self._row_patients = patient_fingerprints(assignment.dataset, self.table.key)
+
+    def patients(self, names: Sequence[str]) -> Fingerprints:
+        """Return the fingerprints of the patients with these IDs, or of those behind these tickets."""
+        assignment, dataset = self._assignment, self._assignment.dataset
+        ids = [name for name in names if not name.startswith(FILED)]
+        fingerprints = keyed(self.table.key, (normalised(dataset.group_key(name)) for name in ids))
+        rows = np.union1d(assignment.rows_of(self._site), assignment.new if not dataset.sites else [])
+        known = np.concatenate(
+            [
+                self._entries["patient"][self._at_site],
+                self._row_patients[rows.astype(np.int64)],
+                self.table.erased_patients(
+                    [p for p in assignment.site_registry.parts if p.site == self._site]
+                ),
+            ]
+        )
+        if ids and not known.any():
             raise InputError(
-                f"{site} has no {kind} {abridged(missing)}. Check the spelling and the site, or leave out "
-                "what has been removed and deleted already."
+                "The run knows no patients or lesions. List the images instead, with --images FILE."
             )
-        named += [np.asarray(rows, np.int64) for rows in by_name.values()]
-    return np.concatenate(named)
+        unknown = np.array(ids, object)[~is_among(fingerprints, known)].tolist()
+        if unknown and self._site in self.table.header.redrawn:
+            self.unverified = True
+        else:
+            self._refuse_unknown("patient", unknown)
+
+        tickets = [name.removeprefix(FILED) for name in names if name.startswith(FILED)]
+        store = SiteStore(assignment.site_registry.folder)
+        filed = {request.ticket.id: request.patients for request in store.filed()} if tickets else {}
+        self._refuse_unknown("filed request", [ticket for ticket in tickets if ticket not in filed])
+        return np.concatenate([fingerprints, from_hex("".join(filed[ticket] for ticket in tickets))])
+
+    def of_patients(self, patients: Fingerprints) -> Mask:
+        """Return the entries that were accepted under one of the `patients`, or that stand under one now."""
+        return self._at_site & self._of_patients_anywhere(patients)
+
+    def check_other_sites(self, patients: Fingerprints, named_too: Sequence[str]) -> None:
+        """Refuse `patients` who are also at generated sites, other than those `named_too`."""
+        assignment = self._assignment
+        if assignment.has_named_sites:
+            return
+        elsewhere = self._of_patients_anywhere(patients) & ~self.table.removed(assignment.site_registry)
+        numbers = np.unique(self._entries["site"][elsewhere])
+        holders = [self.table.header.sites[number] for number in numbers[numbers >= 0]]
+        if others := [site for site in holders if site not in (self._site, *named_too)]:
+            raise InputError(
+                f"The patient also has images at {abridged(others)}, because data.keep-groups is false. Name "
+                f"all of those sites, as in {' '.join(f'--site {site}' for site in holders)}."
+            )
+
+    def of_classes(self, classes: Sequence[str]) -> Mask:
+        """Return the entries of these `classes`."""
+        numbers = [self._assignment.classes.index(name) for name in classes]
+        labels = self._entries["label"].astype(np.int64)
+        rows = np.flatnonzero(self._assignment.entry_of != NONE)
+        purged = rows[labels[self._assignment.entry_of[rows]] == NONE]
+        labels[self._assignment.entry_of[purged]] = self._assignment.dataset.labels.codes[purged]
+        held = labels[self._at_site]
+        self._refuse_unknown(
+            "image of the class", [n for n, c in zip(classes, numbers, strict=True) if c not in held]
+        )
+        return self._at_site & np.isin(labels, numbers)
+
+    def of_images(self, images: Sequence[str]) -> Mask:
+        """Return the entries of the `images`, each of which is named by an ending of its path."""
+        assignment = self._assignment
+        named = np.full(len(self._entries), False)
+        in_data = _rows_by_image(assignment, assignment.rows_of(self._site), images)
+        without_row = np.setdiff1d(np.flatnonzero(self._at_site), assignment.entry_of)
+        deleted: dict[int, list[int]] = defaultdict(list)
+        for field in ("stem", "ending") if images else ():
+            for entry, fingerprint in zip(
+                without_row.tolist(), self._entries[field][without_row].tolist(), strict=True
+            ):
+                deleted[fingerprint].append(entry)
+        unknown = []
+        for image, rows in in_data.items():
+            ending = _path_endings(image)[-1]
+            steps = min(2, ending.count("/") + 1)
+            # A name that was given without its suffix may have a point of its own.
+            spellings = ending_fingerprints([ending, f"{ending}.suffix"], steps, self.table.key).tolist()
+            gone = deleted[spellings[0]] or deleted[spellings[1]]
+            is_ambiguous = len(set(self._entries["ending"][gone])) + bool(rows) > 1 and steps == 1
+            if is_ambiguous:
+                raise InputError(
+                    f"'{image}' could be several files, some of them deleted. List it with its folders."
+                )
+            if not (rows or gone):
+                unknown.append(image)
+            entries = assignment.entry_of[rows]
+            named[entries[entries != NONE]] = named[gone] = True
+            # So do the pictures that the same path has shown before.
+            named |= self._at_site & is_among(
+                self._entries["place"], self._entries["place"][entries[entries != NONE]]
+            )
+        self._refuse_unknown("image", unknown)
+        return named
+
+    def leaving(self, named: Mask) -> Mask:
+        """Return the `named` entries that have not left yet, with their copies, which teach the same."""
+        chosen = named.copy()
+        for field in ("content", "picture"):
+            chosen |= self._at_site & is_among(self._entries[field], self._entries[field][named])
+        leaving: Mask = chosen & (self._part_numbers == NONE)
+        return leaving
+
+    def covered_by(self, named: Mask) -> tuple[str, ...]:
+        """Return the names of the earlier forget sets that hold some of the `named` entries."""
+        parts = self._assignment.site_registry.parts
+        return tuple(parts[number].name for number in np.unique(self._part_numbers[named]) if number != NONE)
+
+    def record(self, chosen: Mask) -> SiteRecord:
+        """Return the counts of the `chosen` entries."""
+        entries = self._entries[chosen & (self._entries["state"] != SUPPRESSED)]
+        readable = entries[entries["content"] != UNKNOWN]
+        splits = np.full(len(readable), TRAIN) if self.unsplit else readable["split"]
+        classes = len(self._assignment.classes)
+        # A purge has erased the label of a copy that was left out.
+        labels = readable["label"].clip(0)
+        return SiteRecord(
+            digest=hashlib.sha256(entries["id"].tobytes()).hexdigest(),
+            counts={
+                split: np.bincount(labels[splits == number], minlength=classes).tolist()
+                for number, split in enumerate(SPLITS)
+            },
+            skipped=("",) * (len(entries) - len(readable)),
+        )
+
+    def share(self, named: Mask) -> Share:
+        """Return what the `named` entries of one request amount to."""
+        record = self.record(self.leaving(named))
+        return Share(images=record.size, trained=record.train_size, covered_by=self.covered_by(named))
+
+    def check_size(self, chosen: Mask) -> None:
+        """Raise an InputError if the `chosen` entries are all of the site's training images, or too many."""
+        entries, site_registry = self._entries, self._assignment.site_registry
+        training = self._at_site & (entries["split"] == TRAIN) & (entries["state"] == PRESENT)
+        training &= (entries["content"] != UNKNOWN) & (self._part_numbers == NONE)
+        if chosen[training].all():
+            raise InputError(
+                f"That would leave {self._site} with no training image. To remove the whole site, give "
+                "--site alone."
+            )
+        total = chosen.sum() + sum(part.size for part in site_registry.parts)
+        if total > MAX_PART_IMAGES:
+            raise InputError(
+                f"That makes {total:,} images removed from sites that stay, over the limit of "
+                f"{MAX_PART_IMAGES:,}. Remove the whole site, or train a new run without them."
+            )
+
+    def _of_patients_anywhere(self, patients: Fingerprints) -> Mask:
+        found = is_among(self._entries["patient"], patients)
+        entries = self._assignment.entry_of[is_among(self._row_patients, patients)]
+        found[entries[entries != NONE]] = True
+        return found
+
+    def _refuse_unknown(self, kind: str, names: Sequence[str]) -> None:
+        if names:
+            listing = abridged([f"'{name}'" for name in names])
+            raise InputError(f"{self._site} has no {kind} {listing}. Check the spelling and the site.")
 
 
 def _random_share(assignment: Assignment, site: str, share: float) -> Integers:
@@ -131,27 +291,16 @@ def _random_share(assignment: Assignment, site: str, share: float) -> Integers:
     return np.compress(np.isin(groups, chosen), rows)
 
 
-def _rows_by_patient(
-    dataset: Dataset, site_rows: Integers, patients: Sequence[str]
+def _rows_by_image(
+    assignment: Assignment, site_rows: Integers, images: Sequence[str]
 ) -> Mapping[str, list[int]]:
-    """Return the rows of each of the `patients` among `site_rows`."""
-    if not patients:
-        return {}
-    if dataset.groups is None:
-        raise InputError("The run knows no patients or lesions. List the images instead, with --images FILE.")
-    by_group = defaultdict(list)
-    for row in site_rows.tolist():
-        by_group[_normalised(dataset.group_names[dataset.groups[row]])].append(row)
-    return {patient: by_group[_normalised(dataset.group_key(patient))] for patient in patients}
-
-
-def _rows_by_image(dataset: Dataset, site_rows: Integers, images: Sequence[str]) -> Mapping[str, list[int]]:
     """Return the rows of each of the `images` among `site_rows`.
 
     An image is named by any ending of its path that tells it from the others, with or without the suffix.
     """
     if not images:
         return {}
+    dataset = assignment.dataset
     endings_of = {image: _path_endings(image) for image in images}
     depths = set()
     for endings in endings_of.values():
@@ -159,7 +308,7 @@ def _rows_by_image(dataset: Dataset, site_rows: Integers, images: Sequence[str])
 
     with_suffix, without_suffix = defaultdict(list), defaultdict(list)
     for row in site_rows.tolist():
-        steps = _normalised(str(dataset.sources[row])).split("/")
+        steps = normalised(str(dataset.sources[row])).split("/")
         for ending in {"/".join(steps[-depth:]) for depth in depths}:
             with_suffix[ending].append(row)
             without_suffix[os.path.splitext(ending)[0]].append(row)  # noqa: PTH122
@@ -191,10 +340,5 @@ def _path_endings(image: str) -> list[str]:
     path = os.path.normpath(os.path.expanduser(image.replace("\\", "/")))  # noqa: PTH111
     if path.startswith("/"):  # data.path has its links resolved, so try this path with them resolved too
         folder, name = os.path.split(path)
-        return [_normalised(path), _normalised(f"{os.path.realpath(folder)}/{name}")]
-    return [_normalised(re.sub(r"^(\.\./)+", "", path))]
-
-
-def _normalised(name: str) -> str:
-    """Return `name` with each accent joined to its letter, so that names that look alike are equal."""
-    return unicodedata.normalize("NFC", name)
+        return [normalised(path), normalised(f"{os.path.realpath(folder)}/{name}")]
+    return [normalised(re.sub(r"^(\.\./)+", "", path))]

@@ -7,6 +7,7 @@ from functools import partial
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
+from iff_fcu_app.core.store.request import RequestRecord
 from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.public import public_images
@@ -44,7 +45,7 @@ def apply_method(
     before: CheckpointFolder,
     checkpoint: CheckpointFolder,
     rescored: Result | None = None,
-    is_request: bool = False,
+    record: RequestRecord | None = None,
 ) -> None:
     """Run or resume a method with its recovery, and save the unlearned model, unless that exists already.
 
@@ -56,14 +57,16 @@ def apply_method(
         checkpoint: The checkpoint folder for the unlearned model.
         rescored: Scores of the starting model to use in place of its stored ones. A request for a part
             needs these, because the stored scores do not tell the part from its site.
-        is_request: Whether the model is to be served. Only then are the sites' new sums kept.
+        record: The request's record, if the model is to be served. Only then are the sites' new sums kept.
     """
     if checkpoint.finished:
         return
     context = method_context(federation, settings, run, before, rescored)
-    if not is_request:  # beside a site's stored sums, those without a part would give that part away
+    if record:
+        context = replace(context, untrained=record.untrained)
+    else:  # beside a site's stored sums, those without a part would give that part away
         context = replace(context, ridge_sums=RidgeSums(run.ridge_sums.folder, read_only=True))
-    keep_sums = is_request and settings.train.history
+    keep_sums = record and settings.train.history
     method_class = registry.find("method", settings.unlearn.method)
     # Under `auto`, the job was planned before it was known that the leaving sites must answer.
     if "leaving-site" in method_class.needs:
@@ -81,7 +84,8 @@ def method_context(
     rescored: Result | None,
 ) -> MethodContext:
     """Gather what the server can give a method, beside the model."""
-    digests = {site.digest for site in (*run.manifest().sites.values(), *federation.sites.values())}
+    known = (*run.manifest().sites.values(), *run.timeline().trained_on().values())
+    digests = {site.digest for site in (*known, *federation.sites.values())}
     before_request = run.timeline(settings.leaving)
     removed = before_request.removed()
     sizes = {
@@ -91,7 +95,7 @@ def method_context(
         initial=run.initial_weights(),
         history=run.history,
         sums=run.sums_of(before),
-        public_images=partial(public_images, settings, digests),
+        public_images=partial(public_images, settings, digests, federation.site_registry),
         digests=digests,
         further=run.timeline().further(),
         before=(rescored or before.result()).evaluation,

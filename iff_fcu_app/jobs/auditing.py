@@ -19,7 +19,8 @@ from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Measure, Score, State
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress
-from iff_fcu_app.core.store.request import Request, RequestRecord, now
+from iff_fcu_app.core.store.files import now
+from iff_fcu_app.core.store.request import Request, RequestRecord
 from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights, has_batch_norm
@@ -68,6 +69,8 @@ def audit_request(
     last = timeline.served[-1]
     start, candidate = before_request.latest_model(), timeline.latest_model()
     before = before_request.scores_before(request)
+    if not later_request and timeline.remaining() != request.record.remaining and start.has_model:
+        before = score_model(federation, start.model(), before)  # further training has brought new data
     if later_request:
         # The stored scores are those of the last request's table, so this request's site is not added.
         complete_scores(federation, settings, candidate, timeline.remaining())
@@ -150,11 +153,13 @@ class Auditor:
         further = self.run.timeline().further()
         earlier = record.audit if record else None
         outdated = bool(earlier and (earlier.later_request, earlier.further) != (later_request, further))
+        outdated |= bool(earlier and earlier.model not in (None, candidate.digest()))  # as after a rollback
         references = self.retrains(retrains)
-        measures = self._measure(start, before, [candidate, *references], making)
-        uncertainty = utility_error.ask_sites(
-            self.federation, self.remaining, start, before, candidate, references
-        )
+        # A purged model cannot be scored by a site that has joined since, or whose scores the purge has
+        # erased.
+        scored = [site for site in self.remaining if site in before]
+        measures = self._measure(start, before, [candidate, *references], making, scored)
+        uncertainty = utility_error.ask_sites(self.federation, scored, start, before, candidate, references)
         if not uncertainty and earlier and not outdated and not earlier.retrains:
             uncertainty = utility_error.of_earlier_audit(earlier)
 
@@ -186,7 +191,7 @@ class Auditor:
             reasons=wording.reasons(all_checks, verdict, proof),
             limits=wording.merged(limits),
             checks=all_checks,
-            effects=utility.effects(before, after, self.remaining, manifest.classes, options.min_count),
+            effects=utility.effects(before, after, scored, manifest.classes, options.min_count),
         )
 
     def _circumstances(
@@ -202,8 +207,8 @@ class Auditor:
             canaries=manifest.settings.canaries.planted,
             copies=bool(record.copies if record else self.federation.sites[site].copies),
             imported=bool(manifest.checkpoint_digest),
-            part=site not in manifest.sites,
-            deployed=self.settings.deployed,
+            part=site not in self.run.timeline().site_names(),
+            unscreened=self.settings.deployed and not (record and record.screened),
         )
 
     def _measure(
@@ -212,8 +217,12 @@ class Auditor:
         before: Evaluation,
         checkpoints: list[CheckpointFolder],
         making: Progress,
+        scored: list[str],
     ) -> dict[str, Measures]:
-        """Return each leaving site's measurements. `checkpoints` are the candidate and then the retrains."""
+        """Return each leaving site's measurements, with utility at the `scored` remaining sites.
+
+        `checkpoints` are the candidate and then the retrains.
+        """
         options = self.settings.audit
         models: dict[State, list[CheckpointFolder]] = {"served": checkpoints}
         # A frozen backbone's statistics owe nothing to any site.
@@ -229,7 +238,7 @@ class Auditor:
         for done, (state, state_models) in enumerate(models.items(), 1):
             evaluations = [before, *(checkpoint.result().evaluation for checkpoint in state_models)]
             for site, site_measures in measures.items():
-                site_measures[state] = utility.measures(evaluations, site, self.remaining, options.min_count)
+                site_measures[state] = utility.measures(evaluations, site, scored, options.min_count)
                 site_measures[state] |= self._ask_site(site, start, state_models, task)
                 for name, score in self._planted_scores(site, state_models[0], task).items():
                     measure = in_standard_errors(scores_before[site][name], score)

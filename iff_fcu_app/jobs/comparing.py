@@ -83,7 +83,7 @@ class _Scenario:
             federation = federation.afresh(settings)
             federation.have_backbone.clear()  # another seed draws other frozen weights
             if not reference.origin.finished:
-                train_origin(federation, settings, reference, title="Training its Origin")
+                train_origin(federation, settings, reference, title="Training its Origin", for_trials=True)
             federation = federation.for_model(reference.spec(), reference.manifest().markers)
             if settings.model.freeze:
                 compute_features(federation, reference.initial_weights())
@@ -111,7 +111,12 @@ class _Scenario:
         if not trial.before.finished:
             whole = self._before_removal.with_settings(trial.settings.with_leaving(()))
             train_origin(
-                whole, whole.settings, trial.source, title="Training its Origin", markers=whole.markers
+                whole,
+                whole.settings,
+                trial.source,
+                title="Training its Origin",
+                markers=whole.markers,
+                for_trials=True,
             )
         if not trial.removal.query:
             complete_scores(federation, settings, trial.before, list(federation.sites))
@@ -153,14 +158,18 @@ def _split_off(federation: Federation, removal: Removal, run: RunFolder, gone: s
     """
     assert removal.query
     # An unserved request must not change these names, since earlier trials' scores are stored under them.
-    taken = {*run.manifest().sites, *run.timeline().removed()}
+    taken = {*run.timeline().site_names(), *run.timeline().removed()}
     if removal.site:
         names = [new_part_name(removal.site, taken)]
         queries = [removal.query.model_copy(update={"name": names[0]})]
     else:
         sites = {name: record for name, record in federation.sites.items() if name not in gone}
         names, queries = at_every_site(removal.query, sites, federation.classes, taken)
-    federation.split_off_forget_sets(queries)
+    for found in federation.split_off_forget_sets(queries):
+        if found.record.size and found.part.name not in federation.sites:
+            raise InputError(
+                f"Some images of {removal.name} have been deleted, and a comparison needs them all."
+            )
     leaving = [name for name in names if name in federation.sites]  # a query may have found nothing
     if not any(federation.sites[name].train_size for name in leaving):
         raise InputError(

@@ -11,6 +11,7 @@ from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.data.assignment import Assignment
+from iff_fcu_app.data.assignment_table import NONE
 from iff_fcu_app.data.dataset import SPLITS, Integers
 from iff_fcu_app.data.preparation import Preparation, prepare
 
@@ -21,8 +22,8 @@ class AssignedImage(BaseModel, frozen=True):
     Attributes:
         path: The image's file or, if it has none, its array and its row, as in "digits[17]".
         site: Its site. It is empty for an image of the central test set.
-        split: `train`, `validation` or `test`. It is empty for a removed image whose split is no longer
-            known, because other removed images have been deleted from the data.
+        split: `train`, `validation` or `test`. It is empty for an image that never had one, being an
+            erased patient's new scan, or if a run of format 1 no longer knows it.
         removed: Whether a served request has removed it, by itself or with its site.
     """
 
@@ -61,6 +62,7 @@ def list_partition(run: RunFolder, settings: Settings, show: Callable[[Event], N
 
 def _images(preparation: Preparation, timeline: Timeline) -> Iterator[AssignedImage]:
     assignment = preparation.assignment
+    new = set(assignment.new.tolist())
 
     def image(row: int, site: str, removed: bool, split_is_known: bool = True) -> AssignedImage:
         split = SPLITS[assignment.split_of[row]] if split_is_known else ""
@@ -71,10 +73,11 @@ def _images(preparation: Preparation, timeline: Timeline) -> Iterator[AssignedIm
     for site in assignment.names:
         rows = assignment.rows_of(site)
         is_removed = ~np.isin(rows, assignment.rows.get(site, ()))
-        known = _has_recorded_splits(assignment.split_of[rows[is_removed]], site, timeline)
+        splits = assignment.split_of[rows[is_removed]]
+        known = assignment.is_stored or _has_recorded_splits(splits, site, timeline)
         for row, removed in zip(rows.tolist(), is_removed.tolist(), strict=True):
-            if row not in preparation.unreadable:
-                yield image(row, site, removed, known or not removed)
+            if row not in preparation.unreadable and row not in new:
+                yield image(row, site, removed, (known and assignment.entry_of[row] != NONE) or not removed)
     for row in assignment.central.tolist():
         if row not in preparation.unreadable:
             yield image(row, "", removed=False)

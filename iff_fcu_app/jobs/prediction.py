@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import typed_path
-from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.errors import InputError, JobError, abridged
 from iff_fcu_app.core.events import Event
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -75,6 +75,7 @@ def classify(
     run.check_has_model()
     spec = run.spec()
     weights = run.current_model()
+    run.check_current_model()
 
     from iff_fcu_app.ml.batches import Batcher
     from iff_fcu_app.ml.device import Device
@@ -100,7 +101,12 @@ def classify(
         if not faults:  # after a fault, decoding goes on only to name the other unreadable files
             images = np.array(pixels)
             with redirect_stdout(sys.stderr):  # a user's model may print
-                probabilities += infer(model, batcher.in_order(images), device).softmax(1).tolist()
+                logits = infer(model, batcher.in_order(images), device)
+            if not logits.isfinite().all():
+                raise JobError(
+                    "The model gives NaN or infinite outputs, so it has no answer for these images."
+                )
+            probabilities += logits.softmax(1).tolist()
         done += len(results)
         show(Event(kind="progress", text="Predicting", done=done, total=len(files)))
     if faults:

@@ -1,110 +1,111 @@
-"""Finds and deletes stale files: the models and cached images that still hold a removed site or part."""
+"""Finds and deletes stale files: the models, logs and cached images that still hold something removed."""
 
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.store.checkpoint_folder import HEAD_RECORD, HISTORY, CheckpointFolder
-from iff_fcu_app.core.store.files import size_of
-from iff_fcu_app.core.store.request import now
+from iff_fcu_app.core.store.chain import DELETED, HEAD_RECORD, ORIGINS, TRIALS
+from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder
+from iff_fcu_app.core.store.files import now, size_of
+from iff_fcu_app.core.store.purge_record import PurgeRecord
 from iff_fcu_app.core.store.retrains import all_retrains
-from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.store.upgrade import check_format_1, upgrade
 from iff_fcu_app.data import cache_index
+from iff_fcu_app.data.site_purge import purge_site, stale_entries
+from iff_fcu_app.jobs.planning.purge_order import Versions, data_versions, purge_order
+from iff_fcu_app.jobs.redaction import redact
 from iff_fcu_app.report.summary import StaleFile
 
-# A version of a site's data is the name of the site, or of a part, with the digest of its data.
-Versions = set[tuple[str, str]]
+CLUSTER = "the Ray cluster"
 
 
 def find_stale_files(run: RunFolder) -> list[StaleFile]:
-    """Return the files and folders that still hold something that has been removed from `run`.
+    """Return the files and folders on this machine that still hold something that has left `run`.
 
-    They are earlier models, sums that have outlasted their request, cached images and any imported
+    They are earlier models, sums that have outlasted their request, logs, cached images and any imported
     checkpoint.
     """
     if not run.served():
         return []
     imported = run.manifest().settings.model.checkpoint
-    removed, kept = _data_versions(run)
-    caches = _stale_caches(run, removed, kept)
+    # Later jobs write these anew, without what has been removed, so they do not count after a purge.
+    is_purged = bool(run.served()[-1].record.purged)
+    caches = [stale.folder for stale in stale_entries(purge_order(run))]
+    if caches or not is_purged:
+        roots = {
+            run.manifest().settings.data.path,
+            *(each.record.settings.data.path for each in run.requests()),
+        }
+        caches += [cache_index.patients_file(Path(root)) for root in sorted(roots)]
     paths_by_kind: dict[str, Iterable[Path]] = {
-        "model": _stale_models(run, removed),
+        "model": _stale_models(run, data_versions(run)[0]),
         "sums": run.removed_ridge_sums(),
+        "log": [] if is_purged else [run.logs],
         "cache": caches,
         "checkpoint": [Path(imported)] if imported else [],
     }
-    stale_files = []
-    for kind, paths in paths_by_kind.items():
-        for path in paths:
-            if path.exists():
-                stale_files.append(
-                    StaleFile.model_validate({"path": path, "kind": kind, "bytes": size_of(path)})
-                )
-    return stale_files
+    return [
+        StaleFile.model_validate({"path": path, "kind": kind, "bytes": size_of(path)})
+        for kind, paths in paths_by_kind.items()
+        for path in paths
+        if path.exists()
+    ]
 
 
 def purge(run: RunFolder) -> None:
-    """Delete the stale files of `run`, except an imported checkpoint, which is the user's own file.
+    """Delete the stale files of `run`, and erase from its records what could tell of a removed patient.
 
-    The caller must hold the run's lock, and the run must have a served request.
+    An imported checkpoint stays, being the user's own file. Real sites are asked afterwards, by a job. The
+    caller must hold the run's lock, and the run must have a served request.
 
     Raises:
-        InputError: The current model is not the one on record.
+        InputError: The folder or its current model is not as it is on record.
     """
-    served = run.served()
-    last_attempt = run.requests()[-1]
-    if last_attempt.open and last_attempt.leaving == served[-1].leaving:  # a redo that was given up
-        run.discard(last_attempt)
-    if mismatch := run.mismatch():
+    run.check_record()
+    if not run.manifest().run_id:
+        check_format_1(run)
+    served, last_attempt = run.served(), run.requests()[-1]
+    is_given_up = last_attempt.open and last_attempt.leaving == served[-1].leaving  # a redo
+    if mismatch := run.mismatch(resuming=is_given_up):
         raise InputError(mismatch)
-    stale_files = find_stale_files(run)
-    # The records are marked first: a purge that is cut short must not leave a request that can be redone.
-    for request in served:
-        if not request.record.purged:
-            request.update_record(purged=now())
-    site_registry = run.timeline().site_registry()
-    run.redact_skipped_files([*site_registry.gone, *(part.site for part in site_registry.parts)])
-    for stale_file in stale_files:
-        _delete(stale_file)
-
-
-def _delete(stale_file: StaleFile) -> None:
-    if stale_file.kind == "cache":
-        cache_index.delete(stale_file.path)
-    elif stale_file.kind != "checkpoint":
-        if stale_file.path.is_dir():
-            shutil.rmtree(stale_file.path)
+    if is_given_up and run.mismatch():
+        run.restore_current()
+    # Deleting comes before any writing, so that a full disk can be purged.
+    cut_short = [*run.path.rglob(".*.partial"), run.chain.folder / DELETED]
+    for path in (*_stale_models(run, data_versions(run)[0]), *run.removed_ridge_sums(), run.logs, *cut_short):
+        if path.is_dir():
+            shutil.rmtree(path)
         else:
-            stale_file.path.unlink()
+            path.unlink(missing_ok=True)
+    receipt = purge_site(purge_order(run), site="")
+
+    upgrade(run)
+    if is_given_up:
+        run.discard(last_attempt)
+    redact(run)
+    for request in run.served():
+        if not request.record.purged:
+            request.update_record("purged at the server", purged=now())
+    if not run.is_deployed:
+        unreached = {}
+        if any(each.compute.ray_address for each in run.all_settings()):
+            unreached[CLUSTER] = (
+                "Each other machine of the Ray cluster has a cache of its own. Delete it there."
+            )
+        run.add_purge(
+            PurgeRecord(
+                time=now(), removed=run.timeline().removed(), receipts=(receipt,), unreached=unreached
+            )
+        )
 
 
-def _data_versions(run: RunFolder) -> tuple[Versions, Versions]:
-    """Return the versions of the sites' data that hold something removed, and the versions that do not."""
-    known = {(site, record.digest) for site, record in run.manifest().sites.items()}
-    removed: Versions = set()
-    gone = run.timeline().removed()
-    for request in run.requests():
-        for forget_set in (each for each in request.record.parts if each.part.name in gone):
-            known.add((forget_set.part.name, forget_set.removed.digest))
-            # Every version of the site so far holds the part, except the one without it, which an earlier
-            # attempt at this request may have recorded.
-            site_versions = {(site, digest) for site, digest in known if site == forget_set.part.site}
-            removed |= site_versions - {(forget_set.part.site, forget_set.rest.digest)}
-        known.update(request.record.remaining.items())
-    removed |= {(site, digest) for site, digest in known if site in gone}
-    return removed, known - removed
-
-
-def _stale_caches(run: RunFolder, removed: Versions, kept: Versions) -> list[Path]:
-    """Return the cache's entries for the `removed` data, and its files with hashes of patients' IDs."""
-    caches = cache_index.entries_of_sites({digest for _, digest in removed}, {digest for _, digest in kept})
-    # The remaining sites' jobs write the patients' file anew, so it does not count after a whole purge.
-    if caches or not run.served()[-1].record.purged:
-        roots = {run.manifest().settings.data.path}
-        roots.update(request.record.settings.data.path for request in run.requests())
-        caches += [cache_index.patients_file(Path(root)) for root in sorted(roots)]
-    return caches
+def record_unreached(run: RunFolder, reason: str) -> None:
+    """Record a purge of `run` that has reached none of its real sites, for this `reason`."""
+    timeline = run.timeline()
+    unreached = dict.fromkeys(timeline.site_names(), reason)
+    run.add_purge(PurgeRecord(time=now(), removed=timeline.removed(), unreached=unreached))
 
 
 def _stale_models(run: RunFolder, removed: Versions) -> Iterator[Path]:

@@ -50,6 +50,7 @@ def load_strategy(
     folder = run_folder(run)
     settings = stored_settings(folder, overrides)
     folder.check_has_model()
+    folder.check_record()
     timeline = folder.timeline()
     if method and not site:
         raise InputError("A method removes a site. Name that as `site`.")
@@ -61,7 +62,9 @@ def load_strategy(
         raise InputError(reason)
 
     federation = Federation(grid, settings, timeline.site_registry())
-    changed_sites(folder, Plan(settings), federation.sites)  # which raises if there are any
+    changed_sites(
+        folder, Plan(settings), federation.sites, federation.changes
+    )  # which raises if there are any
     federation = federation.for_model(folder.spec(), timeline.manifest.markers)
     if site:
         settings, _ = choose_method(settings, folder, federation.sites)

@@ -1,25 +1,35 @@
 """Runs ordinary training: a run's Origin, which all sites train together, and further rounds later on."""
 
+import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from rich.filesize import decimal
 
 from iff_fcu_app.audit.marker import marker_labels
+from iff_fcu_app.audit.utility import collapse_from
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.errors import InputError, JobError, abridged
 from iff_fcu_app.core.frozen import WEIGHT, frozen_digest
+from iff_fcu_app.core.metrics import over_sites
 from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.sites import Assignments
+from iff_fcu_app.core.store.checkpoint_folder import Addition, CheckpointFolder, Result
 from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.history import COPIES
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.jobs.assigning import Accepted, hosts_of_removed, leave_out_copies, note_left_out
+from iff_fcu_app.jobs.promotion import promote_training
 from strategies.loop import make_model
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
+
+BALANCED_ACCURACY = "validation_balanced_accuracy_before"  # in the log of the rounds
 
 
 def train_origin(
@@ -30,21 +40,24 @@ def train_origin(
     title: str = "Training",
     quorum: int = 0,
     markers: Mapping[str, int] | None = None,
+    for_trials: bool = False,
 ) -> None:
     """Train the run's first model on all sites, or resume that, and make it the current model.
 
     Args:
         federation: The sites.
         settings: The run's settings.
-        run: The run folder, which may be empty.
+        run: The run folder. That of a comparison's own Origin may be empty.
         title: What the progress display calls the training.
         quorum: The fewest sites that a round can go on with, or 0 if it needs them all.
         markers: The label of each site's marker. By default, they are chosen from the settings.
+        for_trials: Whether the model is a comparison's own Origin, which nobody will use.
+
+    Raises:
+        JobError: The model has collapsed and `train.insist` is off, or the training has failed.
     """
-    if run.origin.progress() is None:
-        start = _begin_run(federation, settings, run, markers)
-    else:
-        start = run.initial_weights()  # the training goes on from its checkpoint
+    if for_trials and run.origin.progress() is None:
+        begin_run(federation, settings, run, markers)
     plan = TrainingPlan(
         federation.for_model(run.spec(), run.manifest().markers),
         sites=list(federation.sites),
@@ -53,59 +66,119 @@ def train_origin(
         quorum=quorum,
         ridge_sums=run.ridge_sums,
     )
+    start = run.initial_weights()
+    if settings.model.checkpoint and run.origin.progress() is None:
+        from iff_fcu_app.ml.starting_weights import starting_weights
+
+        _, start = starting_weights(run.spec(), settings)
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
     weights, result = make_model(strategy, start, run.origin, run.history if settings.train.history else None)
-    run.promote_model(weights)
-    run.origin.finish(weights, result)
+    reason = None if for_trials else _collapse_in_training(settings, run.origin, result)
+    if reason and not settings.train.insist:
+        raise JobError(
+            f"The model has collapsed in its training, so the run has no current model. {reason} Start "
+            "another run, perhaps with a lower train.learning-rate. To take this model all the same, add "
+            "--insist."
+        )
+    run.finish_training(run.origin, weights, result)
 
 
-def train_more(federation: Federation, settings: Settings, run: RunFolder) -> None:
+def _collapse_in_training(settings: Settings, checkpoint: CheckpointFolder, result: Result) -> str | None:
+    """Describe how the model with this `result` has collapsed since its best rounds, if it has."""
+    logged = [each[BALANCED_ACCURACY] for each in checkpoint.log() if BALANCED_ACCURACY in each]
+    # A round scores only its sample of the sites, so it takes several rounds to stand for them all.
+    window = 1 if settings.train.fraction == 1 else math.ceil(3 / settings.train.fraction)
+    if len(logged) < window:
+        return None
+    best = float(np.convolve(logged, np.ones(window) / window, "valid").max())
+    return collapse_from(best, over_sites(result.evaluation, result.evaluation, "validation"))
+
+
+def train_more(
+    federation: Federation, settings: Settings, run: RunFolder, accepted: Accepted, joining: Sequence[str]
+) -> None:
     """Train the latest model up to round `train-more.to-round`, or resume that, and promote the result.
 
-    Any unfinished further training towards another round is deleted.
+    Any unfinished further training towards another round, or on other data, is deleted.
 
     Args:
-        federation: The remaining sites.
+        federation: The remaining sites, and those that join.
         settings: The job's settings.
         run: The run folder.
+        accepted: The new data that the job has taken in.
+        joining: The sites that join.
+
+    Raises:
+        JobError: The model has collapsed and `train-more.insist` is off, or the training has failed.
     """
     requests = run.requests()
     if requests and requests[-1].open:  # a redo that was given up
         run.discard(requests[-1])
     timeline = run.timeline()
+    addition = _addition(federation, run, accepted)
+    if settings.model.freeze and not addition:
+        events.note("No site has new data, so nothing changes.")
+        return
     last = timeline.checkpoints()[-1]
     checkpoint = last.further_training(settings.train_more.to_round)
     for other in last.further():
-        if not other.finished and other.folder != checkpoint.folder:
-            shutil.rmtree(other.folder)
-    plan = TrainingPlan(
-        federation,
-        sites=list(federation.sites),
-        phases=[Phase.of_training(settings, settings.train_more.to_round - timeline.rounds())],
-        title="Training further",
-        earlier_rounds=timeline.rounds(),
-        quorum=settings.compute.quorum,
-    )
-    strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
+        if not other.finished and (other.folder, other.addition()) != (checkpoint.folder, addition):
+            run.chain.delete(other.folder, "unfinished further training discarded")
+    if addition and not checkpoint.addition():
+        checkpoint.save_addition(addition)
+
     start = timeline.latest_model()
-    if checkpoint.progress() is None:
-        checkpoint.sums.go_on_from(start.sums, plan.sites)
-    weights, result = make_model(strategy, start.model(), checkpoint, checkpoint.sums)
-    run.promote_model(weights)
-    checkpoint.finish(weights, result)
-    run.drop_old_sums()
+    if checkpoint.held.finished:
+        weights, result = checkpoint.held.model(), checkpoint.held.result()
+    else:
+        plan = TrainingPlan(
+            federation,
+            sites=list(federation.sites),
+            phases=[Phase.of_training(settings, settings.train_more.to_round - timeline.rounds())],
+            title="Training further",
+            earlier_rounds=timeline.rounds(),
+            quorum=settings.compute.quorum,
+            ridge_sums=run.ridge_sums,
+        )
+        strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
+        if strategy.solves_head:
+            strategy.earlier = start.contributions()
+        if checkpoint.progress() is None:
+            checkpoint.sums.go_on_from(start.sums, plan.sites, joining)
+        before = run.initial_weights() if strategy.solves_head else start.model()
+        weights, result = make_model(strategy, before, checkpoint, checkpoint.sums)
+    promote_training(run, checkpoint, weights, result, settings.train_more.insist, settings.train_more.hold)
 
 
-def _begin_run(
-    federation: Federation, settings: Settings, run: RunFolder, markers: Mapping[str, int] | None
-) -> Weights:
-    """Start the run folder, and return the weights that Origin starts from."""
+def _addition(federation: Federation, run: RunFolder, accepted: Accepted) -> Addition | None:
+    """Return the record of the `accepted` data, once the sites have left removed pictures out of it."""
+    addition = None
+    if accepted.changed:
+        timeline = run.timeline()
+        assignments = timeline.assignments() | accepted.assignments
+        left_out = leave_out_copies(federation, run, assignments, hosts_of_removed(timeline))
+        changed = [site for site in federation.sites if site in (*accepted.changed, *left_out)]
+        addition = Addition(
+            sites={site: federation.sites[site].redacted() for site in changed},
+            assignments=accepted.assignments | Assignments(left_out=left_out),
+        )
+        for site in changed:
+            if site not in timeline.site_names():
+                events.note(f"{site} joins, with {federation.sites[site].size:,} images.")
+    note_left_out(federation)
+    return addition
+
+
+def begin_run(
+    federation: Federation, settings: Settings, run: RunFolder, markers: Mapping[str, int] | None = None
+) -> None:
+    """Start the run folder for the sites of `federation`. `markers` is as in `train_origin`."""
     from iff_fcu_app.ml.models import describe_model
     from iff_fcu_app.ml.starting_weights import starting_weights
 
     spec = describe_model(settings, federation.classes)
     checkpoint = settings.model.checkpoint
-    initial, start = starting_weights(spec, settings)
+    initial, _ = starting_weights(spec, settings)
     _warn_of_cropping(spec)
     if spec.frozen:
         spec = spec.model_copy(update={"frozen_digest": frozen_digest(initial)})
@@ -132,7 +205,6 @@ def _begin_run(
             f"Origin is {checkpoint}, with no further training. Its outputs are read in the order "
             f"{abridged(spec.classes, 30)}; data.classes sets another."
         )
-    return start
 
 
 def _warn_of_cropping(spec: ModelSpec) -> None:

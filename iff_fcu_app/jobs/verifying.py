@@ -1,4 +1,4 @@
-"""Checks a run with a frozen backbone by solving its head again. It needs no site and no image."""
+"""Checks a run folder against its chain and, with a frozen backbone, solves its head again."""
 
 from pathlib import Path
 
@@ -6,27 +6,39 @@ import numpy as np
 from pydantic import BaseModel
 
 from iff_fcu_app.audit import basis
-from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, abridged
+from iff_fcu_app.core.errors import IffFcuError, JobError, abridged
 from iff_fcu_app.core.frozen import BIAS, HEAD, frozen_digest, sums_source
-from iff_fcu_app.core.store.files import file_digest
+from iff_fcu_app.core.store import signing
+from iff_fcu_app.core.store.chain import MODEL
+from iff_fcu_app.core.store.files import RESTORE, file_digest
 from iff_fcu_app.core.store.ridge_sums import HeadRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
+from iff_fcu_app.core.store.upgrade import check_format_1
 from iff_fcu_app.core.weights import Weights
 
 # Another CPU rounds the solve otherwise. This share of the largest weight allows for that, and for no more.
 ROUNDING = 2**-22
+NO_CHAIN = (
+    "The run is of format 1 and has no chain, so only the models' hashes in its requests were checked. "
+    "Nothing proves that its records are unchanged. `iff-fcu upgrade` begins a chain."
+)
 
 
 class Verification(BaseModel, frozen=True):
-    """The result of solving a run's head again. It is true only if the current model is confirmed.
+    """The result of checking a run folder or a certificate. It is true only if all checks have passed.
 
     Attributes:
-        run: The run folder.
-        verified: Whether the current model is the one that the remaining sites' sums give, and every
-            request has been served exactly.
+        run: The run folder, or the certificate's file.
+        verified: Whether every record and model is as the chain has it. With a frozen backbone, the current
+            model must also be the one that the remaining sites' sums give, and every request must be exact.
         failure: Why that is not so, or None.
-        identical: Whether the two are equal bit for bit. On another CPU they may differ by rounding.
+        links: The number of links in the chain.
+        last_link: The SHA-256 of the last link, which stands for the whole record.
+        keys: The fingerprints of the keys that have signed, in the order of their first use.
+        limits: What this check cannot prove, as sentences.
+        identical: Whether the solved head equals the current one bit for bit. On another CPU they may differ
+            by rounding.
         model: The SHA-256 of the confirmed model.safetensors.
         sums: The SHA-256 of each remaining site's sums, once they are confirmed.
         removed: The sites and parts that have been removed.
@@ -36,6 +48,10 @@ class Verification(BaseModel, frozen=True):
     run: Path
     verified: bool = False
     failure: str | None = None
+    links: int = 0
+    last_link: str | None = None
+    keys: list[str] = []
+    limits: list[str] = []
     identical: bool = False
     model: str | None = None
     sums: dict[str, str] = {}
@@ -46,27 +62,78 @@ class Verification(BaseModel, frozen=True):
         return self.verified
 
 
-def verify(run: RunFolder) -> Verification:
-    """Solve the head of `run` again from its stored sums, and compare the result with the current model.
+def verify(run: RunFolder, key: str | None = None) -> Verification:
+    """Check the chain of `run`, every record and model on it, and any solved head.
+
+    Args:
+        run: The run folder.
+        key: The public key, in hex, that must have signed every link.
 
     Raises:
-        InputError: The run has no frozen backbone or no model yet, or a job is working in it.
+        InputError: The folder is no run folder, it has no model yet, or a job is working in it.
     """
-    if not run.manifest().settings.model.freeze:
-        raise InputError(
-            f"{run.path} has no frozen backbone, and so no sums to solve from. `iff-fcu audit` checks it."
-        )
+    if not run.chain.folder.is_dir():
+        run.manifest()  # raises if this is no run folder
     if run.busy():
         raise run.busy_error()
-    run.check_has_model()
     try:
-        return _confirmed(run)
+        result = _of_chain(run, key)
     except IffFcuError as error:
         return Verification(run=run.path, failure=str(error).strip())
+    run.check_has_model()
+    try:
+        if run.manifest().settings.model.freeze:
+            result = result.model_copy(update=_of_solved_head(run))
+        elif mismatch := run.mismatch():
+            raise JobError(mismatch)
+    except IffFcuError as error:
+        return Verification(run=run.path, failure=str(error).strip())
+    removed = list(run.timeline().removed())
+    return result.model_copy(
+        update={"verified": True, "model": file_digest(run.model_file), "removed": removed}
+    )
 
 
-def _confirmed(run: RunFolder) -> Verification:
-    """Return the verification of `run`, or raise an error that says which check has failed."""
+def _of_chain(run: RunFolder, key: str | None) -> Verification:
+    """Return what the chain of `run` shows, or raise an error that names the broken link."""
+    if not ((run.chain.folder.is_dir() and run.chain.begun) or run.manifest().run_id):
+        if key:
+            raise JobError("The run has no chain, so no key has signed anything in it.")
+        check_format_1(run)
+        return Verification(run=run.path, limits=[NO_CHAIN])
+    links = run.chain.check()
+    for link in links:
+        if key and link.key != key:
+            raise JobError(
+                f"Link {link.number} ({link.event}) was signed by another key: "
+                f"{signing.key_fingerprint(link.key)}."
+            )
+    timeline = run.timeline()
+    run.pictures.read(timeline.assignments().pictures.values())
+    limits = []
+    if timeline.manifest.upgraded:
+        limits.append(
+            f"The chain began on {timeline.manifest.upgraded:%Y-%m-%d}, when the run was upgraded. Nothing "
+            "proves that its records and models had not been changed before."
+        )
+    if not key and {link.key for link in links} != {signing.own_public_key()}:
+        limits.append("Not every link is signed by this user's key. To insist on a key, give it with --key.")
+    missing = run.chain.missing_models()
+    if str(timeline.latest_model().folder.relative_to(run.path) / MODEL) in missing:
+        raise JobError(f"{timeline.latest_model().folder / MODEL} is missing. {RESTORE}")
+    if missing:
+        limits.append(f"These models have been deleted without a purge: {abridged(missing, 5)}.")
+    return Verification(
+        run=run.path,
+        links=len(links),
+        last_link=run.chain.last_digest(),
+        keys=[signing.key_fingerprint(each) for each in dict.fromkeys(link.key for link in links)],
+        limits=limits,
+    )
+
+
+def _of_solved_head(run: RunFolder) -> dict[str, object]:
+    """Return the fields of a verification that tell of the head, or raise an error with the fault."""
     timeline = run.timeline()
     record = timeline.latest_model().head_record()
     remaining = timeline.remaining()
@@ -89,15 +156,11 @@ def _confirmed(run: RunFolder) -> Verification:
     if run.spec().classes != timeline.manifest.classes:
         raise JobError("The classes in model.json are not those that the run began with.")
     _check_requests(run, timeline)
-    return Verification(
-        run=run.path,
-        verified=True,
-        identical=all(np.array_equal(current[name], head[name]) for name in HEAD),
-        model=file_digest(run.path / "model.safetensors"),
-        sums={site: contribution.sums for site, contribution in record.sites.items()},
-        removed=list(timeline.removed()),
-        removed_sums=run.removed_ridge_sums(),
-    )
+    return {
+        "identical": all(np.array_equal(current[name], head[name]) for name in HEAD),
+        "sums": {site: contribution.sums for site, contribution in record.sites.items()},
+        "removed_sums": run.removed_ridge_sums(),
+    }
 
 
 def _check_requests(run: RunFolder, timeline: Timeline) -> None:

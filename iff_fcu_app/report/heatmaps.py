@@ -59,7 +59,7 @@ class Heatmaps:
         self._counts = {name: np.sum(list(site.counts.values()), axis=0) for name, site in sites.items()}
         chosen_sites = sorted(sites, key=lambda name: (name not in leaving, -sites[name].size))[:MOST_SITES]
         self._sites = [name for name in sites if name in chosen_sites]
-        class_totals = np.sum(list(self._counts.values()), axis=0)
+        class_totals = sum(self._counts.values(), np.zeros(len(classes), np.int64))
         largest_classes = np.argsort(-class_totals, kind="stable")[:MOST_CLASSES]
         self._labels = sorted(largest_classes.tolist())
         self.truncated = len(sites) > MOST_SITES or len(classes) > MOST_CLASSES
@@ -70,6 +70,8 @@ class Heatmaps:
         A count below `min_count` is hidden. The other counts are rounded to multiples of it, since a total
         would otherwise give a hidden count away.
         """
+        if not self._counts:
+            return []
         largest_count = max(counts.max() for counts in self._counts.values())
         cells = {}
         for site in self._sites:

@@ -26,12 +26,15 @@ def next_step(run: RunFolder, request: Request, folder: str) -> str | None:
         return f"To settle it, compare with retrained models: `iff-fcu audit {folder}{site} --retrains 3`."
 
     copies = basis.remaining_copies(record, run.timeline(request.leaving))
-    retraining = basis.of_exact_method(run.manifest(), copies, record.changed)
-    if run.why_final(request) or retraining.basis != "exact" or not record.has_training_images:
+    retraining = basis.of_exact_method(run.manifest(), copies, record.gained)
+    if retraining.basis != "exact" or not basis.needs_retraining(request, run.timeline()):
         return (
             "This removal cannot be redone exactly. To settle it, take the removed images and any copies out "
             "of the data, and train a new model from new weights: `iff-fcu train CONF --out NEW`."
         )
+    is_simple = record.classes or not (record.covered_by or record.further_parts or record.filings)
+    if run.why_final(request) or not (is_simple and record.has_training_images):
+        return f"To settle it, retrain: `iff-fcu unlearn {folder} --request {request.number}`."
     if record.classes:
         flags, selection = [f"--class {shlex.quote(name)}" for name in record.classes], ""
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from iff_fcu_app import __version__
 from iff_fcu_app.audit import wording
+from iff_fcu_app.core import events
 from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.audit_record import Audit, Effect
@@ -33,7 +34,19 @@ def write_report(run: RunFolder, path: Path) -> None:
     request = run.latest()
     leaving = request.leaving if request else ()
     audit = summary.audit
-    heatmaps = Heatmaps(manifest.classes, run.timeline().trained_on(), leaving)
+    # The classes of a patient's images are that patient's diagnosis, and a purge has erased some counts.
+    hidden = [
+        each.part.name
+        for served in run.served()
+        for each in served.record.parts
+        if each.is_personal or not each.removed.size
+    ]
+    sites = {
+        name: site
+        for name, site in run.timeline().trained_on().items()
+        if name not in hidden and len(site.counts["train"]) == len(manifest.classes)
+    }
+    heatmaps = Heatmaps(manifest.classes, sites, leaving)
     min_count = audit.min_count if audit else manifest.settings.audit.min_count
     before_label = "Origin" if len(run.served()) < 2 else "Before"
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
@@ -58,6 +71,15 @@ def write_report(run: RunFolder, path: Path) -> None:
         terminal=terminal,
     )
     write_bytes(path, page.encode())
+
+
+def refresh_report(run: RunFolder) -> None:
+    """Write the run's own report after a job. If that fails, the job's work stands, and the user is told."""
+    try:
+        write_report(run, run.report)
+    except InputError as error:
+        run.report.unlink(missing_ok=True)  # it would describe a model that is no longer current
+        events.note(f"Warning: the report could not be written. {error}")
 
 
 def _has_enough_images(summary: Summary, leaving: Sequence[str], min_count: int) -> bool:
@@ -147,7 +169,10 @@ def _round_log(checkpoint: CheckpointFolder, leaving: Sequence[str] = ()) -> lis
     A round logs the validation scores of the model that it starts from, so no round has logged the last
     model's. They are taken from the result in `checkpoint`, without the `leaving` sites.
     """
-    log = checkpoint.log()
+    try:
+        log = checkpoint.log()
+    except InputError:  # a damaged log costs only its curve
+        return []
     if log and checkpoint.finished:
         evaluation = checkpoint.result().evaluation
         final_scores = scores(over_sites(evaluation, evaluation.keys() - set(leaving), "validation"))

@@ -1,7 +1,7 @@
 """Gathers what a run folder holds into one `Summary`, which the API returns and `--json` prints."""
 
 from collections.abc import Collection, Iterator, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -9,17 +9,20 @@ from typing import Literal
 from pydantic import BaseModel
 
 from iff_fcu_app.audit import basis
-from iff_fcu_app.core.metrics import paper_metrics
+from iff_fcu_app.core.metrics import over_sites, paper_metrics, scores
+from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.audit_record import Audit, Basis, Verdict
+from iff_fcu_app.core.store.chain import MODEL
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
-from iff_fcu_app.core.store.files import size_of
-from iff_fcu_app.core.store.request import RECORD, Request
+from iff_fcu_app.core.store.files import now, size_of
+from iff_fcu_app.core.store.purge_record import PurgeRecord
+from iff_fcu_app.core.store.request import RECORD, Filing, Request
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.report.next_step import next_step
 
 Role = Literal["origin", "reference", "candidate"]
-RequestState = Literal["open", "withheld", "served", "replaced"]
+RequestState = Literal["open", "held", "withheld", "served", "replaced"]
 OUTDATED_AUDIT = "The model has been trained further since this audit. `iff-fcu audit` checks it again."
 EARLIER_REQUEST = (
     "Another request has changed the model since this audit. `iff-fcu audit --site NAME` checks it again."
@@ -116,16 +119,37 @@ class FurtherStatus(TrainingStatus, frozen=True):
     Attributes:
         to_round: The round at which it ends, counted from the start of the first training.
         after: The `site` of the request that it followed, or None if it came before any request.
+        joined: The sites that joined the run with it.
+        changed: The other sites whose new or changed data it accepted.
+        held: Whether its model is complete, but has not become the current one.
     """
 
     to_round: int
     after: str | None
+    joined: list[str] = []
+    changed: list[str] = []
+    held: bool = False
+
+
+class HeldModel(BaseModel, frozen=True):
+    """A finished model that waits for `approve`, because it was held or has collapsed.
+
+    Attributes:
+        path: Its file.
+        macro_f1: Its macro-F1 on the validation images, in percent.
+        macro_f1_before: That of the model that it was made from.
+    """
+
+    path: Path
+    macro_f1: float | None
+    macro_f1_before: float | None
 
 
 class RequestStatus(TrainingStatus, frozen=True):
     """One attempt at a request to remove some sites, or a part of one site.
 
     Attributes:
+        number: The attempt's place among all attempts, from 1, by which commands name it.
         finished: Whether the request was served, even if it has since been replaced.
         rounds: The number of rounds that it took or, until its model is complete, the most that it can take.
         site: What leaves, in words, such as "Graz and Leeds".
@@ -135,9 +159,13 @@ class RequestStatus(TrainingStatus, frozen=True):
         method: The name of the unlearning method.
         choice: Why `auto` chose that method, or None if the operator chose it.
         reference: The operator's own text from `--reference`, which may be empty.
-        state: `open` until it finishes, `withheld` if its model collapsed, `served` once its model has become
-            the current one, or `replaced` if it was then redone.
-        received: The time of the first attempt at this request, in UTC.
+        state: `open` until it finishes, `held` while its model waits for approval, `withheld` if that model
+            collapsed, `served` once it has become the current one, or `replaced` if the request was redone.
+        received: When the request was received, in UTC. By default, that is the time of its first attempt.
+        retrain_by: The day by which a retrain is due, as long as the removal is approximate.
+        overdue: Whether that day has passed.
+        filings: The single requests, if they have come from a table or from the sites.
+        unconfirmed: After a purge, the sites that may still hold its images, having given no receipt.
         collapse: A description of the model's collapse, if it collapsed. If the request was served all the
             same, the operator insisted.
         basis: Whether the removal is `exact` or `approximate`: in the current model if it is `served`, or
@@ -152,6 +180,7 @@ class RequestStatus(TrainingStatus, frozen=True):
         changed: The sites whose data was no longer that of the training.
     """
 
+    number: int
     site: str
     sites: list[str]
     part: str | None
@@ -161,6 +190,10 @@ class RequestStatus(TrainingStatus, frozen=True):
     reference: str
     state: RequestState
     received: datetime
+    retrain_by: date | None = None
+    overdue: bool = False
+    filings: list[Filing] = []
+    unconfirmed: list[str] = []
     collapse: str | None
     basis: Basis
     verdict: Verdict | None
@@ -179,13 +212,13 @@ class StaleFile(BaseModel, frozen=True):
     Attributes:
         path: Where it is.
         kind: `model` for an earlier model or history in the run folder, `sums` for sums that have outlasted
-            their request, or `cache` for cached data. `purge` deletes those. A `checkpoint` is the user's own
-            imported file, which is never deleted.
+            their request, `log` for the jobs' logs, or `cache` for cached data. `purge` deletes those. A
+            `checkpoint` is the user's own imported file, which is never deleted.
         bytes: Its size.
     """
 
     path: Path
-    kind: Literal["model", "sums", "cache", "checkpoint"]
+    kind: Literal["model", "sums", "log", "cache", "checkpoint"]
     bytes: int
 
 
@@ -212,8 +245,10 @@ class Summary(BaseModel, frozen=True):
         sums_bytes: The size of the sites' sums if the backbone is frozen, or else None.
         removed_sums: With a frozen backbone and a served request, whether the sums of the removed data are
             `deleted`, or are still `stored` because a request was cut short.
-        leftovers: The stale files, which still hold a removed site. The list is empty at the server, which
-            knows nothing of the sites' caches.
+        leftovers: The stale files on this machine, which still hold a removed site.
+        purge: The record of the latest purge, with the sites' receipts.
+        held: The model that waits for approval, if one does.
+        filed: The requests that real sites have filed, and that have not been served.
         report: The path of the HTML report, if it has been written.
 
     Example:
@@ -237,6 +272,9 @@ class Summary(BaseModel, frozen=True):
     sums_bytes: int | None = None
     removed_sums: Literal["deleted", "stored"] | None = None
     leftovers: list[StaleFile] = []
+    purge: PurgeRecord | None = None
+    held: HeldModel | None = None
+    filed: list[Ticket] = []
     report: Path | None
 
     @property
@@ -248,15 +286,18 @@ class Summary(BaseModel, frozen=True):
         return None
 
 
-def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence[StaleFile] = ()) -> Summary:
+def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
     """Read a run folder, and return its summary.
 
     Args:
         run: The run folder.
         leaving: The sites whose removal the rows and the audit are to describe. If no served request removed
             exactly these, the latest removal is described.
-        stale_files: What to list as the summary's `leftovers`.
+
+    Raises:
+        InputError: A record is not as the run's chain has it.
     """
+    run.check_record(models=False)
     timeline = run.timeline()
     requests = run.requests()
     shown = timeline.request_for(leaving) or run.latest()
@@ -285,26 +326,51 @@ def summarise(run: RunFolder, leaving: Sequence[str] = (), stale_files: Sequence
         central_test=timeline.manifest.settings.sites.central_test,
         sums_bytes=size_of(run.ridge_sums.folder) if frozen else None,
         removed_sums=removed_sums,
-        leftovers=list(stale_files),
+        purge=next(reversed(run.purges()), None),
+        held=_held_model(run, timeline),
+        filed=run.waiting_tickets(),
         report=run.report if run.report.exists() else None,
     )
 
 
 def _site_statuses(timeline: Timeline) -> list[SiteStatus]:
     """Return the status of each site and removed part. A site that has lost a part counts only its rest."""
-    records = timeline.trained_on()
+    records, remaining = timeline.trained_on(), timeline.remaining()
     for request in timeline.served:
         for forget_set in request.record.parts:
-            records[forget_set.part.site] = forget_set.rest
+            if remaining.get(forget_set.part.site) == forget_set.rest.digest:
+                records[forget_set.part.site] = forget_set.rest
+            if not (forget_set.removed.size or forget_set.removed.skipped):
+                del records[forget_set.part.name]
 
     removed = timeline.removed()
     statuses = []
-    for name, record in records.items():
+    for name in dict.fromkeys([*timeline.site_names(), *records]):
+        record = records[name]
         split_sizes = {split: sum(counts) for split, counts in record.counts.items()}
         statuses.append(
             SiteStatus(name=name, removed=name in removed, skipped=len(record.skipped), **split_sizes)
         )
     return statuses
+
+
+def _held_model(run: RunFolder, timeline: Timeline) -> HeldModel | None:
+    """Return the model that `approve` would make the current one, if any waits."""
+    waiting = run.waiting()
+    if isinstance(waiting, Request):
+        checkpoint, before = waiting.checkpoint, timeline.before(waiting.leaving).scores_before(waiting)
+        sites = set(waiting.record.remaining)
+    elif waiting:
+        checkpoint, before = waiting.held, timeline.latest_model().result()
+        sites = set(timeline.remaining())
+    else:
+        return None
+    after = checkpoint.result()
+    sites &= before.evaluation.keys() & after.evaluation.keys()
+    new, old = (
+        scores(over_sites(each.evaluation, sites, "validation")).get("macro_f1") for each in (after, before)
+    )
+    return HeldModel(path=checkpoint.folder / MODEL, macro_f1=new, macro_f1_before=old)
 
 
 def _training_status(checkpoint: CheckpointFolder, rounds: int) -> TrainingStatus:
@@ -320,14 +386,25 @@ def _further_statuses(timeline: Timeline) -> Iterator[FurtherStatus]:
     starts = timeline.checkpoints()  # Origin's, and then each served request's
     removals = [None, *(request.site for request in timeline.served)]
     round_reached = timeline.manifest.settings.origin_rounds
+    known = set(timeline.manifest.sites)
     for removal, start in zip(removals, starts, strict=True):
         for checkpoint in start.further():
             # A further training that a later request has cut short can never be resumed.
             if checkpoint.finished or start is starts[-1]:
                 to_round = int(checkpoint.folder.name)
                 status = _training_status(checkpoint, to_round - round_reached)
-                yield FurtherStatus(**status.model_dump(), to_round=to_round, after=removal)
+                addition = checkpoint.addition()
+                sites = list(addition.sites) if addition else []
+                yield FurtherStatus(
+                    **status.model_dump(),
+                    to_round=to_round,
+                    after=removal,
+                    joined=[site for site in sites if site not in known],
+                    changed=[site for site in sites if site in known],
+                    held=checkpoint.held.finished and not checkpoint.finished,
+                )
                 if checkpoint.finished:
+                    known.update(sites)
                     round_reached = to_round
 
 
@@ -343,7 +420,15 @@ def _request_status(run: RunFolder, timeline: Timeline, request: Request, on_rec
         proof = basis.of_latest_model(request, timeline)
     else:
         proof = basis.of_request(record, timeline.before(request.leaving))
+    retrain_by = (
+        record.retrain_by if state == "served" and basis.needs_retraining(request, timeline) else None
+    )
     return RequestStatus(
+        number=request.number,
+        retrain_by=retrain_by,
+        overdue=bool(retrain_by and retrain_by < now().date()),
+        filings=list(record.filings),
+        unconfirmed=run.unconfirmed(request) if record.purged else [],
         finished=record.served is not None,
         rounds_done=_training_status(request.checkpoint, rounds).rounds_done,
         rounds=rounds,
@@ -374,6 +459,8 @@ def _request_state(timeline: Timeline, request: Request) -> RequestState:
         return "served"
     if request.record.served:
         return "replaced"
+    if request.record.held:
+        return "held"
     if request.open:
         return "open"
     return "withheld"
@@ -465,7 +552,7 @@ def _mean_row(
     ]
     means = {}
     for name in all_scores[0]:
-        if all(name in scores for scores in all_scores):
-            means[name] = fmean(scores[name] for scores in all_scores)
+        if all(name in each for each in all_scores):
+            means[name] = fmean(each[name] for each in all_scores)
     seconds = fmean(result.seconds for result in results)
     return Row.model_validate({"model": model, "role": role, "seconds": seconds, **means})

@@ -100,6 +100,7 @@ Made by iff-fcu {{ version }}.</p>
 {% if audit and wording.rules_warning(audit) %}
 <p class="word residue">{{ with_code(wording.rules_warning(audit)) }}</p>
 {% endif %}
+{% for line in terminal.things_to_do(summary) %}<p><strong>{{ with_code(line) }}</strong></p>{% endfor %}
 {% if record %}
 {% set basis = summary.rows[-1].basis %}
 <p id="basis"><strong>Basis: {{ basis }}.</strong> {{ wording.BASES[basis] }}</p>
@@ -212,18 +213,21 @@ pass.{% endif %}</p>
 <table class="text" id="record"><tbody>
 <tr><th>Site</th><td>{{ record.site }}</td></tr>
 {% if record.classes %}<tr><th>Images</th><td>That is {{ record.described }}.</td></tr>
-{% elif record.part %}<tr><th>Part</th><td>{{ record.described }}. The site stays.</td></tr>{% endif %}
+{% elif record.part %}<tr><th>Part</th><td>{{ record.described }}. No other image leaves.</td></tr>{% endif %}
 <tr><th>Reference</th><td>{{ record.reference or "None given" }}</td></tr>
 <tr><th>Method</th><td>{{ record.method }}
 {%- if record.choice %}, chosen by auto. {{ record.choice }}{% endif %}</td></tr>
 <tr><th>Received</th><td>{{ utc_time(record.received) }}</td></tr>
 <tr><th>Served</th><td>{{ utc_time(record.served) }}
 {%- if record.collapse %}, as the operator insisted. {{ record.collapse }}{% endif %}</td></tr>
-<tr><th>Purged</th><td>{{ utc_time(record.purged) if record.purged else "Not yet" }}</td></tr>
+<tr><th>Purged</th><td>{{ utc_time(record.purged) if record.purged else "Not yet" }}
+{%- if summary.shown.unconfirmed %}, but not confirmed by {{ summary.shown.unconfirmed | join(", ") }}
+{%- endif %}</td></tr>
 <tr><th>SHA-256 before</th><td><code>{{ record.model_before }}</code></td></tr>
 <tr><th>SHA-256 after</th><td><code>{{ record.model_after }}</code></td></tr>
 {% for further in summary.further if further.finished and further.after == record.site %}
-<tr><th>Trained further</th><td>To round {{ further.to_round }}</td></tr>
+<tr><th>Trained further</th><td>To round {{ further.to_round }}
+{%- if further.joined %}. Joined: {{ further.joined | join(", ") }}{% endif %}</td></tr>
 {% endfor %}
 {% if record.changed %}<tr><th>Changed data</th><td>{{ record.changed | join(", ") }}</td></tr>{% endif %}
 {% for earlier in record.earlier_audits %}
@@ -236,10 +240,11 @@ Rules: version {{ earlier.rules }}.</td></tr>
 {% if summary.requests | length > (1 if record else 0) %}
 <h3>All requests</h3>
 <table class="text">
-<thead><tr><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Basis</th>
+<thead><tr><th>No.</th><th>Received</th><th>Site</th><th>Method</th><th>State</th><th>Basis</th>
 <th>Verdict</th></tr></thead>
 {% for request in summary.requests %}
-<tr><td>{{ utc_time(request.received) }}</td><td>{{ request.site }}</td><td>{{ request.method }}</td>
+<tr><td>{{ request.number }}</td><td>{{ utc_time(request.received) }}</td><td>{{ request.site }}</td>
+<td>{{ request.method }}</td>
 <td>{{ request.state }}</td><td>{{ request.basis }}</td><td>{{ terminal.verdict_of(request) }}</td></tr>
 {% endfor %}
 </table>

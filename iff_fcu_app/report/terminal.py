@@ -152,15 +152,62 @@ def locations(summary: Summary, show_stale_files: bool = False) -> str:
     The lines first give any next step, which as plain text is never wrapped and can be copied. With
     `show_stale_files`, they also say which files still hold a removed site.
     """
-    text = f"{printable(summary.next_step)}\n" if summary.next_step else ""
+    text = "".join(f"{printable(line)}\n" for line in (summary.next_step, *things_to_do(summary)) if line)
     if show_stale_files and summary.leftovers:
         text += "These still hold a removed site. `iff-fcu purge` deletes them:\n"
         text += stale_file_lines(summary)
     elif show_stale_files and summary.forgotten:
-        text += "No earlier model and no cache holds a removed site.\n"
+        text += "No earlier model and no cache on this machine holds a removed site.\n"
+    if show_stale_files:
+        text += "".join(f"{printable(line)}\n" for line in _purge_lines(summary))
     if summary.report:
         text += f"Report: {summary.report}\n"
     return text + f"Run folder: {summary.run}"
+
+
+def things_to_do(summary: Summary) -> list[str]:
+    """Return a sentence for each thing in `summary` that waits for the operator."""
+    lines = []
+    if held := summary.held:
+        lines.append(
+            f"A new model waits, and is not the current one. Its validation macro-F1 is "
+            f"{_format_number(held.macro_f1)}, against {_format_number(held.macro_f1_before)} before. "
+            "`iff-fcu approve` takes it, and `iff-fcu rollback` discards it."
+        )
+    for request in summary.requests:
+        if request.retrain_by:
+            due = "OVERDUE since" if request.overdue else "due by"
+            lines.append(
+                f"A retrain for request {request.number} is {due} {request.retrain_by}: "
+                f"`iff-fcu unlearn RUN --request {request.number}`."
+            )
+    for ticket in summary.filed:
+        lines.append(
+            f"{ticket.site} has filed a request ('{ticket.reference}', received on {ticket.received}). "
+            "`iff-fcu unlearn RUN --filed` serves it."
+        )
+    return lines
+
+
+def _purge_lines(summary: Summary) -> list[str]:
+    """Return the receipts of the latest purge, and the sites that have not confirmed one."""
+    lines = []
+    if purge := summary.purge:
+        for receipt in purge.receipts:
+            if receipt.site:
+                lines.append(
+                    f"Receipt from {receipt.site}, {receipt.time:%Y-%m-%d %H:%M} UTC: it has deleted "
+                    f"{receipt.images:,} cached images, and holds nothing that has been removed."
+                )
+        lines += [f"Not reached: {site}. {reason}" for site, reason in purge.unreached.items()]
+    if unconfirmed := list(
+        dict.fromkeys(site for request in summary.requests for site in request.unconfirmed)
+    ):
+        lines.append(
+            f"Removed images may still lie at {abridged(unconfirmed, 30)}. Repeat `iff-fcu purge` once the "
+            "site is online, or have it run `iff-fcu purge` on its own folder."
+        )
+    return lines
 
 
 def stale_file_lines(summary: Summary) -> str:
@@ -168,6 +215,7 @@ def stale_file_lines(summary: Summary) -> str:
     kinds = {
         "model": "an earlier model",
         "sums": "removed sums",
+        "log": "logs, which can name files",
         "cache": "in the cache",
         "checkpoint": "yours to delete",
     }
@@ -216,8 +264,12 @@ def _status_lines(summary: Summary) -> list[str]:
         lines += _request_lines(request, summary.busy)
     for further in summary.further:
         after = f", after the removal of {further.after}" if further.after else ""
-        state = _describe_progress(further, summary.busy)
+        state = "waits for approval" if further.held else _describe_progress(further, summary.busy)
         lines.append(f"Further training to round {further.to_round}{after}: {state}")
+        if further.joined:
+            lines.append(f"  Joined: {abridged(further.joined, 30)}.")
+        if further.changed:
+            lines.append(f"  With new or changed data at {abridged(further.changed, 30)}.")
     if not summary.rows:  # otherwise the table's footnotes name the absences
         lines += absences(summary)
     if skipped := sum(site.skipped for site in summary.sites):
@@ -248,18 +300,19 @@ def _request_lines(request: RequestStatus, busy: bool) -> list[str]:
         state += f", {verdict_of(request)}"
     if request.purged:
         state += ", purged"
-    lines = [f"Removal of {request.site} by {request.method}, {request.received:%Y-%m-%d %H:%M} UTC: {state}"]
+    when = f"{request.received:%Y-%m-%d %H:%M} UTC"
+    lines = [f"Request {request.number}. Removal of {request.site} by {request.method}, {when}: {state}"]
     if request.choice:
         lines.append(f"  Chosen by auto. {request.choice}")
     if request.part:
-        lines.append(f"  That is {request.part}.{'' if request.classes else ' The site stays.'}")
+        lines.append(f"  That is {request.part}.{'' if request.classes else ' No other image leaves.'}")
     if request.reference:
         lines.append(f"  Reference: {printable(request.reference)}")
     if request.collapse:
         insisted = " The operator insisted." if request.finished else ""
         lines.append(f"  {request.collapse}{insisted}")
     if request.copies:
-        lines.append(f"  Copies of its images remained at {abridged(request.copies)}.")
+        lines.append(f"  Copies of its images were at {abridged(request.copies)}.")
     if request.changed:
         lines.append(f"  The data had changed since the training at {abridged(request.changed)}.")
     return lines

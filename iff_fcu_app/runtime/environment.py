@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 OFFLINE = {
@@ -41,6 +43,19 @@ def no_proxy_for(host: str) -> dict[str, str]:
     """Return the variable `no_proxy`, with `host` added to the hosts that it already names."""
     others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     return {"no_proxy": f"{others},{host}" if others else host}
+
+
+@contextmanager
+def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Give this process's environment these `variables` during the block."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def free_port() -> int:

@@ -1,7 +1,7 @@
 """Checks a job, chooses where it runs, and keeps its log."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import IO
 
 from iff_fcu_app.core.config import Settings
-from iff_fcu_app.core.errors import InputError, JobError
-from iff_fcu_app.core.events import Event, Show
+from iff_fcu_app.core.errors import InputError, JobError, abridged
+from iff_fcu_app.core.events import Event, Show, as_progress
+from iff_fcu_app.core.store import signing
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.data.assignment import sites_in_data
 from iff_fcu_app.jobs.planning import preflight
 from iff_fcu_app.jobs.planning.plan import DONE_ALREADY, JobName, Plan, new_run_folder, plan, resolve_settings
 from iff_fcu_app.report.progress import display
@@ -57,6 +59,10 @@ def launch(
             return run
         if run and run.busy():
             raise run.busy_error()
+        signing.private_key()  # raises now if the records could not be signed
+        if run and job_plan.more and settings.train_more.accept_new_data:
+            settings = preflight.with_new_sites(settings, run, _available_sites(settings, screen.show))
+            job_plan = plan(job, settings, run)
 
         notes: list[Event] = []  # for the log, which is opened only once the checks have passed
 
@@ -66,7 +72,7 @@ def launch(
                 notes.append(event)
 
         if settings.deployed:
-            backend: _Backend | None = _deployed_backend(job, settings, job_plan, run)
+            backend: _Backend | None = _deployed_backend(job, settings, job_plan, run, show_and_keep)
         else:
             backend = _simulated_backend(job, settings, job_plan, run, show_and_keep)
         run = run or new_run_folder(conf)
@@ -77,12 +83,27 @@ def launch(
     return run
 
 
-def _deployed_backend(job: JobName, settings: Settings, job_plan: Plan, run: RunFolder | None) -> _Backend:
+def _available_sites(settings: Settings, show: Show) -> Sequence[str]:
+    """Return the names of all sites that could take part: the registered ones, or those in the data."""
+    if settings.deployed:
+        from iff_fcu_app.runtime.deployment.connection import Connection  # which imports Flower
+
+        return Connection(settings.compute.connection).sites()
+    return settings.sites.generated_names or sites_in_data(settings.data, as_progress(show))
+
+
+def _deployed_backend(
+    job: JobName, settings: Settings, job_plan: Plan, run: RunFolder | None, show: Show
+) -> _Backend:
     """Check a job against the sites of its connection, and return the backend that sends it there."""
     from iff_fcu_app.runtime.deployment.connection import Connection  # which imports Flower
 
     connection = Connection(settings.compute.connection)
-    names = preflight.check_deployment(job, job_plan, run, connection.sites())
+    nodes = connection.sites()
+    names = preflight.check_deployment(job, job_plan, run, nodes)
+    if unused := [node for node in nodes if node and node not in names]:
+        text = f"Registered, but not in this run: {abridged(unused, 30)}."
+        show(Event(kind="note", text=f"{text} `iff-fcu train-more --accept-new-data` lets a site join."))
 
     def execute(run: RunFolder, log: IO[bytes], show: Show) -> None:
         run_on_flower(connection.running, job, settings.changed("sites", names=names), run, show)

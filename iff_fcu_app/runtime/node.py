@@ -19,7 +19,9 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import CallHeader
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.sites import SiteRegistry
+from iff_fcu_app.data.site_store import LastJob, SiteStore
 from iff_fcu_app.data.sites import PreparedSites, Site
+from iff_fcu_app.runtime.approval import check_approved
 from iff_fcu_app.runtime.node_config import NodeConfig
 
 
@@ -30,14 +32,16 @@ class Host:
     Attributes:
         name: The site's name.
         settings: The job's settings as they hold at this site. A real site has put in its own paths.
+        site_registry: The run's sites, with this machine's own folder of assignments.
         prepared: The sites whose data this machine has in its cache.
-        open: Returns the data of the site, or of a part of it, by name.
+        open: Returns the data of the site, or of a part of it, by its name and any phase of the training.
     """
 
     name: str
     settings: Settings
+    site_registry: SiteRegistry | None
     prepared: PreparedSites
-    open: Callable[[str], Site]
+    open: Callable[[str, int | None], Site]
 
 
 class SimulatedSites:
@@ -67,17 +71,13 @@ class SimulatedSites:
                 f'--federation-config "num-supernodes={len(names)} client-resources-num-cpus=1" to flwr run.'
             )
         name = names[int(context.node_config["partition-id"])]
-        return Host(name, settings, self._prepared, self._open)
+        return Host(name, settings, header.site_registry, self._prepared, self._open)
 
     def _find_sites(
         self, data: DataSettings, sites: SiteSettings, site_registry: SiteRegistry | None
     ) -> PreparedSites:
         """Return the launcher's sites if they have the same partition and parts, or else prepare them."""
-        parts = site_registry.parts if site_registry else ()
-        if self._from_launcher and (self._from_launcher.parts, self._from_launcher.seed) == (
-            parts,
-            sites.seed,
-        ):
+        if self._from_launcher and self._from_launcher.serves(site_registry, sites.seed):
             return self._from_launcher
         prepared, notes = _prepare_sites(data, sites, site_registry)
         if not self._from_launcher:  # a launcher has shown these notes already
@@ -91,6 +91,11 @@ def is_simulated(context: Context) -> bool:
     return context.node_config.keys() == {"partition-id", "num-partitions"}
 
 
+def node_config(context: Context) -> NodeConfig:
+    """Return the settings of the real site that `context` belongs to, or raise an InputError."""
+    return validate_table(NodeConfig, context.node_config, "Its node config").anchored(Path.cwd())
+
+
 def deployed(context: Context, header: CallHeader) -> Host:
     """Return the real site that the node config in `context` describes, for the job in `header`.
 
@@ -99,7 +104,7 @@ def deployed(context: Context, header: CallHeader) -> Host:
     """
     if not header.settings.deployed:
         raise InputError("These are real SuperNodes. Give the connection's name in compute.connection.")
-    node = validate_table(NodeConfig, context.node_config, "Its node config").anchored(Path.cwd())
+    node = node_config(context)
     settings = node.applied_to(header.settings)
     add_import_path(node.code_path)
     if node.threads:
@@ -107,10 +112,12 @@ def deployed(context: Context, header: CallHeader) -> Host:
 
         torch.set_num_threads(node.threads)
 
-    prepared = _prepare_once_per_job(context, settings, header.site_registry)
+    check_approved(node, settings, header)
+    site_registry = node.with_own_folder(header.site_registry) if header.site_registry else None
+    prepared = _prepare_once_per_job(context, settings, site_registry)
 
-    def open_site(name: str) -> Site:
-        site = prepared.open(name)
+    def open_site(name: str, phase: int | None) -> Site:
+        site = prepared.open(name, phase)
         # Only a new run compares the sites' hashes of their files, to find two sites with the same data.
         files = "" if header.site_registry else prepared.files(name)
         return replace(
@@ -118,10 +125,11 @@ def deployed(context: Context, header: CallHeader) -> Host:
             record=site.record.redacted(),
             share_limit=node.share_images,
             share_labels=node.share_labels,
+            changes=site.changes.model_copy(update={"examples": ()}),
             files=files,
         )
 
-    return Host(node.site, settings, prepared, open_site)
+    return Host(node.site, settings, site_registry, prepared, open_site)
 
 
 def _prepare_once_per_job(
@@ -135,6 +143,8 @@ def _prepare_once_per_job(
     kept = context.state.config_records.get("prepared")
     if kept and kept["key"] == key:
         return PreparedSites.model_validate_json(str(kept["json"]))
+    if site_registry and site_registry.run_id:
+        SiteStore(site_registry.folder).note_job(LastJob(data=settings.data, site_registry=site_registry))
     prepared, notes = _prepare_sites(settings.data, settings.sites, site_registry)
     for note in notes:
         logging.getLogger("flwr").info("%s", note)

@@ -1,5 +1,6 @@
 """Defines the settings that a real site decides for itself. docs/deployment.md describes each key."""
 
+import os
 from pathlib import Path
 from typing import Self
 
@@ -18,8 +19,10 @@ from iff_fcu_app.core.config import (
 )
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.seeds import short_hash
+from iff_fcu_app.core.sites import SiteRegistry
 
-PATHS = {"data_path", "public_path", "code_path"}
+PATHS = {"data_path", "public_path", "code_path", "state_path"}
 # The site decides how its files are read, and can refuse what is done to the images.
 READING = {"path_column", "label_column", "group_column", "split_column"}
 PREPROCESSING = {"image_size", "dicom_scaling", "window_level", "window_width"}
@@ -35,6 +38,9 @@ class NodeConfig(Section):
         share_labels: Whether those images may go with their labels, if a user's method asks for that.
         public_path: The site's folder of public images.
         code_path: The site's folder with copies of the operator's own model, method or Strategy.
+        approved_code: What else the site will run, separated by spaces: the digests of other releases, and
+            the names of installed modules.
+        state_path: The folder of what the site must not lose: its assignments, its requests and its log.
         data_format: How the site's files are read.
         path_column: The header of a table's column of image paths.
         label_column: The header of its column of classes.
@@ -54,6 +60,8 @@ class NodeConfig(Section):
     share_labels: bool = False
     public_path: str = ""
     code_path: str = ""
+    approved_code: str = ""
+    state_path: str = ""
     data_format: Format | None = None
     path_column: Column | None = None
     label_column: Column | None = None
@@ -72,6 +80,23 @@ class NodeConfig(Section):
         if data_format == "digits":
             raise ValueError("a real site reads its own images, and not the demo's")
         return data_format
+
+    @field_validator("approved_code", mode="before")
+    @classmethod
+    def _as_one_text(cls, value: object) -> object:
+        return " ".join(map(str, value)) if isinstance(value, list) else value  # Flower passes on no list
+
+    @property
+    def state(self) -> Path:
+        """The folder in `state_path` or, if that is empty, one among the user's own state."""
+        user_state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+        return Path(self.state_path or user_state / "iff-fcu" / short_hash(self.site))
+
+    def with_own_folder(self, site_registry: SiteRegistry) -> SiteRegistry:
+        """Return `site_registry` with this site's folder for that run, whatever the server has put in."""
+        return site_registry.model_copy(
+            update={"folder": str(self.state / "runs" / site_registry.run_id), "inline": ""}
+        )
 
     def paths(self) -> dict[str, str]:
         """Return the paths that are set, by their keys as the file spells them, such as `data-path`."""

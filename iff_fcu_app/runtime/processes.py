@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 LOCK = "launcher.lock"
+KEY_LINK = "signing.key"  # beside the lock, a link to the launcher's key
 PR_SET_PDEATHSIG = 1
 
 
@@ -29,6 +30,16 @@ def hold_launcher_lock(scratch: Path) -> Iterator[None]:
     with (scratch / LOCK).open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def has_launcher(scratch: Path) -> bool:
+    """Return whether the launcher of the folder `scratch` is still alive."""
+    with (scratch / LOCK).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def end_with_launcher(scratch: Path, end: Callable[[], None]) -> None:

@@ -1,11 +1,12 @@
 """Makes one job's private scratch folder, which holds the Flower app, its settings and its events."""
 
 import os
+import secrets
 import shutil
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from iff_fcu_app import __version__
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import PRESET_FOLDER
 from iff_fcu_app.core.events import EVENTS_FILE
+from iff_fcu_app.core.store import signing
 from iff_fcu_app.data.cache import CACHE_VARIABLE, cache_folder
 from iff_fcu_app.data.sites import PREPARED_VARIABLE, PreparedSites
 from iff_fcu_app.runtime import processes
+from iff_fcu_app.runtime.deployment.code_digest import code_digest
 from iff_fcu_app.runtime.environment import OFFLINE, offline
 from iff_fcu_app.runtime.resources import RESOURCES_VARIABLE, Resources
 
@@ -29,7 +32,29 @@ FLOWER_APP: dict[str, Any] = {
     "components": {"serverapp": "iff_fcu_app.server_app:app", "clientapp": "iff_fcu_app.client_app:app"},
     "config": {"job": "run", "conf": "", "out": "", "set": "", "launcher": ""},
 }
-SHARED_MEMORY = Path("/dev/shm")
+SHARED_MEMORY, TEMPORARY = Path("/dev/shm"), Path("/tmp")
+PREFIX, SETTINGS = "iff-fcu-", "settings.toml"
+
+
+def app_files() -> dict[str, bytes]:
+    """Return the installed files that make up the Flower app, by their paths within it."""
+    installed = PRESET_FOLDER.parent
+    files = (file for pattern in FLOWER_APP["fab-include"] for file in installed.glob(pattern.lstrip("/")))
+    return {file.relative_to(installed).as_posix(): file.read_bytes() for file in files}
+
+
+def installed_digest() -> str:
+    """Return the digest of the installed code, which a job sends and a site approves by default."""
+    return code_digest(app_files(), FLOWER_APP["components"])
+
+
+def delete_abandoned() -> None:
+    """Delete the scratch folders that this user's killed jobs have left, whose settings can name patients."""
+    for parent in (SHARED_MEMORY, TEMPORARY):
+        for settings in parent.glob(f"{PREFIX}*/{SETTINGS}"):
+            with suppress(OSError):  # the job may just have ended
+                if settings.stat().st_uid == os.getuid() and not processes.has_launcher(settings.parent):
+                    shutil.rmtree(settings.parent)
 
 
 class Workspace:
@@ -44,8 +69,9 @@ class Workspace:
     def __init__(self) -> None:
         # The folder is in memory if there is room, since the settings can name patients. It is never in
         # TMPDIR, because the path of one of Ray's sockets must be short.
+        delete_abandoned()
         free = shutil.disk_usage(SHARED_MEMORY).free if os.access(SHARED_MEMORY, os.W_OK) else 0
-        self.path = Path(tempfile.mkdtemp(prefix="iff-fcu-", dir=SHARED_MEMORY if free >= 2**30 else "/tmp"))
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=SHARED_MEMORY if free >= 2**30 else TEMPORARY))
         self.app = self.path / "app"
         self.events = self.path / EVENTS_FILE
 
@@ -62,20 +88,22 @@ class Workspace:
         """
         try:
             self._write_app()
-            conf = self.path / "settings.toml"
-            self._write(conf, tomli_w.dumps(settings.table()))
             self.events.touch()
+            (self.path / processes.KEY_LINK).symlink_to(
+                signing.key_file()
+            )  # the server has another environment
+            conf = self.path / SETTINGS
             with processes.hold_launcher_lock(self.path):
+                self._write(conf, tomli_w.dumps(settings.table()))
                 yield {"job": job, "conf": str(conf), "out": str(out), "set": "", "launcher": str(self.path)}
         finally:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def _write_app(self) -> None:
         """Copy the installed code into `app`, with the pyproject.toml that makes it a Flower app."""
-        installed = PRESET_FOLDER.parent
-        for pattern in FLOWER_APP["fab-include"]:
-            for file in installed.glob(pattern.lstrip("/")):
-                self._write(self.app / file.relative_to(installed), file.read_text(encoding="utf-8"))
+        for name, content in app_files().items():
+            (self.app / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.app / name).write_bytes(content)
         about = {"name": "iff-fcu", "version": __version__, "description": "A job", "license": "Apache-2.0"}
         project = {"project": about, "tool": {"flwr": {"app": FLOWER_APP}}}
         self._write(self.app / "pyproject.toml", tomli_w.dumps(project))
@@ -117,6 +145,9 @@ class Workspace:
         return {
             "HOME": self.path,
             "RAY_TMPDIR": self.path,
+            # Without a token, any user of this machine could submit code.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # makes 127.0.0.1 Ray's address, on Linux too
             PREPARED_VARIABLE: sites_file,
             # These folders would otherwise be looked for under the new HOME.

@@ -1,8 +1,10 @@
 """Lets a Strategy address the sites by name. Flower's node ids stay inside this package."""
 
+import base64
 import copy
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from flwr.app import ArrayRecord, Message
@@ -26,7 +28,15 @@ from iff_fcu_app.core.messages import (
     view_of,
 )
 from iff_fcu_app.core.model_spec import ModelSpec
-from iff_fcu_app.core.sites import ForgetSet, ForgetSetQuery, SiteRecord, SiteRegistry
+from iff_fcu_app.core.sites import (
+    DataChanges,
+    ForgetSet,
+    ForgetSetQuery,
+    FoundSet,
+    SiteRecord,
+    SiteRegistry,
+    tickets_in,
+)
 from iff_fcu_app.core.weights import Weights
 from strategies.transport import discovery, site_checks
 from strategies.transport.retries import Fault, RetryingSender, raise_faults
@@ -47,9 +57,13 @@ class Federation:
         optional: The stored records of the sites that a quorum may begin without.
 
     Attributes:
+        site_registry: The run's sites as the calls describe them, or None in a run's first job.
         names: The names of all the run's sites in their fixed order, including those that are gone.
         sites: The record of each site that takes part, by name. A part (a forget set) counts as a site while
             it is removed or audited.
+        changes: How the data of each site that has answered differs from its assignment.
+        filed: The requests that each real site has filed.
+        phase: In a retraining, the phase of the training whose images the sites are to use.
         droppable: The sites whose failure does not stop the job. At first, those are the removed sites that
             are only being audited.
         classes: The names of the classes.
@@ -76,8 +90,9 @@ class Federation:
         self.have_backbone: set[str] = set()
         self.site_states: dict[str, bytes] = {}
         self.sites: dict[str, SiteRecord] = {}
+        self.phase: int | None = None
         self.droppable = frozenset(site_registry.audited if site_registry else ())
-        self._site_registry = site_registry
+        self.site_registry = _for_transport(site_registry, settings)
         self._sender = RetryingSender(grid, settings.compute)
         self._nodes: dict[str, int] = {}  # the node id of each site and part
         self._hosts: dict[str, str] = {}  # for each part that answers as a site, the site that holds it
@@ -92,7 +107,11 @@ class Federation:
 
         self.names = site_registry.sites if site_registry else tuple(answers)
         self.sites = _site_records(self.names, present, optional or {})
-        self._nodes = _node_ids(self.sites, answers)
+        self.changes = {name: _changes_in(answer) for name, answer in present.items()}
+        self.filed = {
+            name: tickets_in(str(each["filed"])) for name, each in present.items() if "filed" in each
+        }
+        self._nodes = _node_ids([*self.sites, *answers], answers)
         self._absent = self.sites.keys() - present.keys()  # the sites that missed the last quorum exchange
         self.devices = sorted({str(answer["device"]) for answer in present.values()})
         self.share_limits = {
@@ -128,34 +147,50 @@ class Federation:
         """Return the site that holds the part `name`, or `name` itself if that is a whole site."""
         return self._hosts.get(name, name)
 
-    def split_off_forget_sets(self, queries: Iterable[ForgetSetQuery]) -> list[ForgetSet]:
-        """Have sites find the parts that `queries` name. From then on, each answers as a site of its own.
+    def train_size(self, site: str) -> int:
+        """Return the number of images that `site` trains on, which in a retraining depends on the phase."""
+        record = self.sites[site]
+        return record.train_size if self.phase is None else record.train_size_in(self.phase)
 
-        Returns:
-            The parts, without any whose images have all been removed already.
+    def follow(self, site_registry: SiteRegistry, changed: Iterable[str] = ()) -> None:
+        """Describe the run by `site_registry` from now on, and fetch the records of the `changed` sites."""
+        self.site_registry = _for_transport(site_registry, self.settings)
+        self._fetch_records(changed)
+        in_order = [*(name for name in self.names if name in self.sites), *self.sites]
+        self.sites = {name: self.sites[name] for name in in_order}
+
+    def split_off_forget_sets(self, queries: Iterable[ForgetSetQuery]) -> list[FoundSet]:
+        """Have sites find the parts that `queries` name, and return their answers.
+
+        From then on, each part whose images are all there answers as a site of its own.
         """
-        assert self._site_registry
+        assert self.site_registry
         calls = (
             self.message(each.site, "query", FORGET_SET_CLIENT, {"query": each.model_dump_json()})
             for each in queries
         )
-        answers = [reply.metrics for reply in self.exchange(calls).values() if reply.metrics]
-        parts = [ForgetSet.model_validate_json(str(answer["part"])) for answer in answers]
-        self._site_registry = self._site_registry.with_parts(parts)
-        self._add_parts(parts)
-        return parts
+        found = [
+            FoundSet.model_validate_json(str(each.metrics["found"])) for each in self.exchange(calls).values()
+        ]
+        self.site_registry = self.site_registry.with_parts(each.part for each in found)
+        self._add_parts([each.part for each in found])
+        return found
 
     def _add_parts(self, parts: Sequence[ForgetSet]) -> None:
         """Make `parts` addressable at their sites' nodes, and fetch the new records of them and the sites."""
+        parts = [part for part in parts if part.site in self.sites]
         for part in parts:
             self._nodes[part.name] = self._nodes[part.site]
             self._hosts[part.name] = part.site
-        calls = (
-            self.message(name, "query", SITE_CLIENT, {}) for part in parts for name in (part.site, part.name)
-        )
-        for name, reply in self.exchange(calls).items():
+        self._fetch_records(name for part in parts for name in (part.site, part.name))
+
+    def _fetch_records(self, names: Iterable[str]) -> None:
+        for name, reply in self.exchange(
+            self.message(name, "query", SITE_CLIENT, {}) for name in names
+        ).items():
             if "record" in reply.metrics:
                 self.sites[name] = SiteRecord.model_validate_json(str(reply.metrics["record"]))
+                self.changes[name] = _changes_in(reply.metrics)
 
     def for_model(self, spec: ModelSpec, markers: Mapping[str, int]) -> Self:
         """Return the same sites, ready for messages about a model.
@@ -173,7 +208,10 @@ class Federation:
 
     def afresh(self, settings: Settings) -> "Federation":
         """Discover the sites again under other `settings`, for a trial that changes what they hold."""
-        other = Federation(self.grid, settings, self._site_registry)
+        site_registry = self.site_registry
+        if site_registry and settings.sites.seed != self.settings.sites.seed:  # which asks for a new draw
+            site_registry = site_registry.model_copy(update={"versions": {}, "inline": ""})
+        other = Federation(self.grid, settings, site_registry)
         other.spec, other.markers, other.have_backbone = self.spec, self.markers, set(self.have_backbone)
         return other
 
@@ -213,10 +251,10 @@ class Federation:
         """
         host = self.host_of(site)
         settings = self.settings
-        site_registry = self._site_registry
+        site_registry = self.site_registry
         if settings.deployed:
             # A real site learns neither the request's reference nor the other sites' parts.
-            settings = settings.changed("unlearn", reference="")
+            settings = settings.changed("unlearn", reference="", received="", retrain_by="")
             if site_registry:
                 site_registry = site_registry.seen_by(host)
         # The site checks its data against the record's digest, unless the call asks for a new record.
@@ -229,6 +267,7 @@ class Federation:
             site_registry=site_registry,
             part=site if site in self._hosts else None,
             digest=record.digest if record else None,
+            phase=self.phase,
             marker_label=self.markers.get(host),
             options=options or {},
             with_mods=with_mods,
@@ -364,6 +403,19 @@ class Federation:
         return {name: unpack_reply(reply).metrics for name, reply in answers.items()}, faults
 
 
+def _changes_in(answer: Scalars) -> DataChanges:
+    return DataChanges.model_validate_json(str(answer["changes"]))
+
+
+def _for_transport(site_registry: SiteRegistry | None, settings: Settings) -> SiteRegistry | None:
+    """Return `site_registry`, with its assignment inside if the sites may not see the run folder."""
+    if not (site_registry and site_registry.versions and settings.compute.ray_address):
+        return site_registry
+    file = Path(site_registry.folder, f"{next(iter(site_registry.versions.values()))}.npz")
+    inline = base64.b64encode(file.read_bytes()).decode() if file.exists() else ""
+    return site_registry.model_copy(update={"inline": inline})
+
+
 def _site_records(
     names: Iterable[str], present: Mapping[str, Scalars], optional: Mapping[str, SiteRecord]
 ) -> dict[str, SiteRecord]:
@@ -377,6 +429,6 @@ def _site_records(
 def _node_ids(sites: Iterable[str], answers: discovery.Answers) -> dict[str, int]:
     """Return the node id of each of `sites`. Until a site shows up, it has a negative id that no node has."""
     node_ids = {}
-    for number, site in enumerate(sites, 1):
+    for number, site in enumerate(dict.fromkeys(sites), 1):
         node_ids[site] = answers[site][0] if site in answers else -number
     return node_ids

@@ -1,6 +1,7 @@
 """Sends calls to the nodes, retries those that fail, and gets one reply to each within a time limit."""
 
 import math
+import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ REASONS = {
     ErrorCode.NODE_UNAVAILABLE: "Its node went offline.",
     ErrorCode.CLIENT_APP_CRASHED: "Its process died, perhaps for lack of memory.",
 }
+# How Flower passes on that a site's executor has refused the code.
+NOT_APPROVED = r"<class '\w+\.NotApprovedError'>:<'(.*)'>"
 EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 
 
@@ -238,6 +241,8 @@ class RetryingSender:
             # Flower's own errors come from the SuperLink, so each is packed anew with the site's address.
             code = reply.error.code
             reason = REASONS.get(code, reply.error.reason or "")
+            if refusal := re.fullmatch(NOT_APPROVED, reason):
+                return pack_failure(refusal[1], pending.call, REFUSED)
             return pack_failure(reason, pending.call, SILENT if code in EXPIRED else code)
         try:
             if self._compute.connection:

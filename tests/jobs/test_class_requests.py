@@ -36,7 +36,7 @@ LABELS = load_digits().target
 
 @pytest.fixture(autouse=True)
 def no_page():
-    with mock.patch("iff_fcu_app.jobs.dispatch.write_report"):  # which takes a second
+    with mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"):  # which takes a second
         yield
 
 

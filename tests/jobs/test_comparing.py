@@ -184,7 +184,7 @@ def test_after_a_request_no_trial_uses_the_removed_site_and_purge_finds_those_th
         if each.kind == "model"
     }
     assert listed == {f"origin/{name}" for name in ("model.safetensors", "history", "origins", "trials")}
-    with mock.patch("iff_fcu_app.data.cache_index.delete"):  # other tests share the cache
+    with mock.patch("iff_fcu_app.data.site_purge._clean"):  # other tests share the cache
         api.purge(equipped)
     assert {path.name for path in (equipped / "origin").iterdir()} == {"result.json", "rounds.jsonl"}
     assert here(api.compare, equipped, sites="site-2", **arguments)[0] == comparison

@@ -32,7 +32,7 @@ ENTROPY = f"{ROOT}/examples/metrics.py:entropy"
 def no_page():
     with (
         mock.patch("iff_fcu_app.jobs.comparison_files.write_report"),
-        mock.patch("iff_fcu_app.jobs.dispatch.write_report"),
+        mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"),
     ):
         yield
 
@@ -78,7 +78,7 @@ def test_a_patient_is_named_to_one_site_and_stored_nowhere_and_a_purge_finds_the
 
     # That comparison's retrain has trained on the second patient.
     here(api.unlearn, run, site="Graz", patients=second, method="finetune", insist=True)
-    with mock.patch("iff_fcu_app.data.cache_index.delete"):  # other tests share the cache
+    with mock.patch("iff_fcu_app.data.site_purge._clean"):  # other tests share the cache
         api.purge(run)
     assert all(file.is_relative_to(run / "requests") for file in run.glob("*/**/model.safetensors"))
     with pytest.raises(api.InputError, match="nothing to compare"):

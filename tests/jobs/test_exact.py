@@ -45,7 +45,7 @@ balance = 0.5
 
 @pytest.fixture(autouse=True)
 def without_reports():
-    with mock.patch("iff_fcu_app.jobs.dispatch.write_report"):  # which takes a second each time
+    with mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"):  # which takes a second each time
         yield
 
 

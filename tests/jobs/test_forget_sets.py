@@ -12,11 +12,9 @@ from clients.site import SiteClient
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.messages import unpack_call
-from iff_fcu_app.core.sites import ForgetSet, ForgetSetQuery, SiteRegistry
+from iff_fcu_app.core.sites import ForgetSet
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.data.fingerprints import as_first_trained
-from iff_fcu_app.data.preparation import prepare_sites
-from iff_fcu_app.data.selection import find_forget_set
+from iff_fcu_app.data.format_1_parts import as_first_trained
 from iff_fcu_app.data.sites import Site, Split
 from iff_fcu_app.jobs.planning.run_settings import request_settings
 from tests.support import plain
@@ -28,65 +26,13 @@ from tests.support.helpers import (
     edit,
     here,
     model_bytes,
-    noise,
     of_clinic,
     open_sites,
-    quiet,
     snapshot,
     tiny,
     with_rows,
-    write_clinic,
 )
-
-GRAZ, PART = CLINICS[0], f"{CLINICS[0]} (part 1)"
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """Every image that any site has trained on or estimated BatchNorm from, but for the unlearning itself."""
-    images, as_trained = set(), SiteClient.as_trained
-
-    def spy(client, rows):
-        if not client.site.host:
-            images.update(image.tobytes() for image in client.site.train.images[rows])
-        return as_trained(client, rows)
-
-    monkeypatch.setattr(SiteClient, "as_trained", spy)
-    return images
-
-
-class Study:
-    """A trained run on a table, where the images 2k and 2k+1 are patient pk's."""
-
-    def __init__(self, folder):
-        self.table, self.run = write_clinic(folder / "clinic"), folder / "run"
-        self.settings = (*of_clinic(self.table), f"marker.sites=[{GRAZ}]", "marker.share=0.25")
-        do("train", self.run, *self.settings)
-        assignment, self.graz = assign(tiny(*self.settings)), open_sites(tiny(*self.settings))[0]
-        self.rows = assignment.rows[GRAZ].tolist()
-        self.trained, self.held_out = self.rows[2] // 2, self.rows[-1] // 2
-
-    def files(self, patient):
-        return [self.table.parent / "images" / f"{2 * patient + n:02}.png" for n in (0, 1)]
-
-    def pixels(self, patient):
-        images = np.concatenate([split.images for split in self.graz.splits.values()])
-        return {images[self.rows.index(2 * patient + n)].tobytes() for n in (0, 1)}
-
-    def delete(self, patient):
-        for file in self.files(patient):
-            file.unlink()
-        edit(self.table, with_rows(lambda rows: [row for row in rows if not row.endswith(f",p{patient}")]))
-
-    def unlearn(self, **keywords):
-        return here(api.unlearn, self.run, **{"site": GRAZ, "insist": True} | keywords)
-
-
-@pytest.fixture
-def study(tmp_path, monkeypatch):
-    monkeypatch.setenv("IFF_FCU_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("iff_fcu_app.jobs.dispatch.write_report", lambda *_: None)
-    return Study(tmp_path)
+from tests.support.study import GRAZ, PART, pixels_of
 
 
 def test_retraining_without_a_class_is_fedavg_on_the_other_images(trained):
@@ -194,35 +140,12 @@ def test_purge_takes_the_parts_images_and_every_model_that_saw_them(study, tmp_p
     assert here(api.train_more, study.run, to_round=3)[0].leftovers == []
 
 
-def test_a_removed_image_that_comes_back_under_another_name_is_refused(study):
-    study.unlearn(patients=f"p{study.trained}", method="finetune")
-    file = study.files(study.trained)[0]
-    file.rename(file.with_stem("new"))
-    edit(study.table, lambda text: text.replace(file.name, "new.png"))
-    with pytest.raises(InputError, match=r"(?s)removed as Graz \(part 1\) are back.*new\.png"):
-        api.unlearn(study.run, site=CLINICS[1], overrides=["unlearn.accept-changed-data=true"])
-
-
-def test_what_was_removed_cannot_join_another_site(study):
-    study.unlearn(patients=f"p{study.trained}", method="finetune")
-    edit(
-        study.table,
-        lambda text: text.replace(f"{GRAZ},p{study.trained}\n", f"{CLINICS[2]},p{study.trained}\n"),
-    )
-    with pytest.raises(InputError, match="Zürich has gained 2 of the images that were removed"):
-        api.unlearn(study.run, site=CLINICS[1], overrides=["unlearn.accept-changed-data=true"])
-
-
-def test_in_changed_data_all_of_a_patient_is_unlearned_and_new_images_too(study):
-    accept, patient = ["unlearn.accept-changed-data=true"], f"p{study.held_out}"
-    for name in "ab":
-        noise(study.table.parent / "images" / f"{name}.png", ord(name))
-        edit(study.table, lambda text, name=name: f"{text}images/{name}.png,benign,{GRAZ},{patient}\n")
-        if name == "b":
-            study.unlearn(site=CLINICS[1], method="finetune", overrides=accept)
-        study.unlearn(patients=patient, method="fcu", overrides=accept)
-    sites = api.status(study.run).sites
-    assert [(site.train, site.validation, site.test) for site in sites[3:]] == [(3, 0, 0), (1, 0, 0)]
+def test_in_changed_data_a_patients_new_scans_leave_with_the_others(study, seen):
+    (new,) = study.add(GRAZ, f"p{study.held_out}", "new")
+    summary, _ = study.unlearn(patients=f"p{study.held_out}", overrides=["unlearn.accept-changed-data=true"])
+    assert (summary.sites[-1].train, summary.sites[-1].test, summary.requests[0].changed) == (0, 3, [GRAZ])
+    study.grow()
+    assert pixels_of(new) not in seen
 
 
 def test_the_data_may_move_and_a_skipped_file_leaves_with_its_patient(clinic, tmp_path):
@@ -321,20 +244,19 @@ def test_a_list_as_users_save_it(study, tmp_path, command):
     assert "Only `iff-fcu unlearn`" in command("run", "--set", "unlearn.classes=[3]")[2]
 
 
-def test_a_lesion_is_isics_patient_and_its_files_may_go(isic):
-    settings = tiny("data.format=isic2018", f"data.path={isic}", "sites.split=iid")
-    assignment = assign(settings)
-    site_registry = SiteRegistry(classes=assignment.classes, sites=assignment.names)
+def test_a_lesion_is_isics_patient_and_its_files_may_go_first(isic, tmp_path):
+    settings = ("data.format=isic2018", f"data.path={isic}", "sites.split=iid")
+    do("train", run := tmp_path / "run", *settings)
+    assignment = assign(tiny(*settings))
     lesion = int(assignment.rows["site-1"][0]) // 2
-    chosen = ForgetSetQuery(name="part", site="site-1", patients=[f"HAM_{lesion:07}"], images=(), classes=())
-    site_registry = site_registry.with_parts(
-        [find_forget_set(settings.data, settings.sites, site_registry, chosen, quiet)]
-    ).without(["part"])
-    before = prepare_sites(settings.data, settings.sites, site_registry, quiet)[0].records
     for row in (2 * lesion, 2 * lesion + 1):
         Path(assignment.dataset.sources[row]).unlink()
-    assert prepare_sites(settings.data, settings.sites, site_registry, quiet)[0].records == before
-    assert before["site-1"].size == len(assignment.rows["site-1"]) - 2
+    do("unlearn", run, *settings, f"unlearn.patients=[HAM_{lesion:07}]", "unlearn.method=retrain")
+    first, *_, part = api.status(run).sites
+    assert (first.train + first.validation + first.test, part.train) == (
+        len(assignment.rows["site-1"]) - 2,
+        2,
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3)), min_size=1))

@@ -10,9 +10,11 @@ import pytest
 
 from iff_fcu_app import api
 from iff_fcu_app.core.config_io import load_settings
+from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.releases.record import interface
-from tests.support.helpers import LOCAL, model_bytes, snapshot
+from tests.support.helpers import LOCAL, model_bytes, noise, snapshot
+from tests.support.study import pixels_of
 
 RELEASE = Path(__file__).with_name("format_1")
 RECORDED_IN = "/srv/study"
@@ -144,3 +146,86 @@ def test_the_program_runs(study):
     shutil.copy(RELEASE / "program.py", study)
     done = subprocess.run([sys.executable, "program.py", LOCAL], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "The program has run to its end.\n"), done.stderr
+
+
+def test_it_is_upgraded_and_then_takes_every_command_of_format_2(study, seen):
+    run, keywords = study / "run", {"overrides": [*MOVED, LOCAL], "progress": False}
+    table, rows = study / "labels.csv", (study / "labels.csv").read_text().splitlines()
+    assert "has no chain" in api.verify(run).limits[0]
+    (study / "labels.csv").write_text("\n".join(rows[:-1]))
+    with pytest.raises(InputError, match="iff-fcu upgrade"):
+        api.train_more(run, to_round=7, accept_new_data=True, **keywords)
+    table.write_text("\n".join(rows))
+    before = api.partition(run, **keywords)
+    assert_holds(
+        api.upgrade(run, **keywords).model_dump(mode="json")["requests"], printed("status", study)["requests"]
+    )
+    assert (
+        model_bytes(run) == model_bytes(RELEASE / "study" / "run")
+        and api.partition(run, **keywords) == before
+    )
+    assert "Nothing proves" in api.verify(run).limits[0] and RunFolder(run).manifest().format == 2
+
+    header = rows[0].split(",")
+    cells = {study / row.split(",")[0]: dict(zip(header, row.split(","), strict=True)) for row in rows[1:]}
+    of_graz, of_part, kept = (
+        Path(
+            next(
+                each.path
+                for each in before
+                if (each.site, each.removed, each.split) == (site, removed, "train")
+            )
+        )
+        for site, removed in (("Graz", True), ("Leeds", True), ("Linz", False))
+    )
+    patient = cells[kept]["group"]
+    rows = [row for row in rows if patient not in row.split(",")]
+    table.write_text("\n".join(rows))
+    assert (
+        api.unlearn(run, site="Linz", patients=patient, method="retrain", insist=True, **keywords)
+        .rows[-1]
+        .basis
+        == "exact"
+    )
+
+    shutil.copy(of_graz, study / "images" / "copy.png")
+    new_scan = noise(study / "images" / "scan.png", 7)
+    added = [
+        cells[of_graz] | {"path": "images/copy.png", "site": "Wien"},
+        cells[of_part] | {"path": "images/scan.png"},
+    ]
+    table.write_text("\n".join([*rows, *(",".join(each.values()) for each in added)]))
+    seen.clear()
+    summary = api.train_more(run, to_round=7, accept_new_data=True, insist=True, **keywords)
+    size = RunFolder(run).spec().image_size
+    assert seen and not seen & {pixels_of(of_graz, size), pixels_of(new_scan, size)}
+    # Its records cannot tell whether all of the earlier removals' pictures are known.
+    assert [each.basis for each in summary.requests] == ["approximate", "approximate", "exact"]
+    api.rollback(run)
+    assert api.purge(run).leftovers == [] and api.verify(run)
+    assert {label for _, label in RunFolder(run).request(2).record.part.part.gaps} <= {
+        -1,
+        *RunFolder(run).manifest().markers.values(),
+    }
+    page = api.certificate(run, request=2, out="page.html")
+    assert "protected against changes only since" in page.read_text() and api.verify(page)
+
+
+def test_a_patient_whose_rows_went_before_the_upgrade_can_leave_but_not_provably(study):
+    rows, keywords = (
+        (study / "labels.csv").read_text().splitlines(),
+        {"site": "Linz", "method": "retrain", "insist": True},
+    )
+    patient = next(row for row in rows if "Linz" in row).split(",")[rows[0].split(",").index("group")]
+    (study / "labels.csv").write_text("\n".join(row for row in rows if patient not in row.split(",")))
+    before, overrides = model_bytes(study / "run"), [*MOVED, LOCAL, "unlearn.accept-changed-data=true"]
+    summary = api.unlearn("run", patients=patient, overrides=overrides, progress=False, **keywords)
+    assert model_bytes(study / "run") != before and summary.requests[-1].basis == "approximate"
+
+
+def test_a_folder_that_contradicts_itself_gets_no_chain(study):
+    shutil.copy(study / "run/origin/model.safetensors", study / "run/requests/0001")
+    assert "not the model that request 1 has on record" in api.verify("run").failure
+    with pytest.raises(InputError, match="not the model that request 1"):
+        api.certificate("run", request=1, out="page.html")
+    assert not (study / "run" / "chain").exists()

@@ -99,10 +99,8 @@ def test_a_comparison_and_a_sweep_get_a_plot_and_a_table_each(browser, run, tmp_
             base64.b64decode(page.get_attribute(f"#{name}", "src").partition(",")[2])
         )
         assert set(words) <= set(svg.itertext())
-    assert page.locator(".sheet").first.locator("tr > :last-child").all_inner_texts()[-2:] == [
-        comparison.rows[2].verdict,
-        "skipped",
-    ]
+    with_verdicts = page.locator(".sheet", has_text="Verdict").first.locator("tr > :last-child")
+    assert with_verdicts.all_inner_texts()[-2:] == [comparison.rows[2].verdict, "skipped"]
     assert f"Leaving: {SITE}." in page.inner_text("body") and page.locator("script").count() == 0
 
 

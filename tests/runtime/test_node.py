@@ -26,7 +26,7 @@ STUDY = (*TINY, "data.format=table", "data.path=/nowhere/labels.csv", "unlearn.i
 
 @pytest.fixture(autouse=True)
 def no_report():
-    with mock.patch("iff_fcu_app.jobs.dispatch.write_report"):
+    with mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"):
         yield
 
 

@@ -72,7 +72,7 @@ def test_with_local_epochs_the_budget_is_still_a_share_of_retraining(tmp_path):
         "train.local-steps=20",
         "train.rounds=4",
         "unlearn.insist=true",
-        "unlearn.site=site-2",
+        "unlearn.site=site-1",
     )
     do("train", tmp_path, *settings)
     sizes = {site.name: site.train for site in api.status(tmp_path).sites}

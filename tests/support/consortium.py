@@ -31,6 +31,7 @@ class Consortium:
     service: Program
     sites: dict[str, Host]
     nodes: dict[str, Program]
+    network: Network
 
 
 @contextmanager
@@ -53,28 +54,36 @@ def running(root):
         for number, (site, host) in enumerate(sites.items()):
             shutil.move(folders[site], host.home / "kit")
             shutil.copytree(root / "data" / str(number), host.home / "kit" / "data")
-            configure(host.home / "kit", data_path="data/labels.csv", share_images=25, threads=1)
+            configure(
+                host.home / "kit", data_path="data/labels.csv", share_images=25, threads=1, code_path="."
+            )
             host.hide(root / "data")
             server.hide(host.home)
             nodes[site] = host.start("kit/start.sh")
         service.wait_for("The server is up")
-        yield Consortium(study, server, service, sites, nodes)
+        yield Consortium(study, server, service, sites, nodes, network)
 
 
 def write_sites(root):
     """A folder with a table for each site. Returns the study's settings file, which simulates them."""
     everyone = []
     for number, site in enumerate(SITES):
-        folder, rows = root / str(number), []
-        for image in range(60 + 12 * number):
-            file, patient = noise(folder / f"scan_{image:02}.png", 1000 * number + image), image // 2
-            rows.append([file.name, CLASSES[patient % 3], f"patient-{number}-{patient}"])
-        _write(folder / "labels.csv", [["path", "label", "group"], *rows])
+        rows = write_site(root / str(number), number)
         everyone += [[f"{number}/{name}", *rest, site] for name, *rest in rows]
     _write(root / "labels.csv", [["path", "label", "group", "site"], *everyone])
     study = STUDY | {"data": STUDY["data"] | {"path": str(root / "labels.csv")}, "sites": {"split": "column"}}
     (root / "study.toml").write_text(tomli_w.dumps(study))
     return root / "study.toml"
+
+
+def write_site(folder, number):
+    """One site's images and its table, whose rows are returned."""
+    rows = []
+    for image in range(60 + 12 * number):
+        file, patient = noise(folder / f"scan_{image:02}.png", 1000 * number + image), image // 2
+        rows.append([file.name, CLASSES[patient % 3], f"patient-{number}-{patient}"])
+    _write(folder / "labels.csv", [["path", "label", "group"], *rows])
+    return rows
 
 
 def _write(file, rows):

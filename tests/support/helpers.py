@@ -75,7 +75,7 @@ def do(job, folder, *overrides, tamper=None, nodes=None, report=False):
     settings = tiny(*overrides)
     grid = WatchedGrid(nodes or settings.sites.count, tamper)
     # The report takes a second.
-    with nullcontext() if report else mock.patch("iff_fcu_app.jobs.dispatch.write_report"):
+    with nullcontext() if report else mock.patch("iff_fcu_app.jobs.dispatch.refresh_report"):
         run_job(job, settings, RunFolder(folder), grid)
     return grid
 

@@ -9,8 +9,11 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors import safe_open
 
-from iff_fcu_app.core.metrics import Confusion
+from iff_fcu_app.core.metrics import StoredConfusion
+from iff_fcu_app.core.sites import Assignments, SiteRecord
+from iff_fcu_app.core.store.chain import HEAD_RECORD, MODEL, RESULT, write_on_record
 from iff_fcu_app.core.store.files import (
+    as_json,
     file_digest,
     read_record,
     read_weights,
@@ -32,7 +35,6 @@ SITE_TRAINED, UPDATES_READ = "leaving_site_trained", "leaving_updates_read"
 # This one is, if the method has stopped on a membership signal from some of the leaving site's images.
 MEMBERSHIP_READ = "leaving_membership_auc"
 HISTORY = "history"
-HEAD_RECORD = "head.json"
 STATE = ".state"  # among a checkpoint's arrays. No name of a model's array begins with a dot
 START_AGAIN = (
     "Restore it from a copy of the run folder, or delete it, and the same command makes that model again."
@@ -93,8 +95,20 @@ class Result(Progress, frozen=True):
         central: Its confusion matrix on the central test set, if the run has one.
     """
 
-    evaluation: dict[str, dict[str, Confusion]]
-    central: Confusion | None = None
+    evaluation: dict[str, dict[str, StoredConfusion]]
+    central: StoredConfusion | None = None
+
+
+class Addition(BaseModel, frozen=True):
+    """The content of training.json, which records the data that a further training has accepted.
+
+    Attributes:
+        sites: The new record of each site that has joined, or whose data has changed.
+        assignments: Their assignments from then on.
+    """
+
+    sites: dict[str, SiteRecord]
+    assignments: Assignments
 
 
 class CheckpointFolder:
@@ -113,9 +127,10 @@ class CheckpointFolder:
         self._unfinished = folder / "checkpoint.safetensors"
         self._log = folder / "rounds.jsonl"
         self._forget_log = folder / "forget-rounds.jsonl"
-        self._model = folder / "model.safetensors"
-        self._result = folder / "result.json"
+        self._model = folder / MODEL
+        self._result = folder / RESULT
         self._head = folder / HEAD_RECORD
+        self._addition = folder / "training.json"
 
     @property
     def finished(self) -> bool:
@@ -164,6 +179,19 @@ class CheckpointFolder:
         """
         return CheckpointFolder(self.folder / "more" / str(to_round))
 
+    def addition(self) -> Addition | None:
+        """Return the new data that this further training has accepted, if it has accepted any."""
+        return read_record(self._addition, Addition) if self._addition.exists() else None
+
+    def save_addition(self, addition: Addition, event: str = "new data accepted") -> None:
+        """Record the new data of this further training, with this `event` in the chain."""
+        write_on_record(self._addition, as_json(addition), event)
+
+    @property
+    def held(self) -> "CheckpointFolder":
+        """The folder in which this further training's model waits, until it may become the current one."""
+        return CheckpointFolder(self.folder / "held")
+
     def further(self) -> list["CheckpointFolder"]:
         """Return the folder of each further training that has begun, in order."""
         ends = sorted(int(path.name) for path in self.folder.glob("more/*") if path.name.isdecimal())
@@ -185,7 +213,7 @@ class CheckpointFolder:
         """Return the logged values of each round. A line that an interruption has cut is left out."""
         with reading(self._log):
             lines = self._log.read_text().split("\n")[:-1] if self._log.exists() else []
-            return [json.loads(line) for line in lines]
+            return [dict(json.loads(line)) for line in lines]
 
     def progress(self) -> Progress | None:
         """Return how far the model has come, or None if it has no checkpoint yet."""
@@ -246,12 +274,21 @@ class CheckpointFolder:
         """Delete the checkpoint, so that an interrupted job starts this model afresh."""
         self._unfinished.unlink(missing_ok=True)
 
-    def finish(self, weights: Weights, result: Result) -> None:
-        """Write the finished model's `weights` and its `result`, and delete the checkpoint."""
+    def finish(self, weights: Weights, result: Result, current: Path | None = None) -> None:
+        """Write the finished model, and delete the checkpoint.
+
+        Args:
+            weights: The model.
+            result: Its scores and costs.
+            current: The file of the run's current model, if this model is to become that.
+        """
         write_weights(self._model, weights)
-        self.save_result(result)
+        if current:
+            write_weights(current, weights)
+        event = "model promoted" if current else "model finished"
+        write_on_record(self._result, as_json(result), event, [self._model, self._head], bool(current))
         self.drop_checkpoint()
 
-    def save_result(self, result: Result) -> None:
-        """Write `result`, in place of any earlier one. From then on, the model counts as finished."""
-        write_record(self._result, result)
+    def save_result(self, result: Result, event: str = "model scored") -> None:
+        """Write `result` in place of any earlier one, with this `event` in the chain."""
+        write_on_record(self._result, as_json(result), event)

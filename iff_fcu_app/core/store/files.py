@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,16 +48,19 @@ def write_bytes(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def write_record(path: Path, record: BaseModel, *, exclude_unset: bool = False) -> None:
-    """Write a record as JSON.
+def now() -> datetime:
+    """Return the time in UTC, in whole seconds, as the records hold it."""
+    return datetime.now(UTC).replace(microsecond=0)
 
-    Args:
-        path: The file to write.
-        record: What to store.
-        exclude_unset: Whether to leave out the fields that were never given a value.
-    """
-    text = record.model_dump_json(by_alias=True, indent=2, exclude_unset=exclude_unset)
-    write_bytes(path, text.encode() + b"\n")
+
+def as_json(record: BaseModel, *, exclude_unset: bool = False) -> bytes:
+    """Return the content of the file of `record`. With `exclude_unset`, no default is filled in."""
+    return record.model_dump_json(by_alias=True, indent=2, exclude_unset=exclude_unset).encode() + b"\n"
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    """Write `record` to `path` as JSON."""
+    write_bytes(path, as_json(record))
 
 
 def write_weights(path: Path, weights: Weights) -> None:

@@ -5,7 +5,7 @@ An update is a site's trainable parameters after a round, minus the global model
 
 import hashlib
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from iff_fcu_app.core.weights import Weights, flatten
 COPIES = 3
 # The share of a model's distance from the initial weights that its sums may miss. Rounding stays far below.
 MOST_UNEXPLAINED = 0.01
+# Before a site's name as an array's, since safetensors reserves one name. No site's name begins with a space.
+ESCAPE = " "
 
 
 class UpdateSums:
@@ -63,10 +65,13 @@ class UpdateSums:
         for site, summed_update in sums:
             write_with_checksum(self._file("sums-0", site), summed_update)
 
-    def go_on_from(self, earlier: "UpdateSums", sites: Iterable[str]) -> None:
-        """Begin with the sums that `sites` have in `earlier`, if it has any."""
+    def go_on_from(self, earlier: "UpdateSums", sites: Iterable[str], joining: Collection[str] = ()) -> None:
+        """Begin with the sums that `sites` have in `earlier`, if it has any. Those `joining` begin with 0."""
         if earlier.has_sums:
-            self.begin((site, earlier.summed_update(site)) for site in sites)
+            self.begin((site, earlier.summed_update(site)) for site in sites if site not in joining)
+            for site in joining:
+                other = read_with_checksum(next(earlier.folder.glob("sums/*.safetensors")))
+                self.begin([(site, {name: np.zeros_like(array) for name, array in other.items()})])
 
     def keep(
         self,
@@ -134,7 +139,8 @@ class History(UpdateSums):
 
     def update_norms(self, number: int) -> Weights:
         """Return, by site, the norm of each tensor's update in round `number`, ordered by tensor name."""
-        return read_with_checksum(self.folder / "norms" / f"{number}.safetensors")
+        norms = read_with_checksum(self.folder / "norms" / f"{number}.safetensors")
+        return {key.removeprefix(ESCAPE): array for key, array in norms.items()}
 
     def keep(
         self,
@@ -155,7 +161,9 @@ class History(UpdateSums):
         norms = {}
         for site, model in models.items():
             update = {name: np.asarray(model[name] - before[name]) for name in names}
-            norms[site] = np.array([np.linalg.norm(update[name].astype(np.float64)) for name in names])
+            norms[ESCAPE + site] = np.array(
+                [np.linalg.norm(update[name].astype(np.float64)) for name in names]
+            )
             if number == 1:
                 write_with_checksum(self._file("first", site), update)
             if number == rounds:

@@ -1,10 +1,12 @@
 """The content of manifest.json, which records what a run was begun with."""
 
+from datetime import datetime
+
 from pydantic import BaseModel
 
 from iff_fcu_app import __version__
 from iff_fcu_app.core.config import StoredSettings
-from iff_fcu_app.core.sites import SiteRecord
+from iff_fcu_app.core.sites import Hex, SiteRecord
 
 FORMAT = 2
 
@@ -21,6 +23,9 @@ class Manifest(BaseModel, frozen=True):
         checkpoint_digest: The SHA-256 of the file `model.checkpoint`, if Origin was imported from one.
         strategy_code: The SHA-256 of the file of `train.strategy`, if that Strategy is a user's own.
         markers: The label of each site's marker. The marker's texture is the site's secret.
+        run_id: The run's random name, by which the sites know it. A run has one once it has a chain.
+        upgraded: When a run that began without a chain was given one.
+        first_format: The format that such a run began with.
     """
 
     format: int = FORMAT
@@ -31,3 +36,6 @@ class Manifest(BaseModel, frozen=True):
     checkpoint_digest: str | None = None
     strategy_code: str | None = None
     markers: dict[str, int] = {}
+    run_id: Hex = ""
+    upgraded: datetime | None = None
+    first_format: int | None = None

@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import date, datetime
 from typing import Self
 
 from pydantic import BaseModel
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import StoredSettings
-from iff_fcu_app.core.sites import ForgetSet, SiteRecord
+from iff_fcu_app.core.sites import Assignments, ForgetSet, Share, SiteRecord
 from iff_fcu_app.core.store.audit_record import Audit, Basis, Outcome
+from iff_fcu_app.core.store.chain import write_on_record
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
-from iff_fcu_app.core.store.files import write_record
+from iff_fcu_app.core.store.files import as_json
 
 RECORD = "request.json"
-
-
-def now() -> datetime:
-    """Return the time in UTC, in whole seconds, as the records hold it."""
-    return datetime.now(UTC).replace(microsecond=0)
 
 
 def join_names(names: Sequence[str]) -> str:
@@ -32,11 +28,13 @@ class ForgetSetRecord(BaseModel, frozen=True):
 
     Attributes:
         selection: A hash of the patients, images and classes that were named, to recognise a repeated
-            request.
+            request. A purge erases it.
         described: That selection in words.
         part: The forget set, as its site made it.
         removed: The digest and the counts of the removed images.
         rest: The digest and the counts of the site without them.
+        covered_by: The sites and parts with which some of the named images had left before.
+        unverified: Whether a patient was named whose rows had gone before the site had an assignment.
     """
 
     selection: str
@@ -44,6 +42,34 @@ class ForgetSetRecord(BaseModel, frozen=True):
     part: ForgetSet
     removed: SiteRecord
     rest: SiteRecord
+    covered_by: tuple[str, ...] = ()
+    unverified: bool = False
+
+    @property
+    def may_be_trained_on(self) -> bool:
+        """Whether any of its images may be in the weights."""
+        return self.unverified or self.removed.train_size > 0
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether it names patients or single images, so that their classes may be somebody's diagnosis."""
+        return "patient" in self.described.partition("the class")[0] or "listed image" in self.described
+
+
+class Filing(Share, frozen=True):
+    """One of the requests in a table of requests, or one that a site has filed. Several share one model.
+
+    Attributes:
+        reference: The reference that it came with.
+        received: When it was received.
+        sites: The sites at which it names patients.
+        tickets: The tickets, if sites have filed it.
+    """
+
+    reference: str
+    received: datetime
+    sites: tuple[str, ...]
+    tickets: tuple[str, ...] = ()
 
 
 class RequestRecord(BaseModel, frozen=True):
@@ -60,15 +86,23 @@ class RequestRecord(BaseModel, frozen=True):
             stored for the same reason, and older records lack it too.
         basis: Whether the removal is exact or approximate. Older records lack it.
         reference: The operator's own text, from `--reference`.
-        received: When the first attempt to remove this site was made.
+        received: When the request was received or, if nobody has said, when the first attempt was made.
+        retrain_by: The day by which an approximate removal is to be made exact.
+        held: Whether the finished model waits for the operator's approval.
         served: When the request's model became the current one.
         purged: When the stale files were purged.
         model_before: The SHA-256 of model.safetensors before the request.
         model_after: The SHA-256 of the unlearned model.
         collapse: How the model collapsed, if it did. If it was served all the same, the operator insisted.
         remaining: The remaining sites, with the digests of their data.
-        copies: The remaining sites that hold copies of some of the removed images.
+        copies: The remaining sites that held copies of some of the removed images.
         changed: The sites whose data was no longer that of the training.
+        shrunk: Those of them that had only lost images.
+        sites: The new record of each remaining site whose data has changed, or that has left copies out.
+        assignments: What the request has changed in the sites' assignments.
+        screened: Whether the fingerprints of all the removed pictures are known, so that new data is checked.
+        settles: Whether an exact method runs because an earlier removal of the same images was approximate.
+        filings: The single requests, if they have come from a table or from the sites.
         part: The forget set, if the request removes only some of a site's images.
         further_parts: The forget sets at other sites, if it removes more than one.
         classes: The classes that the request removes from every site, if that is what it does.
@@ -86,6 +120,8 @@ class RequestRecord(BaseModel, frozen=True):
     basis: Basis | None = None
     reference: str
     received: datetime
+    retrain_by: date | None = None
+    held: bool = False
     served: datetime | None = None
     purged: datetime | None = None
     model_before: str
@@ -94,6 +130,12 @@ class RequestRecord(BaseModel, frozen=True):
     remaining: dict[str, str]
     copies: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
+    shrunk: tuple[str, ...] = ()
+    sites: dict[str, SiteRecord] = {}
+    assignments: Assignments = Assignments()
+    screened: bool = False
+    settles: bool = False
+    filings: tuple[Filing, ...] = ()
     part: ForgetSetRecord | None = None
     further_parts: tuple[ForgetSetRecord, ...] = ()
     classes: tuple[str, ...] = ()
@@ -111,7 +153,24 @@ class RequestRecord(BaseModel, frozen=True):
         """What the request has selected, in words, or None if it just names whole sites."""
         if self.classes:
             return f"every site's images of the {self.site}"
+        if self.further_parts:
+            return "; ".join(f"{each.described} at {each.part.site}" for each in self.parts)
         return self.part.described if self.part else None
+
+    @property
+    def covered_by(self) -> tuple[str, ...]:
+        """The sites and parts with which some of the named images had left before."""
+        return tuple(name for forget_set in self.parts for name in forget_set.covered_by)
+
+    @property
+    def untrained(self) -> tuple[str, ...]:
+        """The names of the forget sets that have taught the model nothing."""
+        return tuple(each.part.name for each in self.parts if not each.may_be_trained_on)
+
+    @property
+    def gained(self) -> tuple[str, ...]:
+        """The sites whose changed data may have held images that the run did not know."""
+        return tuple(site for site in self.changed if site not in self.shrunk)
 
     @property
     def has_training_images(self) -> bool:
@@ -120,9 +179,9 @@ class RequestRecord(BaseModel, frozen=True):
         A solved head owes its temperature to the validation images, so it is solved again in any case. A
         class may be in the weights through images that earlier requests have removed approximately.
         """
-        if self.classes or self.settings.model.freeze or not self.part:
+        if self.classes or self.settles or self.settings.model.freeze or not self.part:
             return True
-        return self.part.removed.train_size > 0
+        return any(forget_set.may_be_trained_on for forget_set in self.parts)
 
 
 @dataclass(frozen=True)
@@ -181,10 +240,14 @@ class Request:
         """Whether the attempt is neither served, nor withheld because its model collapsed."""
         return not (self.record.served or self.record.collapse)
 
-    def update_record(self, **changes: object) -> Self:
-        """Write the record with `changes` to its fields, and return the request with that new record."""
+    def update_record(self, event: str = "changed", promotes: bool = False, **changes: object) -> Self:
+        """Write the record with `changes` to its fields, and return the request with that new record.
+
+        `event` says in the chain what has happened to the request. With `promotes`, its model is the current.
+        """
         record = self.record.model_copy(update=changes)
-        write_record(self.checkpoint.folder / RECORD, record)
+        file = self.checkpoint.folder / RECORD
+        write_on_record(file, as_json(record), f"request {self.number} {event}", promotes=promotes)
         return type(self)(record, self.checkpoint)
 
     @property
@@ -197,4 +260,4 @@ class Request:
 
     def add_audit(self, audit: Audit) -> Self:
         """Record `audit` as the latest one, and return the updated request."""
-        return self.update_record(audit=audit, earlier_audits=self.audits)
+        return self.update_record(f"audited: {audit.verdict}", audit=audit, earlier_audits=self.audits)

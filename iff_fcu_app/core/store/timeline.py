@@ -1,14 +1,16 @@
 """Where a run stands after some of its requests, and the further training between them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from iff_fcu_app.core.sites import SiteRecord, SiteRegistry
-from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
+from iff_fcu_app.core.sites import Assignments, SiteRecord, SiteRegistry, with_joining
+from iff_fcu_app.core.store.checkpoint_folder import Addition, CheckpointFolder, Result
 from iff_fcu_app.core.store.manifest import Manifest
-from iff_fcu_app.core.store.request import Request
+from iff_fcu_app.core.store.request import Request, RequestRecord
+
+SITES = "sites"  # the folder in which a simulation's sites keep their assignment
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,13 @@ class Timeline:
         manifest: What the run was begun with.
         origin: The checkpoint folder of the first training.
         served: The requests up to that point, in order.
+        first_assignments: The assignments that the sites stored when they first took part in a job.
     """
 
     manifest: Manifest
     origin: CheckpointFolder
     served: Sequence[Request]
+    first_assignments: Assignments = field(default_factory=Assignments)
 
     def before(self, leaving: Sequence[str]) -> "Timeline":
         """Return the timeline just before the request that removed `leaving`, or all of it if none did."""
@@ -38,6 +42,10 @@ class Timeline:
         """Return the request that removed exactly the names in `leaving`, if there is one."""
         return next((request for request in self.served if request.leaving == tuple(leaving)), None)
 
+    def covering(self, names: Sequence[str]) -> list[Request]:
+        """Return the requests that removed any of the sites or parts with these `names`."""
+        return [request for request in self.served if not set(names).isdisjoint(request.leaving)]
+
     def later_request(self, request: Request) -> int | None:
         """Return the number of the last request, or None if that is `request` itself."""
         last = self.served[-1]
@@ -48,7 +56,11 @@ class Timeline:
         audit = request.record.audit
         if audit is None or not self.served:
             return False
-        return (audit.later_request, audit.further) == (self.later_request(request), self.further())
+        if (audit.later_request, audit.further) != (self.later_request(request), self.further()):
+            return False
+        # After a rollback, as many further rounds may have made another model.
+        latest = self.latest_model()
+        return not (audit.further and audit.model and latest.has_model) or audit.model == latest.digest()
 
     def checkpoints(self) -> list[CheckpointFolder]:
         """Return the checkpoint folders of Origin and of each request, in order."""
@@ -82,36 +94,68 @@ class Timeline:
         """Return the names of the removed sites and forget sets."""
         return tuple(name for request in self.served for name in request.leaving)
 
+    def changes(self) -> Iterator[RequestRecord | Addition]:
+        """Yield the records of the requests and of the data that further training has accepted, in order."""
+        for request, checkpoint in zip([None, *self.served], self.checkpoints(), strict=True):
+            if request:
+                yield request.record
+            for training in checkpoint.further():
+                if training.finished and (addition := training.addition()):
+                    yield addition
+
+    def site_names(self) -> tuple[str, ...]:
+        """Return the names of all sites that the run has had, including removed ones."""
+        additions = (change for change in self.changes() if isinstance(change, Addition))
+        return with_joining(self.manifest.sites, (site for addition in additions for site in addition.sites))
+
+    def assignments(self) -> Assignments:
+        """Return the sites' assignments at the end of the timeline."""
+        assignments = self.first_assignments
+        for change in self.changes():
+            assignments |= change.assignments
+        return assignments
+
     def site_registry(self) -> SiteRegistry:
         """Return the run's classes, sites and forget sets, with all that has been removed marked as gone."""
-        forget_sets = [record.part for request in self.served for record in request.record.parts]
+        forget_sets = [record for request in self.served for record in request.record.parts]
         newest_first = []
         newer_at_site: Counter[str] = Counter()
-        for part in reversed(forget_sets):
-            # Every call carries the registry, and only a site's last two forget sets have their splits read.
-            if newer_at_site[part.site] >= 2:
-                part = part.model_copy(update={"rest": "", "splits": ""})
+        for record in reversed(forget_sets):
+            part = record.part
+            if part.is_format_1:
+                part = part.model_copy(update={"whole_patients": "patient" in record.described})
+                # Every call carries the registry, and only a site's last two have their splits read.
+                if newer_at_site[part.site] >= 2:
+                    part = part.model_copy(update={"rest": "", "splits": ""})
+                newer_at_site[part.site] += 1
             newest_first.append(part)
-            newer_at_site[part.site] += 1
         return SiteRegistry(
             classes=self.manifest.classes,
-            sites=tuple(self.manifest.sites),
+            sites=self.site_names(),
             parts=tuple(reversed(newest_first)),
             gone=self.removed(),
-        )
+            run_id=self.manifest.run_id,
+            folder=str(self.origin.folder.absolute().with_name(SITES)),
+        ).with_assignments(self.assignments())
 
     def trained_on(self) -> dict[str, SiteRecord]:
-        """Return each site's data as the training had it, with each forget set listed apart from its site."""
+        """Return each site's data as the run last accepted it, with each forget set apart from its site."""
         sites = dict(self.manifest.sites)
-        for request in self.served:
-            for forget_set in request.record.parts:
+        for change in self.changes():
+            for forget_set in change.parts if isinstance(change, RequestRecord) else ():
+                assert isinstance(change, RequestRecord)
                 sites[forget_set.part.name] = forget_set.removed
-                if forget_set.part.site not in request.record.changed:
+                if forget_set.part.site not in change.changed:  # format 1 did not record changed data
                     sites[forget_set.part.site] = forget_set.rest
+            sites |= change.sites
         return sites
 
     def remaining(self) -> dict[str, str]:
         """Return the sites that are left, with the latest recorded digests of their data."""
-        if self.served:
-            return self.served[-1].record.remaining
-        return {name: record.digest for name, record in self.manifest.sites.items()}
+        digests = {name: record.digest for name, record in self.manifest.sites.items()}
+        for change in self.changes():
+            if isinstance(change, RequestRecord):
+                digests = dict(change.remaining)
+            else:
+                digests |= {name: record.digest for name, record in change.sites.items()}
+        return {name: digests[name] for name in self.site_names() if name in digests}

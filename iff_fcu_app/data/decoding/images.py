@@ -98,6 +98,13 @@ def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
     )
 
 
+def stored_bytes(source: Source) -> bytes:
+    """Return the bytes that an image's `content` is the digest of, or raise Unreadable."""
+    if isinstance(source, EmbeddedImage):
+        return np.ascontiguousarray(source.open_array()[source.row]).tobytes()
+    return _read(source)
+
+
 def _load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, bool]:
     """Return an image's stored bytes, its full-size picture, and whether that needed the RSNA repair."""
     if isinstance(source, EmbeddedImage):

@@ -10,7 +10,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.seeds import short_hash
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Trial
-from iff_fcu_app.jobs.planning.forget_set import fingerprint
+from iff_fcu_app.jobs.planning.queries import fingerprint
 
 MAX_LENGTH = 150
 SUFFIXES = ("csv", "md", "tex", "json")

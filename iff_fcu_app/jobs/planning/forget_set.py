@@ -1,18 +1,17 @@
 """Works out what a request removes: whole sites, or parts of sites that stay (forget sets)."""
 
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from iff_fcu_app.audit import basis
+from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import SELECTORS, Settings
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
-from iff_fcu_app.core.sites import MAX_PART_IMAGES, ForgetSetQuery, SiteRecord
-from iff_fcu_app.core.store.request import join_names
+from iff_fcu_app.core.sites import ForgetSet, ForgetSetQuery, FoundSet, Share, SiteRecord
+from iff_fcu_app.core.store.request import Filing, Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
-
-MAX_LIST_BYTES = 2**26
-HEADERS = ("path", "image", "images", "image_id", "file", "filename")
+from iff_fcu_app.core.store.timeline import Timeline
+from iff_fcu_app.jobs.planning.queries import FOLLOW_UP, build_query, fingerprint, named_parts, without_ids
 
 
 @dataclass(frozen=True)
@@ -23,15 +22,22 @@ class Selection:
         queries: The forget set at each site that stays and loses a part.
         classes: The classes that leave every site, if that is what the request asks for.
         only_held_out: Whether no remaining site trains on those classes.
+        filings: The single requests that are served together, still without what the sites find for them.
     """
 
     queries: Sequence[ForgetSetQuery] = ()
     classes: tuple[str, ...] = ()
     only_held_out: bool = False
+    filings: Sequence[Filing] = ()
+
+    @property
+    def to_ask(self) -> list[ForgetSetQuery]:
+        """The queries that their sites must answer."""
+        return [query for query in self.queries if not query.covered_by]
 
 
 def names_a_part(settings: Settings) -> bool:
-    """Return whether `settings` name patients, images or classes to remove, and not whole sites."""
+    """Return whether `settings` name patients, images, classes or requests, and not whole sites."""
     return any(getattr(settings.unlearn, key) for key in SELECTORS)
 
 
@@ -57,7 +63,6 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection]
     Raises:
         InputError: The request names an unknown site or class, or names a part in a way that is not valid.
     """
-    manifest = run.manifest()
     for request in run.requests():
         names = [forget_set.part.name for forget_set in request.record.parts]
         if named := set(settings.leaving).intersection(names + [request.site] * bool(request.record.classes)):
@@ -65,21 +70,31 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection]
                 f"{min(named)} is the name of a request, and not of a site. To resume or redo it, repeat "
                 "its command, with the same --patient, --images or --class."
             )
-    if names_a_part(settings) and not settings.leaving:
-        return _classes_everywhere(settings, run, build_query(settings, run, site="").classes)
-    sites = in_run_order(settings.leaving, list(manifest.sites))
-    if names_a_part(settings) and len(sites) > 1:
-        raise InputError(
-            "Patients, images and classes are removed from one site at a time. Give one --site or, to remove "
-            "a class everywhere, none."
-        )
+    if settings.unlearn.request:
+        return _follow_up(settings, run, _request_to_settle(settings, run))
+    as_recorded, selection = _first_reading(settings, run)
+    earlier = run.timeline().request_for(as_recorded.leaving)
+    if not (earlier and run.why_final(earlier) and _is_exact(settings)):
+        return as_recorded, selection
+    # It is too late to redo that request, but a retraining still makes it exact.
+    if basis.needs_retraining(earlier, run.timeline()) or _last_follow_up(run, earlier):
+        return _follow_up(as_recorded, run, earlier)
+    return as_recorded, selection
 
-    removed_by = {name: request for request in run.served() for name in request.leaving}
-    if names_a_part(settings) and sites[0] not in removed_by:
-        query = build_query(settings, run, sites[0])
-        query = query.model_copy(update={"name": _name_of_part(query, run)})
-        return settings.with_leaving([query.name]), Selection([query])
-    if not_yet_removed := [site for site in sites if site not in removed_by]:
+
+def _first_reading(settings: Settings, run: RunFolder) -> tuple[Settings, Selection]:
+    """Return what `who_leaves` does, as if every served request could still be redone."""
+    options, timeline = settings.unlearn, run.timeline()
+    if options.classes and not (settings.leaving or options.patients or options.images or options.requests):
+        return _classes_everywhere(settings, run, build_query(settings, run, site="").classes)
+    sites = in_run_order(settings.leaving, timeline.site_names()) if settings.leaving else []
+    if names_a_part(settings):
+        return _parts_of_sites(settings, run, sites)
+
+    removed_by = {name: request for request in timeline.served for name in request.leaving}
+    if not_yet_removed := [
+        site for site in sites or in_run_order((), timeline.site_names()) if site not in removed_by
+    ]:
         return settings.with_leaving(not_yet_removed), Selection()
     # A request that names nothing new stands for the latest request that removed one of its sites.
     latest = removed_by[next(name for name in reversed(removed_by) if name in sites)]
@@ -88,16 +103,121 @@ def who_leaves(settings: Settings, run: RunFolder) -> tuple[Settings, Selection]
     return settings.with_leaving(latest.leaving), Selection()
 
 
+def _parts_of_sites(settings: Settings, run: RunFolder, sites: list[str]) -> tuple[Settings, Selection]:
+    """Return what `who_leaves` does, for a request that names patients, images or classes at `sites`."""
+    queries, filings = named_parts(settings, run, sites)
+    names = _earlier_names(queries, filings, run)
+    taken, gone = _names_in_use(run), run.timeline(list(names.values())).removed()
+    named = []
+    for query in queries:
+        name = names.get(query.site) or new_part_name(query.site, taken)
+        covered_by = (query.site,) if query.site in gone else ()
+        named.append(query.model_copy(update={"name": name, "covered_by": covered_by}))
+    patients = [patient for query in queries for patient in query.patients]
+    settings = settings.changed("unlearn", reference=without_ids(settings.unlearn.reference, patients))
+    return settings.with_leaving([query.name for query in named]), Selection(named, filings=filings)
+
+
+def _earlier_names(
+    queries: Sequence[ForgetSetQuery], filings: Sequence[Filing], run: RunFolder
+) -> dict[str, str]:
+    """Return, by site, the names that an earlier attempt at the same request gave its forget sets."""
+    wanted = ([fingerprint(query) for query in queries], [filing.reference for filing in filings])
+    names: dict[str, str] = {}
+    for request in run.requests():
+        record = request.record
+        found = ([each.selection for each in record.parts], [filing.reference for filing in record.filings])
+        if found == wanted and not record.classes:
+            names = {each.part.site: each.part.name for each in record.parts}
+    timeline = run.timeline()
+    later_changes = list(timeline.changes())[len(list(timeline.before(list(names.values())).changes())) + 1 :]
+    for change in later_changes:  # the same words may name more images by now
+        if not names.keys().isdisjoint([*change.sites, *getattr(change, "changed", ())]):
+            return {}
+    return names
+
+
+def _request_to_settle(settings: Settings, run: RunFolder) -> Request:
+    """Return the served request that `unlearn.request` names."""
+    options = settings.unlearn
+    if settings.leaving or any(getattr(options, key) for key in SELECTORS if key != "request"):
+        raise InputError("--request names what leaves by itself. Drop the other flags that name something.")
+    if not _is_exact(settings):
+        raise InputError("--request makes an earlier removal exact. Add --method retrain.")
+    request = run.request(options.request or 0)
+    served = run.timeline().request_for(request.leaving)
+    if not served:
+        raise InputError(f"Request {request.number} has not been served. Repeat its own command.")
+    return served
+
+
+def _follow_up(settings: Settings, run: RunFolder, earlier: Request) -> tuple[Settings, Selection]:
+    """Return a request that removes nothing new, and retrains so that the `earlier` one becomes exact."""
+    site = earlier.record.part.part.site if earlier.record.part else earlier.leaving[0]
+    last = _last_follow_up(run, earlier)
+    name = last.site if last else new_part_name(site, _names_in_use(run), "follow-up")
+    query = ForgetSetQuery(name=name, site=site, covered_by=earlier.leaving)
+    return settings.with_leaving([name]), Selection([query])
+
+
+def _last_follow_up(run: RunFolder, earlier: Request) -> Request | None:
+    for request in reversed(run.requests()):
+        if (request.record.described, request.record.covered_by) == (FOLLOW_UP, earlier.leaving):
+            return request
+    return None
+
+
+def _is_exact(settings: Settings) -> bool:
+    return bool(registry.recorded_method(settings.unlearn.method).exact)
+
+
+def settles(found: Sequence[FoundSet], settings: Settings, before: Timeline) -> bool:
+    """Return whether an exact method must run for images among those `found` that have left approximately."""
+    covering = before.covering([name for each in found for name in each.covered_by])
+    return _is_exact(settings) and any(basis.needs_retraining(request, before) for request in covering)
+
+
+def is_news(found: Sequence[FoundSet], settings: Settings, selection: Selection, before: Timeline) -> bool:
+    """Return whether a request that has `found` these sets adds anything to the timeline `before` it."""
+    if any(each.part.ids or each.part.patients for each in found) or settles(found, settings, before):
+        return True
+    on_record = {"", *(request.record.reference for request in before.served)}
+    for filing in (filing for request in before.served for filing in request.record.filings):
+        on_record.update([filing.reference, *filing.tickets])
+    given = [settings.unlearn.reference]
+    for filing in selection.filings:
+        given += [filing.reference, *filing.tickets]
+    return not on_record.issuperset(given)
+
+
+def covered_set(query: ForgetSetQuery, classes: int) -> FoundSet:
+    """Return the answer to a `query` whose images have all left, in a run with that many `classes`."""
+    counts = {split: [0] * classes for split in ("train", "validation", "test")}
+    return FoundSet(
+        part=ForgetSet(name=query.name, site=query.site),
+        record=SiteRecord(digest="", counts=counts),
+        covered_by=query.covered_by,
+        shares=tuple(Share(covered_by=query.covered_by if patients else ()) for patients in query.filings),
+    )
+
+
 def _classes_everywhere(
     settings: Settings, run: RunFolder, classes: tuple[str, ...]
 ) -> tuple[Settings, Selection]:
     """Return what `who_leaves` does, for a request that removes `classes` from every site of `run`."""
-    check_counts_hold([name for request in run.served() for name in request.record.changed])
     attempts = [request for request in run.requests() if request.record.classes == classes]
     last = attempts[-1] if attempts else None
+    if last and (served := run.timeline().request_for(last.leaving)) and run.why_final(served):
+        now = run.timeline()
+        positions = [now.manifest.classes.index(name) for name in classes]
+        counts = [split for site in now.remaining() for split in now.trained_on()[site].counts.values()]
+        if not any(split[each] for split in counts for each in positions if len(split) > 1):
+            return settings.with_leaving(last.leaving), Selection(classes=classes)
+        last = None  # new data has brought the classes back
+    check_counts_hold([name for request in run.served() for name in request.record.changed])
     timeline = run.timeline(last.leaving if last else ())
     records = {site: record for site, record in timeline.trained_on().items() if site in timeline.remaining()}
-    query = ForgetSetQuery(name="", site="", patients=(), images=(), classes=classes)
+    query = ForgetSetQuery(name="", site="", classes=classes)
     leaving, queries = at_every_site(query, records, timeline.manifest.classes, _names_in_use(run))
     positions = [timeline.manifest.classes.index(name) for name in classes]
     is_trained_on = any(record.counts["train"][each] for record in records.values() for each in positions)
@@ -160,101 +280,27 @@ def covering_request(settings: Settings, run: RunFolder) -> tuple[str, ...]:
     """Return the leaving sites and parts of the served request in `run` that has met `settings`.
 
     If all the named images had been removed before, they got no request of their own. The result is then
-    that of the latest request that took a part of their site.
+    that of the latest request that took their site, or a part of it.
     """
     settings, selection = who_leaves(settings, run)
     if run.timeline().request_for(settings.leaving) or not selection.queries:
         return settings.leaving
+    query = selection.queries[0]
     for request in reversed(run.served()):
-        if any(forget_set.part.site == selection.queries[0].site for forget_set in request.record.parts):
+        hosts = [] if query.covered_by else [forget_set.part.site for forget_set in request.record.parts]
+        if query.site in hosts or not set(query.covered_by).isdisjoint(request.leaving):
             return request.leaving
     return settings.leaving
 
 
-def fingerprint(query: ForgetSetQuery) -> str:
-    """Return a hash of what `query` names, by which a repeated request is recognised."""
-    # Format 1's records hold this hash, and their queries had no share.
-    left_out = {"name", "changed"} if query.share else {"name", "changed", "share"}
-    return hashlib.sha256(query.model_dump_json(exclude=left_out).encode()).hexdigest()
-
-
-def describe(query: ForgetSetQuery) -> str:
-    """Return `query` in words that name no patient and no file, such as "2 patients, the class nevus"."""
-    phrases = []
-    for noun, count in (("patient", len(query.patients)), ("listed image", len(query.images))):
-        if count == 1:
-            phrases.append(f"1 {noun}")
-        elif count > 1:
-            phrases.append(f"{count:,} {noun}s")
-    phrases += [f"the class {name}" for name in query.classes]
-    if query.share:
-        phrases.append(f"a random {100 * query.share:g}%")
-    return ", ".join(phrases)
-
-
-def build_query(settings: Settings, run: RunFolder, site: str) -> ForgetSetQuery:
-    """Return the forget set that `settings` name at a `site` of `run`, or at every site. It has no name."""
-    options = settings.unlearn
-    manifest = run.manifest()
-    if not site and (options.patients or options.images):
-        raise InputError("A patient's ID or an image's path holds within one site. Name that with --site.")
-    patients = {name.strip() for name in options.patients or ()}
-    classes = {name.strip() for name in options.classes or ()}
-    if "" in patients:
-        raise InputError("A patient's ID is empty. Give the ID as it stands in the data.")
-    if unknown_classes := classes.difference(manifest.classes):
-        raise InputError(describe_unknown("class", min(unknown_classes), manifest.classes))
-    return ForgetSetQuery(
-        name="",
-        site=site,
-        patients=tuple(sorted(patients)),
-        images=_read_image_list(Path(options.images)) if options.images else (),
-        classes=tuple(sorted(classes)),
-    )
-
-
-def _name_of_part(query: ForgetSetQuery, run: RunFolder) -> str:
-    """Return the name that an earlier request gave the same forget set, or else a new one."""
-    earlier_name = ""
-    for request in run.requests():
-        record = request.record
-        if record.part and not record.classes and record.part.selection == fingerprint(query):
-            earlier_name = record.site
-        elif record.served and query.site in record.changed:  # the same query may name more images by now
-            earlier_name = ""
-    return earlier_name or new_part_name(query.site, _names_in_use(run))
-
-
 def _names_in_use(run: RunFolder) -> set[str]:
     """Return the names of the sites of `run`, and of the parts that its requests have named."""
-    return {*run.manifest().sites, *(name for request in run.requests() for name in request.leaving)}
+    return {*run.timeline().site_names(), *(name for request in run.requests() for name in request.leaving)}
 
 
-def new_part_name(site: str, taken: Collection[str]) -> str:
-    """Return the first "SITE (part N)" of `site` that is not `taken`."""
+def new_part_name(site: str, taken: Collection[str], kind: str = "part") -> str:
+    """Return the first "SITE (part N)" of `site` that is not `taken`, or the same with another `kind`."""
     number = 1
-    while f"{site} (part {number})" in taken:
+    while f"{site} ({kind} {number})" in taken:
         number += 1
-    return f"{site} (part {number})"
-
-
-def _read_image_list(file: Path) -> tuple[str, ...]:
-    """Return the paths that `file` lists, sorted and without repeats."""
-    remedy = "Name a text file, saved as UTF-8, with one image's path on each line."
-    try:
-        if file.stat().st_size > MAX_LIST_BYTES:
-            raise InputError(f"{file} is over 64 MiB, the limit for a list of images. {remedy}")
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. {remedy}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. {remedy}") from None
-    # A spreadsheet that saves one column may add quotes, separators and a header.
-    cells = [line.strip(' \t,;"') for line in lines]
-    names = [cell for cell in cells if cell]
-    if names and names[0].lower() in HEADERS:
-        names = names[1:]
-    distinct = set(names)
-    if not 0 < len(distinct) <= MAX_PART_IMAGES:
-        raise InputError(f"{file} lists {len(distinct):,} images. List from 1 to {MAX_PART_IMAGES:,}.")
-    return tuple(sorted(distinct))
+    return f"{site} ({kind} {number})"

@@ -30,7 +30,10 @@ def check_frozen_backbone(job: str, settings: Settings) -> None:
         raise InputError("A frozen backbone has one round, which needs every site. Drop compute.quorum.")
     if settings.train.fraction < 1:
         raise InputError("A frozen backbone has one round, which needs every site. Drop train.fraction.")
-    if job == "train-more":
-        raise InputError("The run's head is solved, so further rounds would change nothing. It is complete.")
+    if job == "train-more" and not settings.train_more.accept_new_data:
+        raise InputError(
+            "The run's head is solved, so further rounds would change nothing. To add new sites or images, "
+            "give --accept-new-data."
+        )
     if settings.audit.rounds:
         raise InputError("A solved head cannot be trained further. Drop --rounds, or set audit.rounds=0.")

@@ -36,7 +36,11 @@ from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet
 from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
 from iff_fcu_app.jobs.planning.trials import plan_trials
 
-JobName = Literal["run", "train", "unlearn", "audit", "compare", "sweep", "train-more"]
+JobName = Literal[
+    "run", "train", "unlearn", "audit", "compare", "sweep", "train-more", "upgrade", "purge", "collect"
+]
+# Real sites answer these from their own records: they delete what has left, or list what they have filed.
+FROM_RECORDS = ("purge", "collect")
 COMPARING = ("compare", "sweep")
 DONE_ALREADY = "This has been done already. Nothing changes."
 DEFAULT_PRESET = "digits"
@@ -56,6 +60,8 @@ class Plan:
         retrains: Whether the job may have to train some of the audit's retrains.
         trials: All trials of a comparison, or none if no trial is pending.
         more: Whether the current model has to be trained further.
+        contact: Whether the sites have to be asked for something that needs no model.
+        joining: The sites that join in the further training.
         selection: The parts and classes that the request names.
         site_registry: The sites and classes that the run has fixed, or None if the run has not begun.
     """
@@ -67,16 +73,23 @@ class Plan:
     retrains: bool = False
     trials: Sequence[Trial] = ()
     more: bool = False
+    contact: bool = False
+    joining: tuple[str, ...] = ()
     selection: Selection = field(default_factory=Selection)
     site_registry: SiteRegistry | None = None
 
     def __bool__(self) -> bool:
-        return self.train or self.unlearn or self.audit or self.more or bool(self.trials)
+        return self.train or self.unlearn or self.audit or self.more or self.contact or bool(self.trials)
 
 
 def run_folder(path: str | Path) -> RunFolder:
     """Return the run folder at a `path` that the user has typed. The folder need not exist."""
     return RunFolder(typed_path(path).absolute())
+
+
+def is_site_folder(path: str | Path) -> bool:
+    """Return whether the `path` that the user has typed is a real site's folder of a kit."""
+    return (typed_path(path) / "node.toml").is_file()
 
 
 def new_run_folder(conf: str | Path) -> RunFolder:
@@ -113,6 +126,8 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
         InputError: The settings contradict each other, or do not suit the job.
     """
     settings = _resolve_placement(settings)
+    if job in FROM_RECORDS:  # which must work even if the user's own code is gone
+        return settings
     settings = registry.with_options(settings, "strategy", settings.train.strategy)
     settings = with_mod_options(settings)
     check_frozen_backbone(job, settings)
@@ -126,6 +141,8 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
             "Only `iff-fcu unlearn`, `compare` and `sweep` can remove patients, images or classes. "
             "Drop unlearn.patients, unlearn.images and unlearn.classes."
         )
+    if (settings.unlearn.requests or settings.unlearn.request) and job != "unlearn":
+        raise InputError("Only `iff-fcu unlearn` takes unlearn.requests and unlearn.request. Drop them.")
     if job in ("run", "unlearn"):
         settings = registry.with_options(settings, "method", settings.unlearn.method)
     stored = run.manifest().settings if run and run.begun else None
@@ -189,6 +206,8 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
     Raises:
         InputError: The job cannot run in this folder with these settings.
     """
+    if job in FROM_RECORDS and run:
+        return Plan(settings, contact=True, site_registry=run.timeline().site_registry())
     if job in ("run", "unlearn"):
         _check_mixup_size(settings)
     if run is not None:
@@ -200,6 +219,8 @@ def plan(job: JobName, settings: Settings, run: RunFolder | None) -> Plan:
         trained_run = None if job_plan.train else run
         if reason := unmet_need(job_plan.settings, trained_run, of_part=bool(job_plan.selection.queries)):
             raise InputError(reason)
+    if job_plan and run and (mismatch := run.begun and run.mismatch(resuming=True)):
+        raise InputError(mismatch)
     uses_retrains = job in ("run", "audit", *COMPARING) and settings.audit.retrains > 0
     return replace(job_plan, retrains=uses_retrains)
 
@@ -212,6 +233,10 @@ def _plan_steps(job: JobName, settings: Settings, run: RunFolder | None) -> Plan
         return Plan(settings, train=not run.origin.finished, site_registry=run.timeline().site_registry())
     if job == "train-more":
         return _plan_further_training(settings, run)
+    if job == "upgrade":
+        timeline = run.timeline()
+        lacking = timeline.remaining().keys() - timeline.assignments().versions.keys()
+        return Plan(settings, contact=bool(lacking), site_registry=timeline.site_registry())
     if job in COMPARING:
         return _plan_comparison(job, settings, run)
     return _plan_request(job, settings, run)
@@ -244,8 +269,10 @@ def _plan_comparison(job: JobName, settings: Settings, run: RunFolder) -> Plan:
 def _plan_further_training(settings: Settings, run: RunFolder) -> Plan:
     """Plan `train-more`."""
     timeline = run.timeline()
-    wanted = settings.train_more.to_round
     done = timeline.rounds()
+    if settings.model.freeze:  # each solving of the head counts as one round
+        settings = settings.changed("train_more", to_round=done + 1)
+    wanted = settings.train_more.to_round
     if wanted < done or not wanted:
         suggested = wanted or 5
         raise InputError(
@@ -255,7 +282,14 @@ def _plan_further_training(settings: Settings, run: RunFolder) -> Plan:
     if wanted > done:
         _check_no_unfinished_request(run, ())
         timeline.latest_model().array_names()  # raises if the model to start from is lost
-    return Plan(settings, more=wanted > done, site_registry=timeline.site_registry())
+    site_registry = timeline.site_registry()
+    names = settings.sites.names if settings.train_more.accept_new_data else ()
+    joining = tuple(name for name in names if name not in site_registry.sites)
+    if joining and settings.sites.generated_names:
+        raise InputError("The run's sites are generated, so no other can join. Drop sites.names.")
+    return Plan(
+        settings, more=wanted > done, joining=joining, site_registry=site_registry.with_joining(joining)
+    )
 
 
 def _plan_request(job: JobName, settings: Settings, run: RunFolder) -> Plan:
@@ -414,9 +448,13 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
         if run.path.exists() and not run.is_empty():
             raise InputError(f"{run.path} exists and is not a run folder. Name a new or empty folder.")
         return
+    run.check_record()
     manifest = run.manifest()
     stored, given = manifest.settings.of_training(), settings.of_training()
-    if manifest.format == 1:  # it ignored a base class of Flower's, and so has none of that one's options
+    if 1 in (
+        manifest.format,
+        manifest.first_format,
+    ):  # it ignored a base class of Flower's, and so has none of that one's options
         given = {
             key: value for key, value in given.items() if key in stored or not key.startswith("options.")
         }
@@ -426,7 +464,7 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
             "Use its settings to resume it, or another --out for a new run."
         )
     named_sites = set(settings.sites.names)
-    if settings.deployed and named_sites and named_sites != set(manifest.sites):
+    if job in ("run", "train") and settings.deployed and named_sites and named_sites != set(manifest.sites):
         raise InputError(
             f"{run.path} began with the sites {abridged(list(manifest.sites))}. "
             "Drop sites.names to go on with it, or use another --out for a new run."
@@ -480,7 +518,7 @@ def _is_redo(settings: Settings, run: RunFolder, served: Request) -> bool:
     if since := run.why_final(served):
         raise InputError(
             f"{site} has already been removed, with {changed}. {since}, so that cannot be redone. "
-            "To try other settings, start another run."
+            "To make the removal exact, use --method retrain. To try other settings, start another run."
         )
     return True
 
@@ -493,8 +531,8 @@ def _check_no_unfinished_request(run: RunFolder, leaving: Sequence[str]) -> None
     last = requests[-1]
     served = [request.leaving for request in run.served()]
     if last.leaving != leaving and last.leaving not in served:
-        folders = [request.checkpoint.folder for request in requests if request.leaving == last.leaving]
+        how = "Approve its model" if last.record.held else "Serve that one"
         raise InputError(
-            f"The request for {last.site} has not finished. Serve that one first or, if it was a mistake, "
-            f"delete {abridged(folders)}."
+            f"The request for {last.site} has not finished. {how} first or, if it was a mistake, withdraw "
+            f"it with `iff-fcu rollback RUN --request {last.number}`."
         )

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings
+from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.events import Event, as_progress
-from iff_fcu_app.core.sites import SiteRecord, in_natural_order
+from iff_fcu_app.core.sites import SiteRecord, SiteRegistry, in_natural_order, with_joining
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment import Assignment
+from iff_fcu_app.data.dataset import Progress
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.selection import find_forget_set
 from iff_fcu_app.data.sites import PreparedSites
-from iff_fcu_app.jobs.planning.data_changes import changed_sites
-from iff_fcu_app.jobs.planning.forget_set import check_counts_hold
-from iff_fcu_app.jobs.planning.plan import JobName, Plan, settings_of_methods, with_leaving_site
+from iff_fcu_app.jobs.planning.auto_method import check_can_do_without
+from iff_fcu_app.jobs.planning.data_changes import changed_sites, check_parts_explain
+from iff_fcu_app.jobs.planning.forget_set import check_counts_hold, covered_set, is_news
+from iff_fcu_app.jobs.planning.plan import FROM_RECORDS, JobName, Plan, settings_of_methods, with_leaving_site
 from iff_fcu_app.jobs.planning.requirements import needs_of
 
 UNKNOWN_PAST = (
@@ -60,26 +62,53 @@ def check(
         show(Event(kind="note", text=note))
     changed: tuple[str, ...] = ()
     if run:
-        changed = changed_sites(run, job_plan, sites.records)
-        if changed:
-            _refuse_returned_images(run.timeline(settings.leaving), sites, changed)
+        changed = changed_sites(run, job_plan, sites.records, sites.changes)
+        if unassigned := [site for site in changed if not sites.changes[site].assigned]:
+            _refuse_returned_images(run.timeline(settings.leaving), settings.leaving, sites, unassigned)
     if job_plan.selection.classes:
         check_counts_hold(changed)
-    if job_plan.selection.queries and site_registry:
-        parts = []
-        for query in job_plan.selection.queries:
-            if part := find_forget_set(
-                settings.data, settings.sites, site_registry, query.at(changed), progress
-            ):
-                parts.append(part)
-        if not parts:
-            return None
-        prepare_sites(settings.data, settings.sites, site_registry.with_parts(parts), progress)
+    # Changed data must be accepted before it can be searched, and only the job does that.
+    can_search = job_plan.selection.queries and not changed
+    if can_search and run and site_registry and not _check_parts(job_plan, run, site_registry, progress):
+        return None
     for removal in dict.fromkeys(trial.removal for trial in job_plan.trials):
         if removal.site and removal.query and site_registry:  # which raises if a name matches nothing
-            find_forget_set(settings.data, settings.sites, site_registry, removal.query, progress)
+            find_forget_set(settings, site_registry, removal.query, progress)
     _check_public_images(job_plan, run, sites.records.values())
     return sites
+
+
+def _check_parts(job_plan: Plan, run: RunFolder, site_registry: SiteRegistry, progress: Progress) -> bool:
+    """Find a request's parts as the sites will, and return whether the request has anything to do."""
+    settings, selection = job_plan.settings, job_plan.selection
+    found = [find_forget_set(settings, site_registry, query, progress) for query in selection.to_ask]
+    if found:
+        with_parts = site_registry.with_parts(each.part for each in found)
+        sites, _ = prepare_sites(settings.data, settings.sites, with_parts, progress)
+        check_parts_explain([each.part.site for each in found], sites.changes)
+        if absent := [
+            each for each in found if each.record.train_size and each.part.name not in sites.records
+        ]:
+            check_can_do_without(settings, [each.part.name for each in absent])
+    found += [
+        covered_set(query, len(site_registry.classes)) for query in selection.queries if query.covered_by
+    ]
+    return is_news(found, settings, selection, run.timeline(settings.leaving))
+
+
+def with_new_sites(settings: Settings, run: RunFolder, available: Sequence[str]) -> Settings:
+    """Return `settings` whose `sites.names` are the run's sites, and those that are to join.
+
+    All the `available` sites join, unless the job's own `sites.names` choose among them.
+    """
+    names = run.timeline().site_names()
+    chosen = (
+        settings.sites.names if settings.sites.names != run.manifest().settings.sites.names else available
+    )
+    for name in chosen:
+        if name not in (*names, *available):
+            raise InputError(f"sites.names: {describe_unknown('site', name, available)}")
+    return settings.changed("sites", names=with_joining(names, filter(None, chosen)))
 
 
 def check_deployment(
@@ -104,6 +133,8 @@ def check_deployment(
         names = site_registry.sites
     else:
         names = tuple(in_natural_order(set(settings.sites.names or nodes)))
+    if job in FROM_RECORDS:
+        return names
     _check_registered(job_plan, names, nodes)
     if site_registry:
         _check_model(job_plan, site_registry.classes, run)
@@ -146,14 +177,16 @@ def _check_public_images(job_plan: Plan, run: RunFolder | None, found: Iterable[
         if "public-data" in needs_of(settings)
     }
     for settings in settings_by_path.values():
-        public_images(settings, site_digests)
+        public_images(settings, site_digests, job_plan.site_registry)
 
 
-def _refuse_returned_images(timeline: Timeline, sites: PreparedSites, changed: Sequence[str]) -> None:
-    """Refuse the data if one of the `changed` sites has gained images that an earlier request removed."""
+def _refuse_returned_images(
+    timeline: Timeline, leaving: Sequence[str], sites: PreparedSites, changed: Sequence[str]
+) -> None:
+    """Refuse a `changed` site with no assignment, if it has gained removed or `leaving` images."""
     known = timeline.trained_on()
-    removed = {known[name].digest for name in timeline.removed()}
-    for site in changed:
+    removed = {known[name].digest for name in (*timeline.removed(), *leaving) if name in known}
+    for site in set(changed).difference(leaving):
         if count := cache_index.count_gained(known[site].digest, sites.records[site].digest, removed):
             raise InputError(
                 f"{site} has gained {count:,} of the images that were removed. Take them out of its data."

@@ -120,7 +120,7 @@ def _unmet_sums(
     if run and before_request and before_request.served:
         # Format 1 kept no sums after the first training, and let those of Origin stand in for later ones.
         as_released = {"history", "trained-weights"}
-        of_part = any(name not in before_request.manifest.sites for name in settings.leaving)
+        of_part = any(name not in before_request.site_names() for name in settings.leaving)
         if not (
             _unmet_history(as_released, settings, run, before_request)
             or _unmet_trained_weights(as_released, run, before_request)

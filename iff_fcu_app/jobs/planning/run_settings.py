@@ -7,6 +7,7 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import MAX_RETRAINS, Settings, short_name
 from iff_fcu_app.core.config_io import apply_overrides
 from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning.forget_set import names_a_part, who_leaves
@@ -29,6 +30,7 @@ def request_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     method's settings start from the run's again.
     """
     settings = stored_settings(run, overrides)
+    run.check_record(models=False)
     as_recorded, _ = who_leaves(settings, run)
     attempt = _last_attempt(run, as_recorded.leaving)
     if not attempt:
@@ -92,6 +94,37 @@ def _request_that_removed(run: RunFolder, names: Sequence[str]) -> Request:
     raise InputError(f"No request has removed '{join_names(names)}'. To audit one, name one of: {removed}.")
 
 
+def contact_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
+    """Return the settings of `run`, changed by `overrides`, with the places of its last request."""
+    settings = run.manifest().settings
+    if latest := run.latest():
+        used = latest.record.settings
+        settings = settings.model_copy(
+            update={"data": used.data, "model": used.model, "compute": used.compute}
+        )
+    return _carried_over(run, settings, overrides)
+
+
+def tickets_to_serve(run: RunFolder) -> list[Ticket]:
+    """Return the filed requests that `unlearn --filed` stands for.
+
+    Those are the ones of an unserved attempt, or else all that wait. If none does, they are the ones of the
+    latest request, so that the command can be repeated.
+
+    Raises:
+        InputError: No site has filed a request.
+    """
+    last = run.requests()[-1].record if run.requests() else None
+    ids = {ticket for filing in last.filings for ticket in filing.tickets} if last else set()
+    of_last = [ticket for ticket in run.tickets() if ticket.id in ids]
+    tickets = of_last if last and of_last and not last.served else run.waiting_tickets() or of_last
+    if not tickets:
+        raise InputError(
+            "No site that is online has filed a request that waits. A site files one with `iff-fcu request`."
+        )
+    return tickets
+
+
 def comparison_settings(run: RunFolder, overrides: Sequence[str]) -> Settings:
     """Return the settings of `run`, changed by `overrides`, for a comparison.
 
@@ -130,7 +163,9 @@ def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -
     for key in ("device", "workers", "ray-address", "site-cpus", "site-gpus"):
         del table["compute"][key]
     # These hold for one job only, and never pass to the next.
-    del table["unlearn"]["reference"], table["unlearn"]["insist"], table["compute"]["quorum"]
+    for key in registry.OF_ONE_REQUEST:
+        del table["unlearn"][key]
+    del table["compute"]["quorum"], table["train"]["insist"], table["train-more"]
     settings = apply_overrides(table, overrides)
     if changed := describe_changes(earlier.of_training(), settings.of_training()):
         raise InputError(f"{run.path} was trained with {changed}. That cannot change: drop the override.")

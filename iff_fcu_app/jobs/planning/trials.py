@@ -7,16 +7,12 @@ from iff_fcu_app.core.config import Settings, options_key
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.score_names import SCORE_NAMES, metric_name
 from iff_fcu_app.core.seeds import short_hash
+from iff_fcu_app.core.store.chain import ORIGINS, TRIALS
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
-from iff_fcu_app.core.store.run_folder import ORIGINS, TRIALS, RunFolder
+from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.trial import Removal, Trial, Variant
-from iff_fcu_app.jobs.planning.forget_set import (
-    build_query,
-    describe,
-    fingerprint,
-    name_of_classes,
-    names_a_part,
-)
+from iff_fcu_app.jobs.planning.forget_set import name_of_classes, names_a_part
+from iff_fcu_app.jobs.planning.queries import build_query, describe, fingerprint
 from iff_fcu_app.jobs.planning.requirements import unmet_need
 from iff_fcu_app.jobs.planning.variants import plan_variants
 
@@ -134,7 +130,7 @@ class _Planner:
 
 def _removals(settings: Settings, run: RunFolder) -> list[Removal]:
     """Return what the comparison removes: each of its sites or a part of each, or else parts of all."""
-    all_sites = list(run.manifest().sites)
+    all_sites = list(run.timeline().site_names())
     sites = list(dict.fromkeys(settings.compare.sites))
     share = settings.compare.share
     if share and names_a_part(settings):

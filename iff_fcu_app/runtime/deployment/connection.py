@@ -2,11 +2,9 @@
 
 import hashlib
 import io
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from unittest import mock
 
 import click
 import httpx
@@ -19,7 +17,7 @@ from flwr.proto import control_pb2 as control
 from flwr.supercore.fab import Fab
 
 from iff_fcu_app.core.errors import IffFcuError, InputError, JobError, describe_unknown
-from iff_fcu_app.runtime.environment import LOOPBACK, no_proxy_for
+from iff_fcu_app.runtime.environment import LOOPBACK, no_proxy_for, with_variables
 from iff_fcu_app.runtime.workspace import Workspace
 
 STATUS_SECONDS = 2
@@ -46,7 +44,7 @@ class Connection:
             address = self._settings.address
             if not address or address.startswith(":"):
                 raise InputError(f"The connection '{name}' is a simulation, which needs none. Leave it out.")
-            with mock.patch.dict(os.environ, no_proxy_for(f"{LOOPBACK},localhost")):
+            with with_variables(no_proxy_for(f"{LOOPBACK},localhost")):
                 self._client = init_http_client_from_connection(self._settings)
 
     def __str__(self) -> str:
@@ -62,6 +60,13 @@ class Connection:
         """Register a node for the site `name`, which the SuperLink will know by this PEM `public_key`."""
         with self._http_errors_as(JobError):
             self._client.RegisterNode(control.RegisterNodeRequest(public_key=public_key, name=name))
+
+    def unregister(self, name: str) -> None:
+        """Shut out the node of the site `name`."""
+        with self._http_errors_as(JobError):
+            for node in self._client.ListNodes(control.ListNodesRequest()).nodes_info:
+                if node.name == name and node.status != "unregistered":
+                    self._client.UnregisterNode(control.UnregisterNodeRequest(node_id=node.node_id))
 
     @contextmanager
     def running(self, workspace: Workspace, run_config: dict[str, str]) -> Iterator[Callable[[], None]]:

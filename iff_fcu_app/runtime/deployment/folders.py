@@ -1,5 +1,6 @@
 """Reads and checks the settings in a kit's folders: those of the server, and those of a site."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from pydantic import Field
 from iff_fcu_app.core.config import MAX_SITES, Section
 from iff_fcu_app.core.config_io import read_toml, validate_table
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.data.readers.names import site_column
 from iff_fcu_app.runtime.deployment import keys
 from iff_fcu_app.runtime.node_config import NodeConfig
@@ -43,6 +45,11 @@ class SiteConfig(NodeConfig):
 
     server: str = Field(pattern=r"^[^/\s]+:\d{1,5}$")
 
+    @property
+    def cache(self) -> Path:
+        """The folder of the site's decoded images."""
+        return Path(os.environ.get(CACHE_VARIABLE) or self.state / "cache")
+
 
 def read_server(folder: Path) -> ServerConfig:
     """Return the settings in a kit's server `folder`, or raise InputError if the folder cannot be used."""
@@ -52,8 +59,10 @@ def read_server(folder: Path) -> ServerConfig:
     return config.model_copy(update={"sites": checked_sites(list(config.sites.items()), str(file))})
 
 
-def read_site(folder: Path) -> SiteConfig:
+def read_site(folder: Path, needs_data: bool = True) -> SiteConfig:
     """Return the settings in a site's `folder`, with their relative paths starting at that folder.
+
+    Without `needs_data`, those paths need not exist.
 
     Raises:
         InputError: A file is missing, the private key or a setting is not valid, or a path does not exist.
@@ -61,9 +70,9 @@ def read_site(folder: Path) -> SiteConfig:
     _check_files(folder, (SITE_FILE, AUTHORITY, SITE_KEY), "sites/NAME/")
     keys.check_private_key((folder / SITE_KEY).read_bytes(), folder / SITE_KEY)
     file = folder / SITE_FILE
-    config = validate_table(SiteConfig, read_toml(file), file).anchored(folder)
+    config = validate_table(SiteConfig, {"state-path": STATE} | read_toml(file), file).anchored(folder)
     for key, path in config.paths().items():
-        if not Path(path).exists():
+        if needs_data and key != "state-path" and not Path(path).exists():
             raise InputError(f"{file}: {key} leads to {path}, which does not exist. Correct it.")
     return config.model_copy(update={"site": site_names([config.site], str(file))[0]})
 

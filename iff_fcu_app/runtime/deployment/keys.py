@@ -70,6 +70,12 @@ def certificates(host: str) -> dict[str, bytes]:
     }
 
 
+def host_in(certificate: bytes) -> str:
+    """Return the host for which `certificates` has made the server's `certificate`."""
+    extensions = x509.load_pem_x509_certificate(certificate).extensions
+    return str(extensions.get_extension_for_class(x509.SubjectAlternativeName).value[0].value)
+
+
 def site_keys() -> tuple[bytes, str]:
     """Return a new private key for a site, and its public key, both as OpenSSH writes them."""
     key = _new_key()

@@ -1,6 +1,6 @@
 """Runs a kit's site: a SuperNode that is started again whenever it ends, and its executor."""
 
-import os
+import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -12,8 +12,10 @@ import tomli_w
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.runtime import processes
-from iff_fcu_app.runtime.deployment.folders import AUTHORITY, SITE_KEY, STATE, read_site
+from iff_fcu_app.runtime.activity_log import ACTIVITY_LOG, log_activity
+from iff_fcu_app.runtime.deployment.folders import AUTHORITY, SITE_KEY, read_site
 from iff_fcu_app.runtime.environment import LOOPBACK, free_port, offline
+from iff_fcu_app.runtime.workspace import installed_digest
 
 PAUSE_SECONDS = 10  # before a SuperNode that has ended is started again
 SHORT_LIFE_SECONDS = 30  # a SuperNode that ends sooner counts as refused by the server
@@ -30,9 +32,13 @@ def run_site(folder: Path, tell: Callable[[str], None]) -> NoReturn:
         JobError: The server keeps refusing the site, or the site's executor has ended.
     """
     config = read_site(folder)
-    state = folder / STATE
+    state = config.state
     port = free_port()
-    state.mkdir(exist_ok=True, mode=0o700)
+    state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    # Without this secret, any user of the machine could take the site's tasks, and the models in them.
+    secret = state / "executor.secret"
+    secret.touch(mode=0o600)
+    secret.write_bytes(secrets.token_bytes(32))
     node_config = state / "node-config.toml"
     table = config.model_dump(by_alias=True, exclude={"server"}, exclude_none=True)
     node_config.write_text(tomli_w.dumps(table), encoding="utf-8")
@@ -43,16 +49,20 @@ def run_site(folder: Path, tell: Callable[[str], None]) -> NoReturn:
         f"--auth-supernode-private-key={folder / SITE_KEY}",
         f"--node-config={node_config}",
         "--isolation=process",
+        f"--superexec-auth-secret-file={secret}",
         f"--host={LOOPBACK}",
         f"--port={port}",
     ]
     # The executor is started by its path, so that it imports nothing of ours: a site must run the job's code.
     executor_file = Path(__file__).with_name("executor.py")
     executor_command = [sys.executable, "-P", str(executor_file), f"{LOOPBACK}:{port}"]
-    cache = os.environ.get(CACHE_VARIABLE) or str(state / "cache")
-    environment = offline() | {"FLWR_HOME": str(state), CACHE_VARIABLE: cache}
+    digest = installed_digest()
+    executor_command += [str(secret), str(state / ACTIVITY_LOG), digest, *config.approved_code.split()]
+    environment = offline() | {"FLWR_HOME": str(state), CACHE_VARIABLE: str(config.cache)}
     consent = f"up to {config.share_images:,} images in a request" if config.share_images else "no image"
     tell(f"{config.site} reads {config.data_path}, shares {consent}, and connects to {config.server}.")
+    tell(f"It runs the code with the digest {digest}, and logs what it does in {state / ACTIVITY_LOG}.")
+    log_activity(state, "started", approved=[digest, *config.approved_code.split()])
     with processes.service(executor_command, cwd=state, env=environment) as executor:
         last_accepted = time.monotonic()
         while time.monotonic() < last_accepted + REFUSED_SECONDS:

@@ -117,7 +117,6 @@ def test_purge_leaves_no_earlier_model_and_no_cached_image(clinic, tmp_path, mon
     assert sorted(str(file.relative_to(run)) for file in run.rglob("*.safetensors")) == [
         "initial.safetensors",
         "model.safetensors",
-        "requests/0003/after-0/model.safetensors",
         f"requests/0003/history/sums/{RunFolder(run).history._file('sums', CLINICS[2]).name}",
         "requests/0003/model.safetensors",
     ]

@@ -10,7 +10,7 @@ import tomli_w
 from iff_fcu_app import api
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.runtime.deployment import keys
-from tests.support.consortium import SITES, configure, running
+from tests.support.consortium import SITES, running
 from tests.support.helpers import ROOT, flags, here, model_bytes, snapshot
 from tests.support.hosts import need_hosts, wait_until
 
@@ -149,13 +149,8 @@ def test_a_site_that_hangs_is_named_and_is_free_for_the_next_job(consortium):
     (server.home / "slow.py").write_text(code)
     command = (*TRAIN, "hung", *flags("train.strategy=slow.py:Slow", "compute.timeout=20"))
     assert "Graz: It lacks the module 'slow'" in server.run(*command, status=2).err
-    for site, host in consortium.sites.items():
+    for host in consortium.sites.values():
         (host.home / "kit" / "slow.py").write_text(code)
-        configure(host.home / "kit", code_path=".")
-        consortium.nodes[site].send(signal.SIGTERM)
-        consortium.nodes[site].finish(128 + signal.SIGTERM)
-        assert not host.processes("python")
-        consortium.nodes[site] = host.start("kit/start.sh")
 
     (graz.home / "hang").touch()
     failed = server.run(*command, status=1).err

@@ -5,11 +5,14 @@ import pytest
 import yaml
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
+from flwr.cli.build import build_fab_from_disk
 
 from iff_fcu_app import api
 from iff_fcu_app.runtime.deployment import keys
+from iff_fcu_app.runtime.deployment.code_digest import bundle_digest
 from iff_fcu_app.runtime.deployment.folders import read_server, read_site
-from tests.support.helpers import edit, snapshot
+from iff_fcu_app.runtime.workspace import Workspace, installed_digest
+from tests.support.helpers import ROOT, edit, snapshot, tiny
 
 TWO = ("--site", "Graz", "--site", "Linz")
 
@@ -93,3 +96,38 @@ def test_an_unknown_connection_is_named_before_any_folder_is_made(command, tmp_p
     status, _, errors = command("train", "isic2018-cpu", "--out", "run", "--connection", "consortum")
     assert status == 2 and "Unknown Flower connection 'consortum'" in errors
     assert not (tmp_path / "run").exists()
+
+
+def test_a_site_is_added_and_revoked_and_the_others_keep_their_keys(tmp_path, command):
+    api.kit(kit := tmp_path / "kit", host="::1", port=9443, sites=["Graz", "Linz"])
+    before = read_server(kit / "server").sites
+    assert command("kit", kit, "--add", "Graz!", "--revoke", "Linz")[0] == 0
+    after = read_server(kit / "server").sites
+    assert list(after) == ["Graz", "Graz!"] and after["Graz"] == before["Graz"]
+    new = read_site(kit / "sites" / "graz-2", needs_data=False)
+    assert (new.site, new.server) == ("Graz!", "[::1]:9443")
+    for arguments, words in [
+        (["--add", "Graz"], "add --revoke Graz"),
+        (["--add", "graz"], "differ only in case"),
+        (["--revoke", "Linz"], "Unknown site 'Linz'"),
+        (["--add", "Wien", "--host", "other"], "Drop --host"),
+        ([], "use --add or --revoke"),
+    ]:
+        status, _, err = command("kit", kit / "server", *arguments)
+        assert status == 2 and words in err, err
+    assert read_server(kit / "server").sites == after
+
+
+def test_a_jobs_bundle_has_the_installed_digest_and_any_change_gives_another(tmp_path):
+    workspace = Workspace()
+    with workspace.filled("train", tiny(), tmp_path):
+        digests = [bundle_digest(build_fab_from_disk(each)) for each in (workspace.app, ROOT)]
+        for name, change in (("clients/site.py", "\n"), ("clients/new.py", "x = 1")):
+            with (workspace.app / name).open("a") as file:
+                file.write(change)
+            digests.append(bundle_digest(build_fab_from_disk(workspace.app)))
+        edit(
+            workspace.app / "pyproject.toml", lambda text: text.replace("client_app:app", "client_app:other")
+        )
+        digests.append(bundle_digest(build_fab_from_disk(workspace.app)))
+    assert digests[:2] == [installed_digest()] * 2 and len(set(digests)) == 4
