@@ -40,7 +40,8 @@ def desk(command, monkeypatch, tmp_path):
     rows = {site: ["path,label,site,group"] for site in SITES}
     for number in range(160):
         site, file = SITES[number % 4], noise(Path(f"my-images/{number}.png"), number)
-        rows[site].append(f"{file},{CLASSES[number // 4 % 2]},{site},P{number + 1}")
+        patient = "P17" if number == 17 else f"P{number + 1}"  # who is at two sites
+        rows[site].append(f"{file},{CLASSES[number // 4 % 2]},{site},{patient}")
     for site, own in rows.items():
         Path(f"{site}.csv").write_text("\n".join(own))
     Path("labels.csv").write_text(
@@ -48,6 +49,7 @@ def desk(command, monkeypatch, tmp_path):
     )
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", text_of("tutorial"), re.DOTALL)[1])
     Path("withdrawn.txt").write_text("my-images/0.png\nmy-images/4.png\n")
+    Path("requests.csv").write_text(re.search(r"```csv\n(.*?)```", text_of("erasure"), re.DOTALL)[1])
     Path("examples").symlink_to(ROOT / "examples")
     write_isic(Path("FOLDER"))
     trained = initial_weights(
@@ -78,10 +80,12 @@ MANUAL = [page for page in PAGES if commands_in(page) and page.stem not in ("ben
 def test_the_commands_work(page, command, desk):
     for words in commands_in(page):
         words = [word.replace("=/shared/isic2018", "=FOLDER") for word in words]
-        if words[0] == "train":  # a page may use one name for two examples
+        if "SITE" in words or "--filed" in words:  # test_site_commands.py has real sites' folders for these
+            words.append("--help")
+        elif words[0] == "train":  # a page may use one name for two examples
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         elif words[1] == "RUN" or (words[1].startswith("runs/") and not Path(words[1]).exists()):
-            conf = "study.toml" if "Graz" in words else "digits"
+            conf = "study.toml" if "Graz" in " ".join(words) or "--requests" in words else "digits"
             assert command("train", conf, "--out", f"trained/{conf}")[0] == 0
             shutil.rmtree(words[1], ignore_errors=True)
             shutil.copytree(f"trained/{conf}", words[1])
