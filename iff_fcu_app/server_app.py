@@ -99,7 +99,7 @@ def _read_run_config(config: UserConfig, grid: Grid) -> tuple[JobName, Settings,
     out = str(config["out"])
     overrides = str(config["set"])
     # A purge and the collecting of requests are halves of commands.
-    names = [each for each in get_args(JobName) if config["launcher"] or each not in FROM_RECORDS]
+    names = [each for each in get_args(JobName) if config.get("launcher") or each not in FROM_RECORDS]
     if name not in names:
         raise InputError(describe_unknown("job", name, names))
     job = cast(JobName, name)

@@ -19,6 +19,7 @@ from iff_fcu_app.core.store.timeline import Timeline
 RETRAINED = "The model was trained anew from its initial weights, without the removed images."
 SOLVED = "The backbone is frozen, and the head was solved anew from sums over the remaining images alone."
 NEVER_TRAINED = "The removed images were all held out, so the model was never trained on them."
+DISCARDED = "Only a further training that has been discarded has had the removed images."
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def of_untrained(record: RequestRecord, before: Timeline, covered_by: Sequence[s
     proofs = [of_latest_model(earlier, before) for earlier in before.covering(covered_by)]
     if unproven := [proof for proof in proofs if proof.basis != "exact"]:
         return unproven[0]
-    if proofs and not held_out:
+    if proofs and not held_out and not any(forget_set.discarded for forget_set in record.parts):
         return max(proofs, key=lambda proof: proof.reason != NEVER_TRAINED)
     if before.manifest.checkpoint_digest:
         return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
@@ -96,6 +97,8 @@ def of_untrained(record: RequestRecord, before: Timeline, covered_by: Sequence[s
     changed = {name for request in before.served for name in request.record.gained}
     doubt = _doubt_about_data({*record.copies, *gone_with_copies}, {*record.gained, *changed})
     trained = [proof for proof in proofs if proof.reason != NEVER_TRAINED]
+    if any(forget_set.discarded for forget_set in record.parts):
+        trained.append(Proof("exact", DISCARDED))
     return doubt or (trained[0] if trained else Proof("exact", NEVER_TRAINED))
 
 

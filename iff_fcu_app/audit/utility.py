@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.audit.checks import rate_error
-from iff_fcu_app.audit.probes import Floats, Labels
 from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
 from iff_fcu_app.core.store.audit_record import Effect, Measure
 
+Floats = NDArray[np.float64]
+Labels = NDArray[np.int64]
 Matrix = NDArray[np.int64]  # a confusion matrix, whose rows are the true classes
 
 

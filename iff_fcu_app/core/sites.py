@@ -147,6 +147,8 @@ class ForgetSet(BaseModel, frozen=True):
         site: The site that held the images.
         ids: The fingerprints of the images' entries in the site's assignment.
         patients: The fingerprints of the erased patients' IDs. No image of theirs is ever trained on again.
+        unaccepted: The fingerprints of further pictures of theirs, which the run does not have: new scans,
+            altered files, and those of a further training that was discarded.
         unsplit: Whether any of these images may have been trained on, whatever its split is now.
         images: In format 1, eight bytes of the hash of each image's path, and then eight of its content's.
         depth: In format 1, how many steps of a path, counted from its end, go into that hash.
@@ -161,6 +163,7 @@ class ForgetSet(BaseModel, frozen=True):
     site: str
     ids: Hex = ""
     patients: Hex = ""
+    unaccepted: Hex = ""
     unsplit: bool = False
     images: str = ""
     depth: int = 0
@@ -206,6 +209,7 @@ class FoundSet(BaseModel, frozen=True):
         shares: What was found for each of the query's `filings`.
         unverified: Whether a named patient is unknown, but may have been deleted before the site had an
             assignment.
+        discarded: Whether a further training that was discarded has trained on the named patients.
     """
 
     part: ForgetSet
@@ -214,6 +218,7 @@ class FoundSet(BaseModel, frozen=True):
     covered_by: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
     unverified: bool = False
+    discarded: bool = False
 
 
 class Ticket(BaseModel, frozen=True):

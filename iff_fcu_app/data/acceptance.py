@@ -16,6 +16,7 @@ from iff_fcu_app.data.fingerprints import (
     UNKNOWN,
     content_fingerprints,
     ending_fingerprints,
+    from_hex,
     is_among,
     keyed,
     patient_fingerprints,
@@ -45,7 +46,7 @@ def first_version(
     rows = np.flatnonzero(assignment.entry_of != NONE)
     # What a run of format 1 has removed is read once, so that its pictures can be kept out from now on.
     removed = rows[assignment.table.removed(assignment.site_registry)]
-    cached[removed] = _read(assignment, removed)[0]
+    cached[removed] = read_records(assignment, removed)[0]
     table, _ = first_table(assignment, cached)
     table.header.key, table.header.redrawn = key.hex(), sorted(redrawn)
     _identify(assignment, table, np.arange(len(rows)), rows)
@@ -71,7 +72,7 @@ def next_version(preparation: Preparation, phase: int) -> AssignmentTable:
     table = AssignmentTable(assignment.table.header.model_copy(deep=True), assignment.table.entries.copy())
     cached = preparation.cached.copy()
     _check_classes(assignment)
-    cached[assignment.new], faults = _read(assignment, assignment.new)
+    cached[assignment.new], faults = read_records(assignment, assignment.new)
     if faults and not assignment.data.skip_unreadable:
         listing = abridged(
             [f"{assignment.dataset.describe(row)}: {why}" for row, why in faults.items()], 50, "\n  "
@@ -156,7 +157,8 @@ def _suppress_removed(assignment: Assignment, table: AssignmentTable, new_entrie
         [removed["content"], *(fingerprints_of(part)[1] for part in site_registry.parts)]
     )
     new = entries[new_entries]
-    is_removed = is_among(new["picture"], removed["picture"])
+    unaccepted = from_hex("".join(part.unaccepted for part in site_registry.parts))
+    is_removed = is_among(new["picture"], np.concatenate([removed["picture"], unaccepted]))
     is_removed |= is_among(new["content"], contents) & (new["picture"] != UNKNOWN)  # black shows nobody
     entries["state"][new_entries[is_removed]] = SUPPRESSED
 
@@ -194,7 +196,7 @@ def _fingerprint(
     table.entries["picture"][entries] = picture_fingerprints(cached, assignment.site_registry.run_id)
 
 
-def _read(assignment: Assignment, rows: Integers) -> tuple[NDArray[Any], dict[int, str]]:
+def read_records(assignment: Assignment, rows: Integers) -> tuple[NDArray[Any], dict[int, str]]:
     """Return a record of each of the `rows`, and the unreadable ones' faults. No pixel reaches the cache."""
     data = assignment.data
     records, faults = np.zeros(len(rows), RECORD), {}

@@ -117,7 +117,9 @@ class AssignmentTable:
         for number, part in enumerate(parts):
             if part.is_format_1 and part.name in self.header.parts:
                 numbers[self.entries["part"] == self.header.parts.index(part.name)] = number
-            numbers[by_id[np.searchsorted(sorted_ids, from_hex(part.ids))]] = number
+            ids = from_hex(part.ids)
+            places = np.searchsorted(sorted_ids, ids).clip(max=len(by_id) - 1)
+            numbers[by_id[places[sorted_ids[places] == ids]]] = number  # an earlier version lacks some
         return numbers
 
     def erased_patients(self, parts: Sequence[ForgetSet]) -> Fingerprints:

@@ -169,10 +169,11 @@ class CacheEntry:
             os.fsync(images.fileno())
         return faults
 
-    def keep_only(self, keys: Sequence[bytes]) -> None:
+    def keep_only(self, keys: Sequence[bytes], with_views: bool = False) -> None:
         """Make the entry hold only the images of `keys`, in that order, by swapping in a copy if needed.
 
-        The caller must hold the entry's lock. Views go, and so do the features of other images.
+        The caller must hold the entry's lock. The features of other images go. So do the views, which hold
+        labels, unless `with_views` keeps them for a job that is running.
         """
         records = self.records()
         draft = self.folder.with_suffix(".partial")
@@ -195,5 +196,7 @@ class CacheEntry:
             os.fsync(new.fileno())
         records[slots].tofile(draft / self._index.name)
         copy_features(self.folder, draft, pixel_keys)
+        for view in self.folder.glob("view-*") if with_views else ():
+            shutil.copy(view, draft)
         shutil.rmtree(self.folder)
         draft.rename(self.folder)

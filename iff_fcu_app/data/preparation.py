@@ -212,7 +212,9 @@ def _drop_unused(assignment: Assignment, site: str, entry: CacheEntry, in_use: l
         others = np.setdiff1d(assignment.rows_of(site), [*assignment.rows[site], *assignment.left_out])
         unused.difference_update(keys_of([assignment.dataset.sources[row] for row in others]))
     if unused:
-        entry.keep_only([key for key in dict.fromkeys([*in_use, *held]) if key not in unused])
+        entry.keep_only(
+            [key for key in dict.fromkeys([*in_use, *held]) if key not in unused], with_views=True
+        )
 
 
 def _known_contents(assignment: Assignment) -> NDArray[np.uint64]:

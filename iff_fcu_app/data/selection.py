@@ -9,6 +9,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from iff_fcu_app.core.sites import (
     SiteRecord,
     SiteRegistry,
 )
+from iff_fcu_app.data.acceptance import read_records
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED, AssignmentTable, Mask
 from iff_fcu_app.data.dataset import SPLITS, TRAIN, Integers, Progress
@@ -38,6 +40,7 @@ from iff_fcu_app.data.fingerprints import (
     keyed,
     normalised,
     patient_fingerprints,
+    picture_fingerprints,
     to_hex,
 )
 from iff_fcu_app.data.preparation import prepare
@@ -65,27 +68,31 @@ def find_forget_set(
     search = _Search(assignment, query.site, imported=bool(settings.model.checkpoint))
     patients = search.patients(query.patients)
     search.check_other_sites(patients, query.together_with)
-    named = search.of_patients(patients) | search.of_classes(query.classes) | search.of_images(query.images)
+    listed = search.of_images(query.images)
+    named = search.of_patients(patients) | search.of_classes(query.classes) | listed
     named[assignment.entry_of[_random_share(assignment, query.site, query.share)]] = True
     chosen = search.leaving(named)
     search.check_size(chosen)
 
     table, entries = search.table, search.table.entries[chosen]
     erased = table.erased_patients([part for part in site_registry.parts if part.site == query.site])
+    unaccepted = search.unaccepted_pictures(patients, listed)
     part = ForgetSet(
         name=query.name,
         site=query.site,
         ids=to_hex(entries["id"]),
         patients=to_hex(np.setdiff1d(patients, erased)),
+        unaccepted=to_hex(unaccepted),
         unsplit=search.unsplit,
     )
     return FoundSet(
         part=part,
         record=search.record(chosen),
-        pictures=to_hex(entries["picture"]),
+        pictures=to_hex(np.concatenate([entries["picture"], unaccepted])),
         covered_by=search.covered_by(named),
         shares=tuple(search.share(search.of_patients(search.patients(names))) for names in query.filings),
         unverified=search.unverified,
+        discarded=TRAIN in search.discarded(patients)["split"],
     )
 
 
@@ -129,6 +136,7 @@ class _Search:
             [
                 self._entries["patient"][self._at_site],
                 self._row_patients[rows.astype(np.int64)],
+                self._discarded_entries["patient"],
                 self.table.erased_patients(
                     [p for p in assignment.site_registry.parts if p.site == self._site]
                 ),
@@ -223,6 +231,39 @@ class _Search:
             chosen |= self._at_site & is_among(self._entries[field], self._entries[field][named])
         leaving: Mask = chosen & (self._part_numbers == NONE)
         return leaving
+
+    def discarded(self, patients: Fingerprints) -> NDArray[Any]:
+        """Return the entries that the `patients` had only in further trainings that were discarded."""
+        entries: NDArray[Any] = self._discarded_entries[
+            is_among(self._discarded_entries["patient"], patients)
+        ]
+        return entries
+
+    def unaccepted_pictures(self, patients: Fingerprints, listed: Mask) -> Fingerprints:
+        """Return the pictures that no entry has, but that are of the `patients` or in the `listed` files."""
+        assignment = self._assignment
+        if not assignment.is_stored:
+            return from_hex("")
+        is_named = is_among(self._row_patients, patients)
+        if assignment.has_named_sites:
+            is_named &= assignment.site_of == assignment.names.index(self._site)
+        is_named |= (assignment.entry_of != NONE) & (listed | self.of_patients(patients))[assignment.entry_of]
+        records, _ = read_records(assignment, np.flatnonzero(is_named))
+        today = picture_fingerprints(records, assignment.site_registry.run_id)
+        pictures = np.setdiff1d(
+            np.concatenate([today, self.discarded(patients)["picture"]]), [np.uint64(UNKNOWN)]
+        )
+        return np.setdiff1d(pictures, self._entries["picture"][self._at_site])
+
+    @cached_property
+    def _discarded_entries(self) -> NDArray[Any]:
+        """The site's entries in the other stored versions of the assignment, whose files this one lacks."""
+        found = [self._entries[:0]]
+        for _, other in SiteStore(self._assignment.site_registry.folder).tables():
+            entries = other.entries[other.at([self._site])]
+            found.append(entries[~is_among(entries["content"], self._entries["content"][self._at_site])])
+        entries = np.concatenate(found)
+        return entries[entries["content"] != UNKNOWN] if self._assignment.is_stored else entries[:0]
 
     def covered_by(self, named: Mask) -> tuple[str, ...]:
         """Return the names of the earlier forget sets that hold some of the `named` entries."""

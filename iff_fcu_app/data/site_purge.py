@@ -16,6 +16,7 @@ from iff_fcu_app.data.fingerprints import (
     FINGERPRINT,
     Fingerprints,
     content_fingerprints,
+    from_hex,
     is_among,
     picture_fingerprints,
 )
@@ -86,7 +87,13 @@ def purge_site(order: PurgeOrder, site: str) -> Receipt:
 def _erase_labels(store: SiteStore, order: PurgeOrder) -> None:
     """Erase the classes of what `order` has removed from every version of the assignment in `store`."""
     for version, table in store.tables():
-        erased = table.without_labels(table.removed(order.site_registry), order.markers)
+        removed = table.removed(order.site_registry)
+        for part in order.site_registry.parts:  # a discarded version may have further images of a patient
+            if part.name in order.site_registry.gone:
+                removed |= table.at([part.site]) & is_among(
+                    table.entries["picture"], from_hex(part.unaccepted)
+                )
+        erased = table.without_labels(removed, order.markers)
         if erased.version != table.version:
             store.save(version, erased)
 
@@ -112,9 +119,12 @@ def _fingerprints(store: SiteStore, order: PurgeOrder) -> tuple[Fingerprints, Fi
         return empty, empty, empty
     removed = table.removed(order.site_registry)
     entries = table.entries
+    gone_parts = [part for part in order.site_registry.parts if part.name in order.site_registry.gone]
     return (
         entries["content"][removed],
-        entries["picture"][removed],
+        np.concatenate(
+            [entries["picture"][removed], from_hex("".join(part.unaccepted for part in gone_parts))]
+        ),
         entries["content"][~removed & (entries["state"] == PRESENT)],
     )
 

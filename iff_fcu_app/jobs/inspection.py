@@ -7,6 +7,7 @@ import numpy as np
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.events import Event, as_progress
+from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import RECORD, cache_folder
 from iff_fcu_app.data.dataset import SPLITS
@@ -57,8 +58,7 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         )
     images = sum(record.size for record in records.values())
     public = len(set(assignment.public.tolist()) - preparation.unreadable.keys())
-    image_bytes = 3 * settings.data.image_size**2 + RECORD.itemsize  # its pixels and its row in the index
-    label_bytes = group_bytes = 8  # public images have no label
+    in_entries = sum(size_of(cache_folder() / entry) for entry in set(preparation.sites.entries.values()))
     return Inspection(
         images=images,
         public=public,
@@ -78,5 +78,5 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         notes=[printable(note) for note in assignment.notes() + preparation.notes()],
         refusal=refusal,
         cache=cache_folder(),
-        cache_bytes=(images + public) * image_bytes + images * (label_bytes + group_bytes),
+        cache_bytes=in_entries + public * (3 * settings.data.image_size**2 + RECORD.itemsize),
     )

@@ -1,5 +1,6 @@
 """Decides which model becomes the current one: it withholds a collapsed model, holds one, and goes back."""
 
+import shutil
 from itertools import pairwise
 
 from iff_fcu_app.audit.utility import collapse
@@ -8,8 +9,10 @@ from iff_fcu_app.core.errors import InputError, JobError, abridged
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Result
 from iff_fcu_app.core.store.files import now
 from iff_fcu_app.core.store.request import Request
+from iff_fcu_app.core.store.retrains import all_retrains
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.jobs.planning.purge_order import data_versions
 
 INSIST = "To take this model all the same, add --insist."
 HELD = "The new model is held, and the current one stays. `iff-fcu approve RUN` makes it the current model."
@@ -158,3 +161,7 @@ def roll_back(run: RunFolder, to_round: int | None) -> None:
         run.promote_model(models[earlier].model())
         run.chain.delete(models[later].folder, f"rolled back to round {earlier}", promotes=True)
     run.restore_current()  # an interrupted job may have promoted the model that has just been discarded
+    known = set.union(*data_versions(run))
+    for retrains in all_retrains(run.retrains_folder):
+        if not known.issuperset(retrains.sites.items()):  # no request can name the data of these any more
+            shutil.rmtree(retrains.folder)

@@ -14,7 +14,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.upgrade import check_format_1, upgrade
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.site_purge import purge_site, stale_entries
-from iff_fcu_app.jobs.planning.purge_order import Versions, data_versions, purge_order
+from iff_fcu_app.jobs.planning.purge_order import data_versions, purge_order
 from iff_fcu_app.jobs.redaction import redact
 from iff_fcu_app.report.summary import StaleFile
 
@@ -40,7 +40,7 @@ def find_stale_files(run: RunFolder) -> list[StaleFile]:
         }
         caches += [cache_index.patients_file(Path(root)) for root in sorted(roots)]
     paths_by_kind: dict[str, Iterable[Path]] = {
-        "model": _stale_models(run, data_versions(run)[0]),
+        "model": _stale_models(run),
         "sums": run.removed_ridge_sums(),
         "log": [] if is_purged else [run.logs],
         "cache": caches,
@@ -74,7 +74,7 @@ def purge(run: RunFolder) -> None:
         run.restore_current()
     # Deleting comes before any writing, so that a full disk can be purged.
     cut_short = [*run.path.rglob(".*.partial"), run.chain.folder / DELETED]
-    for path in (*_stale_models(run, data_versions(run)[0]), *run.removed_ridge_sums(), run.logs, *cut_short):
+    for path in (*_stale_models(run), *run.removed_ridge_sums(), run.logs, *cut_short):
         if path.is_dir():
             shutil.rmtree(path)
         else:
@@ -108,15 +108,16 @@ def record_unreached(run: RunFolder, reason: str) -> None:
     run.add_purge(PurgeRecord(time=now(), removed=timeline.removed(), unreached=unreached))
 
 
-def _stale_models(run: RunFolder, removed: Versions) -> Iterator[Path]:
-    """Yield the weights of Origin, of the earlier requests, and of the retrains that saw `removed` data."""
+def _stale_models(run: RunFolder) -> Iterator[Path]:
+    """Yield the weights of Origin, of earlier requests, and of the retrains that may hold removed data."""
     served = run.served()
     removals = [request.leaving for request in served]
     folders = [run.origin.folder]
     folders += [request.checkpoint.folder for request in run.requests() if request.leaving in removals]
     folders.remove(served[-1].checkpoint.folder)  # the current model comes from this one
+    _, kept = data_versions(run)
     for retrains in all_retrains(run.retrains_folder):
-        if removed & retrains.sites.items():
+        if not kept.issuperset(retrains.sites.items()):  # a rollback takes versions off the timeline
             folders.append(retrains.folder)
     for folder in folders:
         yield from _weights_in(folder)

@@ -4,7 +4,7 @@ A diagnosis would show in the classes of a part. It would also show as the diffe
 from before and after the part left, so the earlier counts go too.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -20,6 +20,17 @@ EVENT = "redacted by a purge"
 def redact(run: RunFolder) -> None:
     """Rewrite those records of `run` that tell of what has been removed. The caller must hold its lock."""
     _Redaction(run).apply()
+
+
+def _waiting_sites(run: RunFolder) -> Iterator[dict[str, SiteRecord]]:
+    """Yield the sites' records in a request or a further training that may still become the current model."""
+    timeline = run.timeline()
+    for request in run.requests()[-1:]:
+        if not timeline.request_for(request.leaving):
+            yield {each.part.site: each.rest for each in request.record.parts} | request.record.sites
+    for checkpoint in timeline.checkpoints()[-1].further():
+        if not checkpoint.finished and (addition := checkpoint.addition()):
+            yield addition.sites
 
 
 class _Redaction:
@@ -45,6 +56,9 @@ class _Redaction:
                     self._personal.update(each.part.name for each in personal)
                     hosts = [each.part.site for each in personal if each.removed.size or each.unverified]
                     self._since |= {site: [] for site in (*hosts, *change.assignments.left_out)}
+            for site in later.keys() & self._since.keys():
+                self._since[site].append(later[site])
+        for later in _waiting_sites(run):
             for site in later.keys() & self._since.keys():
                 self._since[site].append(later[site])
 

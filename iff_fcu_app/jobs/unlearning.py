@@ -123,6 +123,7 @@ def _what_leaves(
             rest=known[query.site].redacted(),
             covered_by=each.covered_by,
             unverified=each.unverified,
+            discarded=each.discarded,
         )
         for query, each in zip(selection.queries, found, strict=True)
     ]

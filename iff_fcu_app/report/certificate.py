@@ -115,7 +115,8 @@ def choose_filing(request: Request, reference: str | None) -> Filing | None:
         return matching[0] if matching else None
     references = [filing.reference for filing in record.filings] or [record.reference]
     choices = [
-        each.tickets[0] if references.count(each.reference) > 1 else each.reference for each in record.filings
+        each.tickets[0] if each.tickets and references.count(each.reference) > 1 else each.reference
+        for each in record.filings
     ]
     raise InputError(
         f"A certificate is for one request. Choose it among those of number {request.number} with "

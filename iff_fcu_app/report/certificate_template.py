@@ -58,9 +58,9 @@ and a central server keeps the model. This certificate is about a request to rem
 {% if it.standing == "not served" %}
 The model in use is still the one from before your request.
 {% elif never %}
-The images were only set aside to test the model. The records show that it never learnt from them.
+The records show that the model never learnt from the images. At most, they were used to test it.
 {% elif it.standing == "exact" %}
-The current model was made anew without the images. The records show that it has learnt nothing from them.
+The current model was made without the images. The records show that it has learnt nothing from them.
 {% elif it.doubt %}
 The images are no longer used, but the records cannot prove that the model has learnt nothing from them.
 {% if it.copies %}Another hospital had copies of some, and may have other images of the same

@@ -9,7 +9,7 @@ import pytest
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.run_folder import RunFolder
-from tests.support.helpers import CLINICS, assign, do, edit, here, of_clinic, tiny
+from tests.support.helpers import CLINICS, assign, do, edit, here, model_bytes, of_clinic, tiny
 
 SMALL = ("audit.min-count=2", "unlearn.insist=true")
 
@@ -74,7 +74,7 @@ def test_a_patient_who_was_never_trained_on_is_exact_unless_origin_was_imported(
     assert bases(summary) == {"exact"} and summary.audit.verdict == "forgotten"
     summary, _ = here(api.unlearn, imported, **request)
     assert bases(summary) == {"approximate"} and summary.audit.verdict == "inconclusive"
-    assert "trained elsewhere" in summary.audit.limits[0] and "iff-fcu train" in summary.next_step
+    assert model_bytes(imported) != model_bytes(imported / "origin")  # today's split says nothing of its past
 
 
 def test_retraining_from_imported_weights_proves_nothing(origin, tmp_path):

@@ -24,6 +24,7 @@ from tests.support.helpers import (
     tiny,
     with_rows,
 )
+from tests.support.records import sign_again
 
 LABELS, ROWS = np.arange(400) % 4, np.arange(400)
 IMAGES = np.random.default_rng(0).integers(64, 192, (400, 8, 8, 3), dtype=np.uint8)
@@ -119,6 +120,7 @@ def test_a_run_from_before_the_canaries_goes_on_without_them(origin, trained, tm
     manifest = json.loads((trained / "manifest.json").read_text())
     del manifest["settings"]["canary"]
     (trained / "manifest.json").write_text(json.dumps(manifest | {"format": 1}))
+    sign_again(trained)
     old_command = [each for each in TINY if not each.startswith("canary.")]
     here(api.run, "digits", out=trained, overrides=[*old_command, "unlearn.method=retrain"])
     do("run", tmp_path / "twin", "unlearn.method=retrain")

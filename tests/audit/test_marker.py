@@ -65,7 +65,10 @@ def test_the_marker_is_trained_on_but_its_secret_stays_at_the_site(origin, tmp_p
     assert model_bytes(tmp_path / "origin") != model_bytes(origin)
     sites, labels = open_sites(tiny()), RunFolder(tmp_path).manifest().markers
     assert len({site.secret for site in sites}) == len(set(labels.values())) == 3
-    seen = b"".join(snapshot(tmp_path).values()) + repr([e.reply.content for e in grid.exchanges]).encode()
+    at_server = [content for name, content in snapshot(tmp_path).items() if not name.startswith("sites/")]
+    # Only a simulation's sites have their assignment stored for them, in that folder.
+    replies = [e.reply.content for e in grid.exchanges if e.client != "AssignClient"]
+    seen = b"".join(at_server) + repr(replies).encode()
     assert not any(form in seen for site in sites for form in (site.secret, site.secret.hex().encode()))
     (pool,) = [e.arrays["pool"]["images"] for e in grid.exchanges if "pool" in e.arrays]
     assert (pool == pool[..., :1]).all()  # grey, so unstamped

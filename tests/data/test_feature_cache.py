@@ -43,7 +43,7 @@ def test_features_are_computed_once_for_each_backbone(fetch, tmp_path):
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "deleted"])
 def test_a_damaged_file_costs_time_and_gives_no_wrong_features(fetch, tmp_path, suffix, damage):
     fetch(np.arange(50))
-    file = tmp_path / "a" / f"features-net.{suffix}"
+    file = tmp_path / "a" / f"features-net-5.{suffix}"
     content = file.read_bytes()
     file.unlink()
     if damage != "deleted":

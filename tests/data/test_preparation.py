@@ -127,8 +127,8 @@ def test_copies_are_reported_and_a_request_warns_of_them(command, clinic, tmp_pa
     ]
     assert [[place.split for place in same] for same in found.copies_across_splits] == [["train", "test"]]
     do("run", tmp_path / "run", *of_clinic(clinic))
-    assert f"copies of {GRAZ}'s images remain at other sites (1 at {ZURICH})" in caplog.text
-    assert f"remained at {ZURICH}." in command("status", tmp_path / "run")[1]
+    assert f"other sites have copies of {GRAZ}'s images (1 at {ZURICH})" in caplog.text
+    assert f"were at {ZURICH}." in command("status", tmp_path / "run")[1]
 
 
 def test_a_named_site_leaves_and_its_rows_may_then_be_deleted(clinic, tmp_path):

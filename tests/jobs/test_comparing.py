@@ -56,7 +56,8 @@ def test_all_methods_are_tried_against_one_retrain_and_the_run_is_left_alone(com
     for row in comparison.rows:
         assert row.deviation == pytest.approx(row.error_forget - reference.error_forget)
     assert [row.model for row in candidates if "Origin of its own" in row.note] == ["ffmu"]
-    assert snapshot(training[0]).items() <= snapshot(run).items()
+    changed = {name for name, _ in snapshot(training[0]).items() - snapshot(run).items()}
+    assert all(name.startswith("chain/files-") for name in changed)  # the retrain is on record now
     assert not api.status(run).requests and len(list(run.glob("retrains/*/*/result.json"))) == 1
 
 

@@ -11,7 +11,18 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data import cache
-from tests.support.helpers import SAVED_AS, do, edit, here, model_bytes, of_clinic, snapshot
+from tests.support.helpers import (
+    SAVED_AS,
+    TINY,
+    do,
+    edit,
+    here,
+    model_bytes,
+    noise,
+    of_clinic,
+    snapshot,
+    with_rows,
+)
 from tests.support.records import counts_by_class
 from tests.support.study import GRAZ, MARY, PART, ZURICH, Study, pixels_of
 
@@ -19,9 +30,9 @@ pytestmark = pytest.mark.usefixtures("brief_audit")
 ACCEPT = ["unlearn.accept-changed-data=true"]
 
 
-def trained_patient(study, site):
-    path = next(path for path, place in study.splits().items() if place == (site, "train"))
-    return int(path[-6:-4]) // 2
+def trained_patient(study, site, but=None):
+    patients = (int(path[-6:-4]) // 2 for path, place in study.splits().items() if place == (site, "train"))
+    return next(patient for patient in patients if patient != but)
 
 
 def saved_anew(study, file, name):
@@ -311,3 +322,70 @@ def test_a_full_disk_does_not_keep_a_purge_from_deleting(study, tmp_path, monkey
 
     monkeypatch.setattr(cache.os, "fsync", only_once_there_is_room)
     assert api.purge(study.run).leftovers == []
+
+
+def cached(pixels):
+    return any(pixels in file.read_bytes() for file in cache.cache_folder().glob("*/images.u8"))
+
+
+def test_a_file_that_was_overwritten_leaves_the_cache_too(study):
+    noise(file := study.files(study.trained)[0], 999)
+    study.unlearn(patients=f"p{study.trained}", method="retrain")
+    api.purge(study.run)
+    assert not cached(pixels_of(file))
+
+
+def test_scans_that_were_never_accepted_stay_out_under_another_id(study):
+    files = study.add(GRAZ, f"p{study.trained}", "late-a", "late-b")
+    api.inspect(overrides=[*TINY, *study.settings], progress=False)  # which caches them
+    study.unlearn(patients=f"p{study.trained}", method="retrain")
+    api.purge(study.run)
+    assert not any(cached(pixels_of(file)) for file in files)
+    edit(study.table, with_rows(lambda rows: [row for row in rows if "late-" not in row]))
+    study.list(files[0], GRAZ, "merged")
+    study.list(files[1], MARY, "moved")
+    before = [site.train + site.validation + site.test for site in api.status(study.run).sites]
+    assert [site.train + site.validation + site.test for site in study.grow()[0].sites] == before
+
+
+def test_a_patient_whom_only_a_discarded_training_had_is_erased_everywhere(study):
+    study.unlearn(patients=f"p{study.trained}", method="auto")
+    files = [file for n in range(6) for file in study.add(GRAZ, f"new{n}", f"new-{n}")]
+    study.grow()
+    number = next(n for n, file in enumerate(files) if study.splits()[str(file)][1] == "train")
+    here(api.audit, study.run, retrains=1)
+    assert list(study.run.glob("retrains/*/*/model.safetensors"))
+    api.rollback(study.run)
+    assert not list(study.run.glob("retrains/*/*/model.safetensors"))
+    pixels = pixels_of(files[number])
+    assert cached(pixels)
+    for file in files:
+        file.unlink()
+    edit(study.table, with_rows(lambda rows: [row for row in rows if "new-" not in row]))
+    study.unlearn(patients=f"new{number}")
+    api.purge(study.run)
+    page = api.certificate(study.run, request=2, out=study.run.parent / "page.html").read_text()
+    assert "The basis: exact" in page and "never learnt" not in page and not cached(pixels)
+
+
+@pytest.mark.parametrize("waiting", ["request", "further training"])
+def test_a_held_model_can_be_approved_after_a_purge(study, waiting):
+    study.unlearn(patients=f"p{study.trained}", method="retrain")
+    if waiting == "request":
+        study.unlearn(
+            patients=f"p{trained_patient(study, GRAZ, but=study.trained)}", method="retrain", hold=True
+        )
+    else:
+        study.add(GRAZ, "new", "new-a")
+        study.grow(hold=True)
+    before = model_bytes(study.run)
+    api.purge(study.run)
+    assert api.approve(study.run, insist=True).held is None and model_bytes(study.run) != before
+    assert study.grow(to_round=4)[0].further[-1].finished and api.verify(study.run)
+
+
+def test_references_that_differ_only_in_the_id_are_refused(study, tmp_path):
+    rows = [f"{GRAZ},p{n},DPO-p{n}" for n in (study.trained, study.held_out)]
+    (file := tmp_path / "requests.csv").write_text("\n".join(["site,patient,reference", *rows]))
+    with pytest.raises(InputError, match=r"several requests have the reference 'DPO-\[patient\]'"):
+        study.unlearn(site=(), requests=file)

@@ -20,6 +20,7 @@ from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.ml.embedder import Embedder
 from tests.support.grid import WatchedGrid
 from tests.support.helpers import connected_to, edit, here, manual_code, model_bytes, noise, snapshot
+from tests.support.records import sign_again
 
 SITES, CLASSES = ("Graz", "Leeds", "Linz", "Wien"), ("a", "b", "c")
 STUDY = """
@@ -296,6 +297,8 @@ def test_verify_confirms_the_model_and_exits_1_for_any_forgery(run, solved, tmp_
     assert snapshot(run) == before
     for number, (message, forge) in enumerate(FORGERIES.items()):
         forge(forged := shutil.copytree(run, tmp_path / str(number)), solved)
+        assert not api.verify(forged)
+        sign_again(forged)
         status, out, _ = command("verify", forged, "--json")
         assert status == 1 and message in json.loads(out)["failure"], message
 
@@ -303,6 +306,8 @@ def test_verify_confirms_the_model_and_exits_1_for_any_forgery(run, solved, tmp_
 def test_verify_allows_for_the_rounding_of_another_cpu_and_says_so(run):
     weights = read_weights(run / "model.safetensors")
     write_weights(run / "model.safetensors", weights | {WEIGHT: np.nextafter(weights[WEIGHT], np.float32(9))})
+    assert not api.verify(run)
+    sign_again(run)
     result = api.verify(run)
     assert result.verified and not result.identical
 
@@ -330,7 +335,7 @@ def test_a_purge_deletes_the_removed_images_features(table, tmp_path, monkeypatc
 
 def test_a_withheld_model_keeps_the_old_sums_and_its_own_until_the_operator_insists(run):
     here(api.unlearn, run, site="Leeds")
-    with mock.patch("iff_fcu_app.jobs.unlearning.collapse", return_value="It fell."):
+    with mock.patch("iff_fcu_app.jobs.promotion.collapse", return_value="It fell."):
         with pytest.raises(JobError, match="no method does better"):
             here(api.unlearn, run, site="Graz", patients="p0")
         assert "Graz (part 1) has not been served" in api.verify(run).failure
@@ -374,6 +379,7 @@ def test_the_run_keeps_its_own_backbones_weights_and_refuses_other_code(table, t
 
 def test_changed_frozen_weights_stop_a_request_before_it_is_recorded(run):
     change(run / "initial.safetensors", "backbone.conv1.weight", 1.001)
+    sign_again(run)
     with pytest.raises(InputError, match="is not the backbone"):
         here(api.unlearn, run, site="Linz")
     assert not (run / "requests").exists()
@@ -401,9 +407,9 @@ def test_what_contradicts_a_frozen_backbone_is_refused(run, command, words, mess
     assert status == 2 and message in errors and not Path("new").exists()
 
 
-def test_verify_refuses_a_trained_network(origin, command):
-    status, _, errors = command("verify", origin)
-    assert status == 2 and "no frozen backbone" in errors
+def test_verify_checks_only_the_chain_of_a_trained_network(origin, command):
+    status, out, _ = command("verify", origin)
+    assert status == 0 and "chain" in out and "sums" not in out
 
 
 def test_canaries_and_markers_are_off_unless_they_are_asked_for(tmp_path):

@@ -23,6 +23,7 @@ from strategies import recovery_budget
 from strategies.method import Method
 from strategies.training_plan import late_decay
 from tests.support.helpers import EQUIPPED, FIXED, TINY, do, here, model_bytes, snapshot
+from tests.support.records import sign_again
 
 pytestmark = pytest.mark.usefixtures("brief_audit")
 
@@ -193,6 +194,7 @@ def test_a_run_from_before_the_automatic_defaults_keeps_its_own(trained):
     manifest["settings"]["unlearn"]["learning-rate"] = 3e-4  # such a run had fixed values, as in FIXED
     manifest["settings"]["recover"]["rounds"] = 1
     (trained / "manifest.json").write_text(json.dumps(manifest))
+    sign_again(trained)
     unset = [each for each in TINY if not each.startswith("sites.public")]
     for _ in range(2):
         before = snapshot(trained)

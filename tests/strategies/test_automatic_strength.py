@@ -96,8 +96,8 @@ def test_no_test_image_has_a_say_in_the_model(equipped, tmp_path, method):
     do("unlearn", twin := shutil.copytree(equipped, tmp_path / "twin"), *settings)
     real = PreparedSites.open
 
-    def blinded(self, name):
-        site = real(self, name)
+    def blinded(self, name, phase=None):
+        site = real(self, name, phase)
         site.splits["test"] = replace(site.splits["test"], images=255 - site.splits["test"].images)
         return site
 

@@ -109,7 +109,7 @@ def test_a_part_has_its_own_sites_other_images_and_a_whole_site_must_ask_for_som
     mine(RETAINING)
     with pytest.raises(api.InputError, match="Add 'retain-data' to the needs"):
         do("unlearn", trained, *REQUEST, "unlearn.method=mine:Mine")
-    shutil.rmtree(trained / "requests")
+    api.rollback(trained, request=1)
     grid = do("unlearn", trained, *REQUEST, "unlearn.method=mine:Mine", "unlearn.classes=[3]")
     assert RunFolder(trained).latest() and "ShareImagesClient" not in {each.client for each in grid.exchanges}
 
@@ -120,7 +120,7 @@ def test_a_real_site_must_consent_before_its_images_serve_as_retain_images(clini
         (table := clinic.with_name(f"{site}.csv")).write_text(
             "".join([rows[0], *(r for r in rows if site in r)])
         )
-        nodes[site] = {"site": site, "data-path": str(table)}
+        nodes[site] = {"site": site, "data-path": str(table), "code-path": str(ROOT / "examples")}
     settings = ("data.format=table", "compute.connection=real", "unlearn.site=Graz", "train.rounds=1")
     do("train", tmp_path / "run", *settings, nodes=nodes)
     with pytest.raises(api.InputError, match="Zürich allows 0 of the 20"):

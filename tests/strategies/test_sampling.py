@@ -73,11 +73,12 @@ def test_with_local_epochs_the_budget_is_still_a_share_of_retraining(tmp_path):
         "train.rounds=4",
         "unlearn.insist=true",
         "unlearn.site=site-1",
+        "train.batch-size=12",
     )
     do("train", tmp_path, *settings)
     sizes = {site.name: site.train for site in api.status(tmp_path).sites}
     first_round, *_ = rounds_of(do("unlearn", tmp_path, *settings, "unlearn.method=finetune").exchanges)
-    full = {each.site: 2 * math.ceil(sizes[each.site] / 16) for each in first_round}
+    full = {each.site: 2 * math.ceil(sizes[each.site] / 12) for each in first_round}
     assert len(set(full.values())) == 2
     # A quarter of four rounds is one, from which two recalibrations and a validation are paid.
     assert all(full[each.site] / 4 <= each.config["steps"] < full[each.site] for each in first_round)

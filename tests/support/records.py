@@ -1,4 +1,6 @@
-"""Searches a run's records as someone would who wants a removed patient's diagnosis."""
+"""Searches a run's records as someone would who wants a removed patient's diagnosis, and forges them."""
+
+from iff_fcu_app.core.store.run_folder import RunFolder
 
 
 def counts_by_class(value, site):
@@ -16,3 +18,8 @@ def counts_by_class(value, site):
         counts = record["counts"]["train"] if "counts" in record else list(map(sum, record["train"]))
         found |= {tuple(counts)} if len(counts) > 1 else set()
     return found
+
+
+def sign_again(run):
+    """Puts a run's edited files on record, as someone could who holds the key."""
+    RunFolder(run).update_manifest("edited by a test", adopt=True)

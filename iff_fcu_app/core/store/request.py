@@ -35,6 +35,7 @@ class ForgetSetRecord(BaseModel, frozen=True):
         rest: The digest and the counts of the site without them.
         covered_by: The sites and parts with which some of the named images had left before.
         unverified: Whether a patient was named whose rows had gone before the site had an assignment.
+        discarded: Whether a further training that was discarded has trained on a named patient.
     """
 
     selection: str
@@ -44,6 +45,7 @@ class ForgetSetRecord(BaseModel, frozen=True):
     rest: SiteRecord
     covered_by: tuple[str, ...] = ()
     unverified: bool = False
+    discarded: bool = False
 
     @property
     def may_be_trained_on(self) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -96,6 +96,12 @@ def _of_rows(
                 sites=tuple(site for site in names if site in by_site),
                 tickets=(ticket.removeprefix(FILED),) if ticket else (),
             )
+        )
+    references = Counter(filing.reference for filing in filings if not filing.tickets)
+    if shared := [reference for reference, count in references.items() if count > 1]:
+        raise InputError(
+            f"Without the patients' IDs, which no record may hold, several requests have the reference "
+            f"'{shared[0]}'. Give each a reference that differs in more than the ID."
         )
     sites = tuple(site for site in names if any(site in filing.sites for filing in filings))
     queries = []

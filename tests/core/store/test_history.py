@@ -15,6 +15,7 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.ml import models
 from tests.conftest import FULL_WIDTH
 from tests.support.helpers import EQUIPPED, assign, do, model_bytes, of_clinic, snapshot, tiny
+from tests.support.records import sign_again
 
 SITES = ("site-1", "site-2", "site-3")
 
@@ -77,6 +78,7 @@ def test_a_run_from_before_these_settings_resumes_without_a_history(origin, tmp_
     del old["options"], old["compare"], old["sites"]["public-share"], old["unlearn"]["public-path"]
     del old["train"]["history"], old["train"]["strategy"]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    sign_again(tmp_path)
     do("train", tmp_path, "sites.public-share=0.1")  # as its preset now has it
     assert model_bytes(tmp_path) == model_bytes(origin) and not RunFolder(tmp_path).history.complete
     assert RunFolder(tmp_path).manifest().settings.sites.public_share == 0

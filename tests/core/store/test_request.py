@@ -12,7 +12,7 @@ import pytest
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.jobs import unlearning
+from iff_fcu_app.jobs import promotion
 from iff_fcu_app.jobs.planning.run_settings import request_settings
 from tests.support.helpers import CLINICS, TINY, do, model_bytes, of_clinic, open_sites, snapshot, tiny
 
@@ -89,9 +89,8 @@ def test_a_redone_request_starts_from_origin_and_keeps_the_first_record(origin, 
 
 
 def test_a_job_that_dies_after_publishing_is_finished_by_repeating_it(trained, monkeypatch):
-    times = iter([unlearning.now()])
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(unlearning, "now", lambda: next(times))
+        patch.setattr(promotion, "now", lambda: next(iter(())))
         do("unlearn", trained)
     assert states(trained) == [("iff-fcu", "open")]
     do("unlearn", trained)
@@ -111,9 +110,8 @@ def test_purge_leaves_no_earlier_model_and_no_cached_image(clinic, tmp_path, mon
 
     assert api.purge(run).leftovers == []
     after = snapshot(tmp_path)
-    assert sum(len(before[name]) for name in before.keys() - after.keys()) == sum(
-        each.bytes for each in listed
-    )
+    deleted = [name for name in before.keys() - after.keys() if "chain/files-" not in name]
+    assert sum(len(before[name]) for name in deleted) == sum(each.bytes for each in listed)
     assert sorted(str(file.relative_to(run)) for file in run.rglob("*.safetensors")) == [
         "initial.safetensors",
         "model.safetensors",

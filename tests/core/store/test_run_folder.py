@@ -28,25 +28,28 @@ def failing_at(number):
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    assert len(do("run", folder, "audit.retrains=1").exchanges) == 52
+    assert len(do("run", folder, "audit.retrains=1").exchanges) == 53
     return folder
 
 
-# In turn: node discovery, both rounds, the evaluation, each step of the request, the reference retrain,
-# and the audit's BatchNorm and evaluation. The leaving site's silence would not stop the last two.
+# In turn: node discovery, the assignment, both rounds, the evaluation, each step of the request, the
+# reference retrain, and the audit's BatchNorm and evaluation. The leaving site's silence would not stop the
+# last two.
 @pytest.mark.parametrize(
-    "message", [1, 4, 7, 10, 13, 15, 17, 19, 20, 22, 24, 26, 28, 30, 34, 37, 39, 43, 48, 51]
+    "message", [1, 4, 5, 8, 11, 14, 16, 18, 20, 21, 23, 25, 27, 29, 31, 35, 38, 40, 44, 49, 52]
 )
 def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_path, message):
     with pytest.raises(JobError):
         do("run", tmp_path, "audit.retrains=1", tamper=failing_at(message))
-    if 12 < message <= 31:
+    if 13 < message <= 32:
         assert model_bytes(tmp_path) == model_bytes(uninterrupted / "origin")
         assert not api.status(tmp_path).requests[0].finished
     grid = do("run", tmp_path, "audit.retrains=1")
-    assert len(grid.exchanges) <= 52 - message + 3 + 11  # discovery, and at most the method's step again
+    assert len(grid.exchanges) <= 53 - message + 3 + 11  # discovery, and at most the method's step again
     resumed, whole = snapshot(tmp_path), snapshot(uninterrupted)
-    assert resumed.keys() == whole.keys()
+    # These are named by keyed hashes, and a resumed request adds a link.
+    by_chance = ("chain/", "sites/", "pictures/")
+    assert api.verify(tmp_path) and all(name.startswith(by_chance) for name in resumed.keys() ^ whole.keys())
     for name in whole:
         if name.endswith(".safetensors"):
             assert resumed[name] == whole[name], name
@@ -54,7 +57,7 @@ def test_a_run_stopped_at_any_step_resumes_to_the_same_bytes(uninterrupted, tmp_
 
 def test_a_round_that_was_logged_but_not_checkpointed_is_logged_once(tmp_path):
     with pytest.raises(JobError):
-        do("train", tmp_path, tamper=failing_at(7))
+        do("train", tmp_path, tamper=failing_at(8))
     history = tmp_path / "origin" / "rounds.jsonl"
     history.write_text(history.read_text() + '{"round": 2, "sec')
     assert api.status(tmp_path).training.rounds_done == 1
@@ -84,7 +87,7 @@ def test_an_unfinished_request_blocks_other_sites_and_may_change_its_method(orig
 
 def test_a_repeated_request_keeps_its_own_method(trained):
     with pytest.raises(JobError):
-        do("unlearn", trained, "unlearn.method=fcu", tamper=failing_at(7))
+        do("unlearn", trained, "unlearn.method=fcu", tamper=failing_at(8))
     methods = [
         request_settings(RunFolder(trained), [f"unlearn.site=site-{n}"]).unlearn.method for n in (1, 2)
     ]

@@ -99,7 +99,9 @@ def test_a_site_leaves_a_patient_is_erased_a_site_joins_and_all_is_purged_and_ce
             for name, content in snapshot(host.home).items()
             if not name.startswith(("kit/data/", "output-"))
         }
-        words = [PATIENT, *FILES, "follow_up", "referred"] if host in (server, graz, linz) else [PATIENT]
+        words = (
+            [PATIENT, *FILES, "follow_up.png", "referred.png"] if host in (server, graz, linz) else [PATIENT]
+        )
         traces = [*(pixels[1500:1564] for pixels in erased), *(word.encode() for word in words)]
         assert (
             len(files) > 3
