@@ -158,6 +158,7 @@ class SiteClient(NumPyClient):
                 "share-limit": self.site.share_limit,
                 "share-labels": self.site.share_labels,
                 "files": self.site.files,
+                "warnings": json.dumps(self.site.warnings),
             }
             if self.site_registry:
                 answer["filed"] = tickets_as_json(

@@ -14,4 +14,5 @@ class ForgetSetClient(SiteClient):
         assert self.site_registry
         query = ForgetSetQuery.model_validate_json(str(config["query"]))
         found = find_forget_set(self.settings, self.site_registry, query, lambda *_: None)
+        found = found.model_copy(update={"look_alikes": ("",) * len(found.look_alikes)})
         return {"found": found.model_dump_json()}

@@ -28,11 +28,15 @@ from iff_fcu_app.core.events import listening
 from iff_fcu_app.core.sites import FILED, Ticket
 from iff_fcu_app.core.store import signing
 from iff_fcu_app.core.store.audit_record import Audit, Check
+from iff_fcu_app.core.store.export_record import ExportRecord
+from iff_fcu_app.core.store.files import read_record
 from iff_fcu_app.core.store.purge_record import Receipt
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.upgrade import upgrade as give_chain
-from iff_fcu_app.jobs import certifying, prediction, promotion, purging, verifying
+from iff_fcu_app.data.cache import CONTACT_SHEET, cache_folder
+from iff_fcu_app.jobs import certifying, exporting, prediction, promotion, purging, verifying
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
+from iff_fcu_app.jobs.evaluation.of_table import evaluate_table
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.listing import AssignedImage, list_partition
 from iff_fcu_app.jobs.planning import run_settings
@@ -48,6 +52,8 @@ from iff_fcu_app.jobs.prediction import Prediction
 from iff_fcu_app.jobs.verifying import Verification
 from iff_fcu_app.report.certificate_page import certificate_fault
 from iff_fcu_app.report.comparison import Comparison
+from iff_fcu_app.report.evaluation import Evaluation
+from iff_fcu_app.report.evaluation_page import write_evaluation
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import refresh_report, write_report
 from iff_fcu_app.report.progress import display
@@ -60,6 +66,8 @@ __all__ = [
     "Audit",
     "Check",
     "Comparison",
+    "Evaluation",
+    "ExportRecord",
     "IffFcuError",
     "InputError",
     "Inspection",
@@ -74,12 +82,15 @@ __all__ = [
     "audit",
     "certificate",
     "compare",
+    "evaluate",
+    "export",
     "inspect",
     "kit",
     "partition",
     "predict",
     "purge",
     "purge_site",
+    "recall",
     "report",
     "request",
     "rollback",
@@ -131,28 +142,36 @@ def run(
 
 
 def inspect(
-    conf: str | Path = DEFAULT_PRESET, *, overrides: Sequence[str] = (), progress: bool = True
+    conf: str | Path = DEFAULT_PRESET,
+    *,
+    out: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
 ) -> Inspection:
     """Decode the data into the cache and describe it, without training.
 
     Args:
         conf: A preset's name, the path of a TOML file of settings, or a real site's folder of a kit.
+        out: The PNG file for the contact sheet. By default it lies in the cache, where a purge finds it.
         overrides: Changes to the settings, each as for `--set`, such as "data.path=images".
         progress: Whether to show progress on stderr.
 
     Returns:
-        Each site's classes, and any copies and unreadable images. Unreadable images raise no error here.
-        If a job would refuse the decoded data, the field `refusal` says why.
+        Each site's classes, the warnings, and any copies and unreadable images. Unreadable images raise no
+        error here. If a job would refuse the decoded data, the field `refusal` says why.
 
     Raises:
         InputError: The settings are not valid, or the data cannot be listed or assigned to sites.
     """
+    sheet = None if out is None else _file_to_write(out, "a PNG file", ".png")
     with display(progress) as screen:
         if is_site_folder(conf):
             from iff_fcu_app.runtime.deployment.site_commands import inspect_site
 
-            return inspect_site(typed_path(conf).absolute(), overrides, screen.show)
-        return inspect_data(load_settings(conf, overrides), screen.show)
+            return inspect_site(typed_path(conf).absolute(), overrides, sheet, screen.show)
+        return inspect_data(
+            load_settings(conf, overrides), sheet or cache_folder() / CONTACT_SHEET, screen.show
+        )
 
 
 def train(
@@ -700,6 +719,96 @@ def predict(
         return prediction.classify(folder, settings, files, screen.show)
 
 
+def evaluate(
+    run: str | Path,
+    table: str | Path | None = None,
+    *,
+    by: str | Sequence[str] = (),
+    out: str | Path | None = None,
+    connection: str | None = None,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> Evaluation:
+    """Score the current model on the sites' test images or on outside images, and write a page.
+
+    The model from before the latest request is scored beside it, unless that has been purged.
+
+    Args:
+        run: The run folder.
+        table: A table of outside images with their labels, or a folder with one folder for each class.
+        by: Columns of the table that form subgroups. "age=40,60" cuts a column of numbers into bands.
+        out: The page to write. By default it lies in the run folder.
+        connection: The Flower connection of a deployment. By default it is the run's, if it has one.
+        overrides: Changes to the run's settings, each as for `--set`, such as "data.label-column=dx".
+        progress: Whether to show progress on stderr.
+
+    Raises:
+        InputError: The run has no model yet, the data cannot be read, or a column cannot form subgroups.
+        JobError: A site has failed, or the model's outputs are not finite.
+
+    Example:
+        result = api.evaluate("runs/mine", "other-hospital.csv", by="sex")
+        print(result.auroc, result.subgroups["sex"]["female"].sensitivity)
+    """
+    folder, page = run_folder(run), None if out is None else _html_file(out)
+    overrides = [*overrides, _override("evaluate.by", _listed(by))] if by else overrides
+    if table is not None:
+        path = typed_path(table).absolute()
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Name a table of images, or a folder of classes.")
+        settings = run_settings.outside_settings(folder, path, overrides)
+        with display(progress) as screen, listening(screen.show):
+            return evaluate_table(
+                folder, settings, page or folder.path / "evaluation-outside.html", screen.show
+            )
+    settings = run_settings.contact_settings(folder, _with_connection(connection, overrides))
+    result = read_record(launch("evaluate", settings, folder, progress).evaluation, Evaluation)
+    if page:
+        write_evaluation(result, page, folder.path.name, settings.audit.min_count)
+    return result.model_copy(update={"page": page or result.page})
+
+
+def export(
+    run: str | Path, *, out: str | Path, to: str = "", overrides: Sequence[str] = (), progress: bool = True
+) -> ExportRecord:
+    """Write the current model as an ONNX file with a model card beside it, and put that on the run's record.
+
+    Args:
+        run: The run folder.
+        out: The file to write, which must end in .onnx.
+        to: Who gets the file. It goes on record, so that you know where to recall it from.
+        overrides: Changes to the run's settings, each as for `--set`, such as "model.path=code".
+        progress: Whether to show notes on stderr.
+
+    Raises:
+        InputError: The extra `onnx` is not installed, or the folder is not as it is on record.
+        JobError: The model cannot be written in ONNX, or the file does not answer as `predict` does.
+    """
+    folder, path = run_folder(run), _file_to_write(out, "an ONNX file", ".onnx")
+    settings = run_settings.contact_settings(folder, overrides)
+    exporting.check_export(to)
+    with _changing(folder, progress, changes_report=False):
+        return exporting.export(folder, settings, path, to)
+
+
+def recall(run: str | Path, *, export: int, overrides: Sequence[str] = ()) -> Summary:
+    """Record that an exported model has been deleted, with all its copies.
+
+    Args:
+        run: The run folder.
+        export: The export's number, as `status` shows it.
+        overrides: Changes to the run's settings, each as for `--set`. They are checked, and have no effect.
+
+    Raises:
+        InputError: There is no such export, or its file is still where it was written.
+    """
+    folder = run_folder(run)
+    run_settings.stored_settings(folder, overrides)
+    with _changing(folder):
+        exporting.recall(folder, export)
+    return _summary(folder)
+
+
 def status(run: str | Path, *, overrides: Sequence[str] = ()) -> Summary:
     """Return what has happened in a run folder. Nothing is changed, and a job may be working in it.
 
@@ -915,9 +1024,13 @@ def _changing(folder: RunFolder, progress: bool = True, changes_report: bool = T
 
 
 def _html_file(out: str | Path) -> Path:
+    return _file_to_write(out, "an HTML file", ".html", ".htm")
+
+
+def _file_to_write(out: str | Path, kind: str, *suffixes: str) -> Path:
     path = typed_path(out).absolute()
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"{path} is not the name of an HTML file. Give one that ends in .html.")
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"{path} is not the name of {kind}. Give one that ends in {suffixes[0]}.")
     return path
 
 

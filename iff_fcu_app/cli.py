@@ -19,6 +19,7 @@ from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.chain import PUBLIC_KEY
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, is_site_folder, run_folder
+from iff_fcu_app.report.evaluation_page import evaluation_tables
 from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page
 from iff_fcu_app.report.terminal import audit_page, closing_table, locations, purge_warning, status_page
@@ -134,9 +135,17 @@ def run(
 
 
 @app.command()
-def inspect(conf: Conf = DEFAULT_PRESET, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Check the data and show sites by classes, without training. A real site names its own folder."""
-    found = api.inspect(conf, overrides=overrides or ())
+def inspect(
+    conf: Conf = DEFAULT_PRESET,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.png", help="The contact sheet. By default it lies in the cache."),
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Show the data as training will see it, and warn of what is wrong. A real site names its own folder."""
+    found = api.inspect(conf, out=out, overrides=overrides or ())
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
@@ -487,6 +496,62 @@ def predict(
         print(json.dumps({"predictions": entries}, indent=2, default=str))
     else:
         _print_csv(predictions)
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    table: Annotated[
+        str | None,
+        typer.Argument(help="A table or a folder of outside images. By default the sites' test images."),
+    ] = None,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Score its subgroups. Cut numbers as in age=40,60. Repeatable."),
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="The page. By default it lies in the run folder.")
+    ] = None,
+    connection: Connection = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Score the current model: AUROC, sensitivity, specificity and calibration, with intervals."""
+    result = api.evaluate(run, table, by=by or (), out=out, connection=connection, overrides=overrides or ())
+    if as_json:
+        print(result.model_dump_json(indent=2))
+        return
+    Console().print(evaluation_tables(result))
+    print(f"Page: {result.page}")
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[str, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    to: Annotated[str, typer.Option(metavar="TEXT", help="Who gets the file, for the record.")] = "",
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Write the current model in ONNX, with a model card, and put the export on record."""
+    record = api.export(run, out=out, to=to, overrides=overrides or ())
+    text = (
+        f"Export {record.number}, of version {record.version}. In onnxruntime, its probabilities are within "
+        f"{record.difference:.0e} of those of `predict`.\nModel: {record.path}\nCard: {record.card}"
+    )
+    print(record.model_dump_json(indent=2) if as_json else text)
+
+
+@app.command()
+def recall(
+    run: Run,
+    export: Annotated[int, typer.Option(metavar="N", help="The export's number, as `status` shows it.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Record that an exported model has been deleted, with all its copies."""
+    summary = api.recall(run, export=export, overrides=overrides or ())
+    _print(summary, status_page(summary), as_json)
 
 
 @app.command()

@@ -46,6 +46,7 @@ SETTINGS_LOADERS = {
     "audit": audit_settings,
     "train-more": stored_settings,
     "upgrade": contact_settings,
+    "evaluate": contact_settings,
     "compare": comparison_settings,
     "sweep": comparison_settings,
 }
@@ -89,6 +90,8 @@ def _results(job: JobName, settings: Settings, run: RunFolder) -> str:
     if job in COMPARING:
         comparison = write_comparison_files(run, resolve_settings(job, settings, run), sweep=job == "sweep")
         return as_terminal(comparison)
+    if job == "evaluate":
+        return f"They are in {run.evaluation.with_suffix('.html')}."
     return as_text(summarise(run, settings.leaving))
 
 

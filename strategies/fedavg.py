@@ -134,7 +134,7 @@ class FedAvg(RoundLoop):
     def shares(self, sites: Iterable[str]) -> dict[str, float]:
         """Return each site's weight in an average over `sites`, by `train.weighting`. They sum to 1."""
         if self.settings.train.weighting == "equal":
-            sizes = dict.fromkeys(sites, 1)
+            sizes = {site: int(site not in self._plan.only_scoring) for site in sites}
         else:
             sizes = {site: self._federation.train_size(site) for site in sites}
         total = sum(sizes.values())
@@ -198,7 +198,7 @@ class FedAvg(RoundLoop):
         self, sums: UpdateSums, number: int, rounds: int, before: Weights, answers: Mapping[str, Reply]
     ) -> None:
         # A site that has not trained has changed nothing, and the others' shares are those of this round.
-        models = {site: answers[site].weights if site in answers else before for site in self.sites}
+        models = {site: answers[site].weights if site in answers else before for site in self._all_sites}
         shares = dict.fromkeys(models, 0.0) | self.shares(answers)
         sums.keep(number, rounds, before, models, shares, self._trainable)
 

@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import Strategy
 from iff_fcu_app.core import events, state
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import JobError
-from iff_fcu_app.core.messages import Kind, Reply, Scalars, to_record, to_weights, unpack_reply
+from iff_fcu_app.core.messages import MODEL, Kind, Reply, Scalars, to_record, to_weights, unpack_reply
 from iff_fcu_app.core.metrics import pooled, scores
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
 from iff_fcu_app.core.store.history import UpdateSums
@@ -51,7 +51,7 @@ class RoundLoop(Strategy):
 
     def __init__(self, training_plan: TrainingPlan, settings: Settings) -> None:
         self.settings = settings
-        self.sites = list(training_plan.sites)
+        self.sites = [site for site in training_plan.sites if site not in training_plan.only_scoring]
         self._plan = training_plan
         self._federation = training_plan.federation
         self._details: dict[str, float] = {}  # what has been measured, which the result stores
@@ -104,6 +104,11 @@ class RoundLoop(Strategy):
     def summary(self) -> None:
         """Show the number of rounds and the training sites."""
         events.note(f"{self._plan.title}: {self._plan.rounds} rounds on {', '.join(self.sites)}.")
+
+    @property
+    def _all_sites(self) -> list[str]:
+        """The sites that train, and those that have only validation and test images."""
+        return [site for site in self._plan.sites if site in (*self.sites, *self._plan.only_scoring)]
 
     def _set_rounds(self, rounds: int) -> None:
         self._plan = replace(self._plan, phases=[replace(self._plan.phases[0], rounds=rounds)])
@@ -170,16 +175,29 @@ class RoundLoop(Strategy):
             self._record_updates(self._sums, number, rounds, weights, answers)
         if metrics is not None:
             self._outcome.train_metrics_clientapp[number] = metrics
+        logged = {**round_metrics(list(answers.values())), **(metrics or {})}
+        if validated := self._validate_elsewhere(number, weights):
+            logged |= round_metrics([*answers.values(), *validated])
         if arrays is not None:
             weights = self._result_of("aggregate_train", to_weights(arrays), weights)
-        return weights, {**round_metrics(list(answers.values())), **(metrics or {})}, absent
+        return weights, logged, absent
+
+    def _validate_elsewhere(self, number: int, weights: Weights) -> list[Reply]:
+        """Have the sites that do not train validate `weights`. A round with a quorum waits for none."""
+        records = self._federation.sites
+        sites = [site for site in self._plan.only_scoring if any(records[site].counts["validation"])]
+        if self._plan.quorum or not sites:
+            return []
+        arrays = {MODEL: to_record(weights)}
+        calls = (self._call_in_round(number, site, "evaluate", {}, arrays) for site in sites)
+        return list(self._federation.exchange(calls).values())
 
     def _evaluate_round(self, number: int, weights: Weights) -> dict[str, Any]:
         """Run the hooks of evaluation on the model after round `number`, and return what they measure."""
         figures = self._evaluate_centrally(number, weights)
         # A job has each model validated in the next round's call, which saves an exchange.
         if self._checkpoint is None or self._evaluates_itself:
-            grid = SiteGrid(self._federation, self.sites, partial(self._call_in_round, number))
+            grid = SiteGrid(self._federation, self._all_sites, partial(self._call_in_round, number))
             messages = self.configure_evaluate(number, to_record(weights), self._evaluate_config, grid)
             replies, _ = grid.send_with_quorum(messages, None, self._plan.quorum)
             if (metrics := self.aggregate_evaluate(number, list(replies.values()))) is not None:

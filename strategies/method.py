@@ -273,14 +273,14 @@ class Method(Recovery):
         change = self.vector(after) - initial
         sums = self._context.sums
         if not change.any():  # the training starts afresh
-            history.begin((site, self.with_vector(parameters, change)) for site in self.sites)
+            history.begin((site, self.with_vector(parameters, change)) for site in self._all_sites)
         elif sums and not self.replaces_weights:
             added = self._added_in_forget
             carried = carried_sums(
                 lambda site: self.vector(sums.summed_update(site)),
                 self.vector(before) - initial,
                 change - sum(added.values()),
-                self.shares(self.sites),
+                self.shares(self._all_sites),
                 self._hosts,
             )
             history.begin(

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Kind, Scalars, to_record
-from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.metrics import over_sites, scores, split_to_judge_by
 from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.weights import Weights, has_batch_norm
 from strategies import recovery_budget
@@ -206,7 +206,7 @@ class Recovery(FedAvg):
         """Return all the phases that an automatic recovery may take."""
         train = self.settings.train
         (planned,) = self._plan.phases
-        images = sum(sum(self._federation.sites[site].counts["validation"]) for site in self.sites)
+        images = sum(sum(self._federation.sites[site].counts["validation"]) for site in self._all_sites)
         batches = images / train.batch_size + sum(map(self._recalibration_batches, self.sites))
         # The budget counts in rounds in which every site takes `train.local-steps` steps.
         scale = train.local_steps * len(self.sites) / self._steps_in_round
@@ -230,10 +230,10 @@ class Recovery(FedAvg):
             weights: The model at the end of a phase.
             used: The share of retraining's compute that the request has used by then.
         """
-        before = scores(over_sites(self._context.before, self.sites, "validation")).get("macro_f1", 0)
+        split = split_to_judge_by(self._context.before, self._all_sites)
+        before = scores(over_sites(self._context.before, self._all_sites, split)).get("macro_f1", 0)
         self._last_checked = weights, self.recalibrate(weights)
-        # The test images are kept for the audit.
-        now = scores_on(self._federation, self._last_checked[1], self.sites, "validation").get("macro_f1", 0)
+        now = scores_on(self._federation, self._last_checked[1], self._all_sites, split).get("macro_f1", 0)
         self._details |= {F1_BEFORE: before, F1_AFTER: now}
         within_budget = used < recovery_budget.budget(self._leaving_share)
         if now >= before - (recovery_budget.EARLY_TOLERANCE if within_budget else recovery_budget.TOLERANCE):
@@ -273,6 +273,6 @@ class Recovery(FedAvg):
     def _new_training(self, phases: Sequence[Phase]) -> FedAvg:
         """Return the Strategy of `train.strategy`, set up to run `phases` at the remaining sites."""
         strategy_class = registry.find("strategy", self.settings.train.strategy)
-        plan = replace(self._plan, sites=self.sites, phases=phases, earlier_rounds=self._rounds_before)
+        plan = replace(self._plan, sites=self._all_sites, phases=phases, earlier_rounds=self._rounds_before)
         training: FedAvg = strategy_class(plan, self.settings)
         return training

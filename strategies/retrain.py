@@ -72,7 +72,7 @@ class Retrain(Method):
         present = [site for site in self._plan.sites if self._federation.train_size(site)]
         if not present:
             if self._sums:
-                unchanged = dict.fromkeys(self.sites, weights)
+                unchanged = dict.fromkeys(self._all_sites, weights)
                 self._sums.keep(
                     number, rounds, weights, unchanged, dict.fromkeys(unchanged, 0), self._trainable
                 )

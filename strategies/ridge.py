@@ -79,9 +79,9 @@ class Ridge(FedAvg):
     ) -> Iterator[Weights]:
         """Yield each site's sums in the order of the sites, and put their files' digests in `digests`."""
         store = self._plan.ridge_sums
-        for start in range(0, len(self.sites), SITES_AT_ONCE):
-            events.progress(self._plan.title, start, len(self.sites))
-            group = self.sites[start : start + SITES_AT_ONCE]
+        for start in range(0, len(self._all_sites), SITES_AT_ONCE):
+            events.progress(self._plan.title, start, len(self._all_sites))
+            group = self._all_sites[start : start + SITES_AT_ONCE]
             stored = {site: sums for site in group if (sums := self._stored_sums(site, earlier.get(site)))}
             new = self._new_sums(initial, [site for site in group if site not in stored])
             for site in group:
@@ -91,7 +91,7 @@ class Ridge(FedAvg):
                 else:
                     digests[site] = store.write(new[site]) if store else ""
                     yield new.pop(site)
-        events.progress(self._plan.title, len(self.sites), len(self.sites))
+        events.progress(self._plan.title, len(self._all_sites), len(self._all_sites))
 
     def _stored_sums(self, site: str, earlier: Contribution | None) -> Weights | None:
         """Return the sums of the `earlier` contribution of `site`, if they are intact and still its own."""
@@ -117,7 +117,7 @@ class Ridge(FedAvg):
     def _validation_sums(self, weights: Weights) -> dict[str, ValidationSums]:
         """Have every site score `weights` on its validation images, and return its sums."""
         model = to_record(weights)
-        calls = (self._message(site, "evaluate", self.client, {}, model=model) for site in self.sites)
+        calls = (self._message(site, "evaluate", self.client, {}, model=model) for site in self._all_sites)
         by_site = {}
         for site, reply in self._federation.exchange(calls).items():
             try:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from iff_fcu_app.core.config import Settings, TrainSettings
@@ -40,7 +41,8 @@ class TrainingPlan:
 
     Attributes:
         federation: The way to the sites.
-        sites: The names of the sites that train. The federation's other sites only score the result.
+        sites: The names of the sites that train, if they have training images. The federation's other sites
+            only score the result.
         phases: The phases, in order.
         title: What the progress display calls these rounds.
         seed_label: Keeps the randomness of these rounds apart from that of a run's other rounds.
@@ -57,6 +59,12 @@ class TrainingPlan:
     earlier_rounds: int = 0
     quorum: int = 0
     ridge_sums: RidgeSums | None = None
+
+    @cached_property
+    def only_scoring(self) -> list[str]:
+        """Those of the `sites` that have no training image, and so only validate and test."""
+        records = self.federation.sites
+        return [site for site in self.sites if site in records and not records[site].train_size]
 
     @property
     def rounds(self) -> int:

@@ -37,11 +37,13 @@ def section(name, heading):
 @pytest.fixture
 def desk(command, monkeypatch, tmp_path):
     """The files that the manual speaks of."""
-    rows = {site: ["path,label,site,group"] for site in SITES}
+    rows = {site: ["path,label,site,group,sex,age"] for site in SITES}
     for number in range(160):
         site, file = SITES[number % 4], noise(Path(f"my-images/{number}.png"), number)
         patient = "P17" if number == 17 else f"P{number + 1}"  # who is at two sites
-        rows[site].append(f"{file},{CLASSES[number // 4 % 2]},{site},{patient}")
+        rows[site].append(
+            f"{file},{CLASSES[number // 4 % 2]},{site},{patient},{'fm'[number % 3 % 2]},{number // 2}"
+        )
     for site, own in rows.items():
         Path(f"{site}.csv").write_text("\n".join(own))
     Path("labels.csv").write_text(
@@ -50,6 +52,7 @@ def desk(command, monkeypatch, tmp_path):
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", text_of("tutorial"), re.DOTALL)[1])
     Path("withdrawn.txt").write_text("my-images/0.png\nmy-images/4.png\n")
     Path("requests.csv").write_text(re.search(r"```csv\n(.*?)```", text_of("erasure"), re.DOTALL)[1])
+    shutil.copy("Linz.csv", "other-hospital.csv")
     Path("examples").symlink_to(ROOT / "examples")
     write_isic(Path("FOLDER"))
     trained = initial_weights(
@@ -85,10 +88,12 @@ def test_the_commands_work(page, command, desk):
         elif words[0] == "train":  # a page may use one name for two examples
             shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
         elif words[1] == "RUN" or (words[1].startswith("runs/") and not Path(words[1]).exists()):
-            conf = "study.toml" if "Graz" in " ".join(words) or "--requests" in words else "digits"
+            conf = "study.toml" if re.search("Graz|--requests|runs/study", " ".join(words)) else "digits"
             assert command("train", conf, "--out", f"trained/{conf}")[0] == 0
             shutil.rmtree(words[1], ignore_errors=True)
             shutil.copytree(f"trained/{conf}", words[1])
+        if words[0] == "recall":
+            Path("model.onnx").unlink()  # as the line before it does
         status, _, errors = command(*words)
         if "compute.device=cuda" in words and not torch.cuda.is_available():
             assert status == 2 and "finds no GPU" in errors

@@ -88,7 +88,7 @@ def of_untrained(record: RequestRecord, before: Timeline, covered_by: Sequence[s
         return max(proofs, key=lambda proof: proof.reason != NEVER_TRAINED)
     if before.manifest.checkpoint_digest:
         return _unproven("Origin was trained elsewhere, perhaps on the images that are now held out")
-    sites = {forget_set.part.site for forget_set in record.parts}
+    sites = {forget_set.part.site for forget_set in record.parts}.union(record.only_scoring)
     # What has left can no longer be searched, so any image that it shared with these sites may be one of
     # these.
     gone_with_copies = {

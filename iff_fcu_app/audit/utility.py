@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from iff_fcu_app.audit.checks import rate_error
-from iff_fcu_app.core.metrics import Evaluation, over_sites, scores
+from iff_fcu_app.core.metrics import Evaluation, over_sites, scores, split_to_judge_by
 from iff_fcu_app.core.store.audit_record import Effect, Measure
 
 Floats = NDArray[np.float64]
@@ -20,25 +20,30 @@ def collapse(before: Evaluation, after: Evaluation, remaining: Collection[str]) 
     """Return a description of the model's collapse, or None if it has not collapsed.
 
     A model has collapsed if its balanced accuracy on the validation images has lost more than half of its
-    lead over guessing, and also more than three standard errors. With no such images, the answer is None.
+    lead over guessing, and also more than three standard errors.
+    With no such images, the training images stand in.
 
     Args:
         before: The confusion matrices of the model from before the request.
         after: Those of the unlearned model.
         remaining: The sites whose validation images count.
     """
-    matrix_before = over_sites(before, remaining, "validation")
-    matrix_after = over_sites(after, remaining, "validation")
+    split = split_to_judge_by(before, remaining)
+    matrix_before = over_sites(before, remaining, split)
+    matrix_after = over_sites(after, remaining, split)
     if not (matrix_before.any() and matrix_after.any()):
         return None
 
-    return collapse_from(scores(matrix_before)["balanced_accuracy"], matrix_after, matrix_before)
+    images = "training" if split == "train" else split
+    return collapse_from(scores(matrix_before)["balanced_accuracy"], matrix_after, matrix_before, images)
 
 
-def collapse_from(score_before: float, after: Matrix, before: Matrix | None = None) -> str | None:
+def collapse_from(
+    score_before: float, after: Matrix, before: Matrix | None = None, images: str = "validation"
+) -> str | None:
     """Return what `collapse` does, for a model that had the balanced accuracy `score_before`.
 
-    `after` is the confusion matrix on the validation images now, and `before` the earlier one, if it is
+    `after` is the confusion matrix on those `images` now, and `before` the earlier one, if it is
     known.
     """
     matrix = after if before is None else before
@@ -55,7 +60,7 @@ def collapse_from(score_before: float, after: Matrix, before: Matrix | None = No
     if score_before - score_after <= max((score_before - guessing) / 2, 3 * error):
         return None
     return (
-        "Balanced accuracy on the remaining sites' validation images fell "
+        f"Balanced accuracy on the remaining sites' {images} images fell "
         f"from {score_before:.1f}% to {score_after:.1f}%. Guessing gives {guessing:.1f}%."
     )
 

@@ -27,6 +27,7 @@ MAX_CLASSES = 1000
 MAX_SITES = 1000
 MAX_RETRAINS = 30
 MAX_IMAGES = 10_000_000
+NEWER_SUFFIXES = (".bmp", ".webp", ".pgm", ".ppm")  # of the images that runs of format 1 left out
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -79,6 +80,18 @@ def _not_in_the_future(day: str) -> str:
     return day
 
 
+def _value_range(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate the range of deep images, which is a word, or the values of black and of white."""
+    try:
+        checked = validate(value)
+        if isinstance(checked, str) or checked[0] < checked[1]:
+            return checked
+    except ValidationError:
+        pass
+    raise ValueError("write full, min-max, or the values of black and of white, as in [0,4095]")
+
+
+ValueRange = Annotated[Literal["full", "min-max"] | tuple[float, float], WrapValidator(_value_range)]
 Day = Annotated[str, BeforeValidator(_day)]
 PastDay = Annotated[Day, AfterValidator(_not_in_the_future)]
 OR_AUTO = WrapValidator(_number_or_auto)
@@ -137,19 +150,21 @@ class Section(BaseModel):
 
 
 class DicomRules(BaseModel, frozen=True):
-    """The rules by which a DICOM file's values become grey levels. A model stores them, for `predict`.
+    """The rules by which the values of DICOM and 16-bit files become grey levels. A model stores them.
 
     Attributes:
         scaling: Whether to apply a window, or to stretch each image from its lowest to its highest value.
         window_level: The middle of the CT window, in Hounsfield units.
         window_width: The width of the CT window.
         repair_rsna: Whether to repair RSNA slices that hold signed values but declare them unsigned.
+        value_range: The values that become black and white in a file of 16 or 32 bits that is not DICOM.
     """
 
     scaling: Scaling = "window"
     window_level: float = 40
     window_width: float = 80
     repair_rsna: bool = False
+    value_range: ValueRange = "full"
 
 
 class DataSettings(Section):
@@ -157,12 +172,17 @@ class DataSettings(Section):
 
     format: Format = "digits"
     path: str = ""
+    images: str = ""  # the folder in which a table's names are looked up
+    exclude: tuple[str, ...] = Field(default=(), max_length=100)
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
     dicom_scaling: Scaling = "window"
     window_level: float = Field(default=40, ge=-100_000, le=100_000)
     window_width: float = Field(default=80, ge=1, le=100_000)
+    value_range: ValueRange = "full"
+    repair_signed_ct: bool = False
     keep_groups: bool = True
+    group_folder: int = Field(default=0, ge=0, le=20)
     validation_share: float = Field(default=0.1, gt=0, le=0.4)
     test_share: float = Field(default=0.2, gt=0, le=0.5)
     max_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
@@ -171,10 +191,13 @@ class DataSettings(Section):
     path_column: Column = "path"
     label_column: Column = "label"
     site_column: Column = "site"
-    group_column: Column = "group"
-    split_column: Column = "split"
+    group_column: str = "group"  # these two are ignored if they are empty
+    split_column: str = "split"
+    class_columns: tuple[Column, ...] = Field(default=(), max_length=MAX_CLASSES)
+    label_map: dict[str, str] = Field(default={}, max_length=10_000)
+    split_map: dict[str, Literal["train", "validation", "test", ""]] = Field(default={}, max_length=1000)
 
-    @field_validator("classes")
+    @field_validator("classes", "class_columns")
     @classmethod
     def _each_class_once(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
         if len(set(classes)) < len(classes):
@@ -188,7 +211,8 @@ class DataSettings(Section):
             scaling=self.dicom_scaling,
             window_level=self.window_level,
             window_width=self.window_width,
-            repair_rsna=self.format == "rsna-ich",
+            repair_rsna=self.repair_signed_ct or self.format == "rsna-ich",
+            value_range=self.value_range,
         )
 
 
@@ -386,6 +410,12 @@ class CompareSettings(Section):
         return name
 
 
+class EvaluateSettings(Section):
+    """The section `evaluate` names the columns that divide the images into subgroups."""
+
+    by: tuple[Column, ...] = Field(default=(), max_length=10)
+
+
 class ReportSettings(Section):
     """The section `report` says what a job writes beside its tables and its report."""
 
@@ -424,6 +454,7 @@ class Settings(Section):
     train_more: TrainMoreSettings = TrainMoreSettings()
     audit: AuditSettings = AuditSettings()
     compare: CompareSettings = CompareSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
     report: ReportSettings = ReportSettings()
     compute: ComputeSettings = ComputeSettings()
     options: dict[str, dict[str, JsonValue]] = {}  # a Strategy's `Options` class validates its table
@@ -502,10 +533,17 @@ class Settings(Section):
     def of_training(self) -> dict[str, Any]:
         """Return the settings that decide the training, by key. They cannot change within a run folder.
 
-        The paths of the data and of the model's code are left out, because files may move. The data's digests
-        are checked instead.
+        The paths of the data and of the model's code are left out, because files may move. So is the way in
+        which a table is read. The data's digests are checked instead.
         """
         may_change = {"data.path", "model.path", "sites.names", "train.insist"}
+        may_change |= {
+            "data.images",
+            "data.exclude",
+            "data.class-columns",
+            "data.label-map",
+            "data.split-map",
+        }
         if self.sites.split == "column":  # the settings for generated sites then have no effect
             may_change |= {
                 "sites.count",
@@ -537,9 +575,12 @@ class Settings(Section):
 
 
 def _as_format_1_meant(table: Any) -> Any:
-    """Turn the canaries off in stored settings that are older than canaries, whatever today's default is."""
-    if isinstance(table, dict) and "canary" not in table:
-        return table | {"canary": NO_CANARIES}
+    """Keep from stored settings the canaries and the file types that have come since they were written."""
+    if not isinstance(table, dict) or "canary" in table:
+        return table
+    table = table | {"canary": NO_CANARIES}
+    if table.get("data", {}).get("format") == "folder":
+        table["data"] = table["data"] | {"exclude": [f"*{suffix}" for suffix in NEWER_SUFFIXES]}
     return table
 
 

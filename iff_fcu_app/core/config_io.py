@@ -28,7 +28,7 @@ PRESETS = (
 MAX_FILE_BYTES = 2**20
 # The keys that hold paths, and those that can name a user's own class or function.
 PATH_KEYS = {
-    "data": ("path",),
+    "data": ("path", "images"),
     "model": ("path", "checkpoint", "downgraded"),
     "unlearn": ("public-path", "images"),
 }
@@ -204,7 +204,13 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 def _parse_value(key: str, text: str, override: str) -> Any:
     """Return the value that `text` gives `key`. A bare word stays text, for pydantic to convert."""
-    if text.startswith(("[", '"', "'")):
+    if key.endswith("-map") and not text.startswith(('{"', "{'")):
+        # The shell has taken the quotes, and a value such as 1.0 or * would be no key of TOML's.
+        pairs = [pair.partition("=") for pair in text.strip("{}").split(",") if pair.strip()]
+        if not all(equals for _, equals, _ in pairs):
+            raise InputError(f"Cannot read the override '{override}'. Write {key}='{{VALUE=NAME,...}}'.")
+        return {value.strip(" \"'"): name.strip(" \"'") for value, _, name in pairs}
+    if text.startswith(("[", '"', "'")) or key.endswith("-map"):
         try:
             return tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
@@ -263,11 +269,11 @@ def _with_model_path(table: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Return `base` with `changes` applied. Nested tables are merged key by key."""
+    """Return `base` with `changes` applied. Sections are merged key by key, and a map is replaced."""
     merged = dict(base)
     for key, value in changes.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if both_tables else value
+        merged[key] = _merged(base[key], value) if both_tables and not key.endswith("-map") else value
     return merged
 
 
@@ -298,7 +304,9 @@ def _explain(fault: ErrorDetails, root: type[Section] = Settings, prefix: str = 
         return f"{key} has no default. Give it with --set {key}=VALUE."
 
     reason = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "tuple_type":
+    if len(path) > 2 and path[1].endswith("-map") and isinstance(fault["input"], dict):
+        reason = 'a value with a point needs quotation marks, as in "1.0" = "effusion"'
+    elif fault["type"] == "tuple_type":
         reason = "write a list in square brackets, with commas"
     elif fault["type"] == "missing":
         reason = "the list is too short"

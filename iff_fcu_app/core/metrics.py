@@ -55,6 +55,11 @@ def over_sites(evaluation: Evaluation, sites: Iterable[str], split: str) -> NDAr
     return pooled(evaluation[site][split] for site in sites)
 
 
+def split_to_judge_by(evaluation: Evaluation, sites: Iterable[str]) -> str:
+    """Return `validation`, or `train` if the `sites` have no such image. The test images decide nothing."""
+    return "validation" if over_sites(evaluation, sites, "validation").any() else "train"
+
+
 def scores(confusion: NDArray[np.int64]) -> dict[str, float]:
     """Return the accuracy, macro-F1 and balanced accuracy of `confusion`, or nothing if it has no image.
 

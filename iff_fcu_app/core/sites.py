@@ -1,12 +1,15 @@
 """What a run knows of its sites. The server, the sites and the run folder share these records."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from iff_fcu_app.core.errors import abridged
+
 MAX_PART_IMAGES = 200_000  # the limit over all forget sets, since every call carries their fingerprints
+FEWEST_TO_LEARN = 5  # training images of a class
 FILED = "filed:"  # before a ticket, which stands for the patients whom a site has named on its own machine
 
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]*$")]  # which is safe in a file's name
@@ -206,6 +209,7 @@ class FoundSet(BaseModel, frozen=True):
         record: The counts of its images.
         pictures: The fingerprints of their pictures.
         covered_by: The earlier parts that hold some of the named images.
+        look_alikes: The IDs of patients who stay, and that look like the named ones. They are sent blank.
         shares: What was found for each of the query's `filings`.
         unverified: Whether a named patient is unknown, but may have been deleted before the site had an
             assignment.
@@ -216,6 +220,7 @@ class FoundSet(BaseModel, frozen=True):
     record: SiteRecord
     pictures: Hex = ""
     covered_by: tuple[str, ...] = ()
+    look_alikes: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
     unverified: bool = False
     discarded: bool = False
@@ -318,3 +323,17 @@ def with_joining(sites: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
     sites = tuple(sites)
     joining = set(names).difference(sites)
     return tuple(in_natural_order([*sites, *joining])) if joining else sites
+
+
+def unlearnable_classes(classes: Sequence[str], sites: Iterable[SiteRecord]) -> str | None:
+    """Return a warning if the `sites` together have too few training images of some of the `classes`."""
+    counts = [sum(by_site) for by_site in zip(*(site.counts["train"] for site in sites), strict=True)]
+    # In a very small study every class is small, and its size says nothing about its label.
+    fewest = max(1, min(FEWEST_TO_LEARN, sum(counts) / 20))
+    rare = [f"{name} ({count})" for name, count in zip(classes, counts, strict=True) if count < fewest]
+    if not rare:
+        return None
+    return (
+        f"These classes have too few training images to be learnt: {abridged(rare)}. Check their spelling, "
+        "or join them or leave them out in data.label-map."
+    )

@@ -206,7 +206,7 @@ def read_records(assignment: Assignment, rows: Integers) -> tuple[NDArray[Any], 
         if isinstance(result, str):
             faults[int(rows[position])] = result
         else:
-            records[position] = (b"", result.content, result.picture[:16], result.repaired)
+            records[position] = (b"", result.content, result.picture[:16], result.traits)
     return records, faults
 
 

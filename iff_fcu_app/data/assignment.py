@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from iff_fcu_app.data.fingerprints import FINGERPRINT, is_among, patient_fingerp
 from iff_fcu_app.data.format_1_parts import fingerprints_of, path_fingerprints, pinned_splits
 from iff_fcu_app.data.matching import match_entries
 from iff_fcu_app.data.partition import CENTRAL, LEFT_OUT, PUBLIC, group_numbers, partition
+from iff_fcu_app.data.readers.lookup import where_they_seem_to_be
 from iff_fcu_app.data.site_store import stored_table
 
 
@@ -59,10 +61,11 @@ class Assignment:
         # A deployed site may lack a class or a split. The server checks the sites together.
         self._is_deployed = isinstance(sites, OwnSite)
         with_sites = sites.split == "column" and not self._is_deployed
-        dataset = _read_dataset(data, with_sites, progress)
+        dataset = read_dataset(data, with_sites, progress)
         if site_registry:
             self.classes = site_registry.classes
         else:
+            check_files_are_found(dataset, data)
             self.classes = data.classes or dataset.labels.names
         self.names = _site_names(dataset, data, sites, site_registry)
         if self._is_deployed:  # all of the data is this one site's
@@ -204,6 +207,12 @@ class Assignment:
             )
         if len(self.public) and self.data.format != "digits":
             notes.append(f"Set aside as public, by sites.public-share: {len(self.public):,} of the images.")
+        if scoring := [name for name in self.names if name in self.rows and self._only_scores(name)]:
+            notes.append(
+                f"These sites have no training image, and only score the models: {abridged(scoring)}."
+            )
+        if self.data.format != "table" and (self.data.images or self.data.class_columns):
+            notes.append("data.images and data.class-columns are ignored: only the format table has them.")
         if self.data.per_class and self.data.format != "rsna-ich":
             notes.append("data.per-class is ignored: only the rsna-ich format has a balanced subset.")
         new_sites = dataset.sites.names[len(self.names) :] if dataset.sites else ()
@@ -221,9 +230,9 @@ class Assignment:
         return notes
 
     def check_sizes(self, rows: dict[str, Integers]) -> None:
-        """Raise an InputError if a site has no training image among its `rows`, or if a split is empty."""
-        present = [name for name in self.names if name in rows]
-        if idle := [name for name in present if TRAIN not in self.split_of[rows[name]]]:
+        """Raise an InputError if a site has lost all its training images from `rows`, or a split is empty."""
+        idle = [name for name in self.names if name in rows and TRAIN not in self.split_of[rows[name]]]
+        if idle := [name for name in idle if not (len(rows[name]) and self._only_scores(name))]:
             raise InputError(
                 f"No training image at {abridged(idle)}. Restore those images or, for a new run, "
                 "remove or join such sites."
@@ -238,6 +247,12 @@ class Assignment:
                         f"{sizes.max():,} images. If they are not patients, set data.keep-groups=false."
                     )
                 raise InputError(f"No site gets a {split} image. {remedy}")
+
+    def _only_scores(self, site: str) -> bool:
+        """Return whether the data has never given `site` anything but validation and test images."""
+        if self.table is not None and self.is_stored:
+            return TRAIN not in self.table.entries["split"][self.table.at([site])]
+        return self.dataset.splits is not None and TRAIN not in self.dataset.splits[self.rows_of(site)]
 
     def _check_classes(self, site_registry: SiteRegistry | None) -> None:
         """Raise an InputError if an image has an unknown class, or if a new run has only one class."""
@@ -260,12 +275,43 @@ class Assignment:
 
 def sites_in_data(data: DataSettings, progress: Progress) -> tuple[str, ...]:
     """Return the names of the sites to which the data gives its images."""
-    sites = _read_dataset(data, True, progress).sites
+    sites = read_dataset(data, True, progress).sites
     return sites.names if sites else ()
 
 
-def _read_dataset(data: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
+def check_files_are_found(dataset: Dataset, data: DataSettings) -> None:
+    """Raise an InputError if none of the files of `dataset` exists, and say where they seem to be."""
+    if not all(map(is_deleted, dataset.sources)):
+        return
+    redacted = "No row of its table finds its file. Its own log says more. It may need images-path."
+    if data.format != "table":
+        raise InputError(
+            f"None of the images is there, such as {dataset.sources[0]}. Unpack them there.", redacted
+        )
+    sources = [Path(str(source)) for source in dataset.sources]
+    raise InputError(where_they_seem_to_be(sources, Path(data.path)), redacted)
+
+
+def column_of(dataset: Dataset, data: DataSettings, header: str) -> list[str]:
+    """Return what the column `header` of the data's table says of each image in `dataset`."""
+    if data.format not in ("table", "isic2018"):
+        raise InputError(f"The format {short_name(data.format)} has no columns. Subgroups need a table.")
+    reader = importlib.import_module(f"iff_fcu_app.data.readers.{data.format}")
+    try:
+        return list(reader.column_of(data, dataset, header))
+    except InputError as error:  # its message quotes the table's other headers
+        raise InputError(str(error), f"Its table has no column '{header}'.") from None
+
+
+def read_dataset(data: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
     """Return the images as the reader of `data.format` lists them."""
+    if data.format not in ("table", "folder") and (
+        data.exclude or data.label_map or data.split_map or data.group_folder
+    ):
+        raise InputError(
+            "data.exclude, data.label-map, data.split-map and data.group-folder are for the formats table "
+            "and folder. Drop them, or list the images in a table."
+        )
     # The reader is imported by name, so that a format pays only for its own libraries.
     module = "torch_dataset" if ":" in data.format else data.format.replace("-", "_")
     reader = importlib.import_module(f"iff_fcu_app.data.readers.{module}")

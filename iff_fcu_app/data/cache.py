@@ -26,11 +26,12 @@ from iff_fcu_app.data.feature_files import FEATURES, copy_features, key_of_pixel
 from iff_fcu_app.data.files import stamp
 
 CACHE_VARIABLE = "IFF_FCU_CACHE"
-DECODER_VERSION = 1  # raise it when the decoder gives other pixels
+DECODER_VERSION = 2  # raise it when the decoder gives other pixels
 LOCK_SECONDS = 6 * 3600
 INDEX = "index"
-# An image's record in the index: its key from `keys_of`, and the digests and the flag from `Decoded`.
-RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("repaired", "?")])
+CONTACT_SHEET = "contact-sheet.png"  # it lies in the cache, so that a purge finds it
+# An image's record in the index: its key from `keys_of`, and the digests and the traits from `Decoded`.
+RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("traits", "u1")])
 
 
 def cache_folder() -> Path:
@@ -161,7 +162,7 @@ class CacheEntry:
                         faults[row] = result
                     else:
                         images.write(result.pixels.tobytes())
-                        records.append((keys[row], result.content, result.picture[:16], result.repaired))
+                        records.append((keys[row], result.content, result.picture[:16], result.traits))
                 images.flush()
                 index.write(np.array(records, RECORD).tobytes())
                 index.flush()

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from iff_fcu_app.core.errors import abridged, printable
+
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(len(SPLITS))  # arrays hold a split as its position in SPLITS
 
@@ -46,6 +48,22 @@ def is_deleted(source: Source) -> bool:
 
 
 @dataclass(frozen=True)
+class DataWarning:
+    """Something in the data that would silently spoil a study.
+
+    Attributes:
+        text: What it is, and the remedy. It names no file and no patient, so a real site may send it.
+        examples: The files, folders or IDs concerned, which stay on the machine that has them.
+    """
+
+    text: str
+    examples: Sequence[object] = ()
+
+    def __str__(self) -> str:
+        return printable(f"{self.text} See {abridged(self.examples, 5)}." if self.examples else self.text)
+
+
+@dataclass(frozen=True)
 class NameColumn:
     """A column of names, such as each image's class or site.
 
@@ -78,7 +96,10 @@ class Dataset:
         sites: Each image's site. It is read only with `sites.split=column`.
         splits: Each image's split as a position in SPLITS, if the data gives splits.
         lines: Each image's line in the table that lists the images, if there is such a table.
+        listed_as: Each image's name in that table, if its file had to be looked up.
         notes: What the user should be told about the data.
+        warnings: What the reader has found that may spoil a study.
+        has_unread_sites: Whether the data gives every image a site, which has not been read.
         test_has_no_site: Whether the test images belong to no site, whatever `sites` says of them.
     """
 
@@ -90,7 +111,10 @@ class Dataset:
     sites: NameColumn | None = None
     splits: Integers | None = None
     lines: Integers | None = None
+    listed_as: Sequence[str] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[DataWarning, ...] = ()
+    has_unread_sites: bool = False
     test_has_no_site: bool = False
 
     def describe(self, row: int) -> str:

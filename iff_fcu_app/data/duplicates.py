@@ -41,7 +41,7 @@ def find_duplicates(
     """
     across_sites, across_splits = [], []
     by_site: dict[str, Counter[str]] = {}
-    for copies in _repeated_pictures(rows, pictures):
+    for copies in repeated_pictures(rows, pictures):
         holders = Counter(site for site, _ in copies)
         if len(holders) > 1:
             across_sites.append(copies)
@@ -54,7 +54,7 @@ def find_duplicates(
     return Duplicates(across_sites, across_splits, {site: dict(others) for site, others in by_site.items()})
 
 
-def _repeated_pictures(rows: Mapping[str, Integers], pictures: Mapping[str, NDArray[Any]]) -> list[Rows]:
+def repeated_pictures(rows: Mapping[str, Integers], pictures: Mapping[str, NDArray[Any]]) -> list[Rows]:
     """Return the rows of each picture that occurs more than once, unless it is all black."""
     names = list(rows)
     all_rows = np.concatenate(list(rows.values()))

@@ -1,15 +1,17 @@
 """Finds the user's data, and the image files in it."""
 
+import fnmatch
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from iff_fcu_app.core.config import DataSettings
+from iff_fcu_app.core.config import NEWER_SUFFIXES, DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
 
-FORMATS = "JPEG, PNG, TIFF or DICOM"
+FORMATS = "JPEG, PNG, TIFF, BMP, WebP, PGM or DICOM"
 DICOM_SUFFIXES = (".dcm", ".dicom")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", *DICOM_SUFFIXES)
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", *NEWER_SUFFIXES, *DICOM_SUFFIXES)
 # What systems and scanners leave beside images.
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir"}
 
@@ -71,7 +73,7 @@ def visible(folder: Path) -> list[Path]:
 def walk(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return the visible images at any depth in `folder`, and then its other visible files."""
     images, others = [], []
-    for file in _visible_files(folder, set()):
+    for file in visible_files(folder, set()):
         if is_image_file(file):
             images.append(file)
         else:
@@ -79,7 +81,7 @@ def walk(folder: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
-def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Yield the visible files at any depth. Links are followed, but each folder once, so a loop ends."""
     real_folder = folder.resolve()
     if real_folder in seen:
@@ -87,9 +89,16 @@ def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
     seen.add(real_folder)
     for entry in visible(folder):
         if entry.is_dir():
-            yield from _visible_files(entry, seen)
+            yield from visible_files(entry, seen)
         else:
             yield entry
+
+
+def exclusion(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Return a function that tells whether a path ends in one of the `patterns` of `data.exclude`."""
+    endings = (fnmatch.translate("*/" + pattern.replace("\\", "/").lstrip("/")) for pattern in patterns)
+    matcher = re.compile("|".join(endings), re.IGNORECASE)
+    return lambda path: bool(patterns and matcher.match(f"/{path}"))
 
 
 def left_out(files: Sequence[object], reason: str) -> list[str]:

@@ -71,6 +71,8 @@ def place_fingerprints(dataset: Dataset, data: DataSettings, key: bytes) -> Fing
         if isinstance(source, EmbeddedImage):
             # In a user's Dataset, a deletion renumbers the images, and the stamp is a hash of the pixels.
             name = source.stamp if ":" in data.format else str(source).rpartition("/")[2]
+        elif dataset.listed_as:  # a deleted file can no longer be looked up
+            name = dataset.listed_as[row]
         elif data.format in ("isic2018", "rsna-ich"):  # their readers guess a deleted file's suffix
             name = source.stem
         else:

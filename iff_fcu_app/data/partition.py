@@ -14,7 +14,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.core.config import DataSettings, SiteSettings
+from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import SPLITS, TEST, TRAIN, VALIDATION, Dataset, Integers
 
@@ -43,6 +43,8 @@ def partition(dataset: Dataset, data: DataSettings, sites: SiteSettings) -> tupl
     )
     labels = dataset.labels.codes[first_rows]
     given, shares = _given_splits(dataset, data, first_rows, group_of)
+    if TRAIN not in given and not isinstance(sites, OwnSite):  # a real site may only score the models
+        raise InputError("The data's own splits have no training image. Mark some as 'train'.")
     random = np.random.RandomState(sites.seed)
     order = random.permutation(len(sizes))
     if data.max_images:
@@ -125,8 +127,6 @@ def _given_splits(
             "The data divides groups between splits, which flatters the scores. Give each group one split, "
             "or allow it with --set data.keep-groups=false:\n  " + abridged(pairs, separator="\n  ")
         )
-    if TRAIN not in splits:
-        raise InputError("The data's own splits have no training image. Mark some as 'train'.")
     validation = 0.0 if VALIDATION in splits else data.validation_share
     test = 0.0 if TEST in splits else data.test_share
     return given, np.array([1 - validation - test, validation, test])

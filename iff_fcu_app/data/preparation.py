@@ -17,7 +17,9 @@ from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED
 from iff_fcu_app.data.cache import DECODER_VERSION, RECORD, CacheEntry, check_room, keys_of
 from iff_fcu_app.data.cache_index import index_files
-from iff_fcu_app.data.dataset import SPLITS, TRAIN, Integers, Progress, is_deleted
+from iff_fcu_app.data.data_warnings import find_warnings
+from iff_fcu_app.data.dataset import SPLITS, TRAIN, DataWarning, Integers, Progress, is_deleted
+from iff_fcu_app.data.decoding.pixels import Trait
 from iff_fcu_app.data.duplicates import Duplicates, find_duplicates
 from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, is_among
 from iff_fcu_app.data.first_table import first_table
@@ -50,10 +52,22 @@ class Preparation:
     repaired: int
 
     def notes(self) -> list[str]:
-        """Return a note about the repaired slices, if there are any."""
-        if not self.repaired:
-            return []
-        return [f"Repaired, being signed data marked unsigned: {self.repaired:,} of the slices."]
+        """Return notes on how the CT slices were decoded, if there are any."""
+        notes, data = [], self.assignment.data
+        if count := np.count_nonzero(self.cached["traits"] & Trait.CT):
+            notes.append(
+                f"The CT window has the level {data.window_level:g} and the width {data.window_width:g}, and "
+                f"is applied to {count:,} of the images."
+            )
+        if self.repaired:
+            notes.append(f"Repaired, being signed data marked unsigned: {self.repaired:,} of the slices.")
+        return notes
+
+    def warnings(self) -> list[DataWarning]:
+        """Return what would silently spoil a study of this data."""
+        return find_warnings(
+            self.assignment, self.rows, self.cached, self.copies, self.sites.records.values()
+        )
 
     def usable(self) -> list[str]:
         """Return the notes for the user, or raise an InputError if the data cannot be trained on."""
@@ -100,7 +114,12 @@ def prepare_sites(
         if site_registry and site_registry.folder:
             SiteStore(site_registry.folder).note_cache()
         preparation = prepare(assignment, progress)
-        return preparation.sites, assignment.notes() + preparation.usable()
+        notes = assignment.notes() + preparation.usable()
+        if site_registry:  # a later job would name patients who have been erased
+            return preparation.sites, notes
+        warnings = preparation.warnings()
+        prepared = preparation.sites.model_copy(update={"warnings": [warning.text for warning in warnings]})
+        return prepared, notes + [f"Warning: {warning}" for warning in warnings]
 
     try:
         return attempt(site_registry)
@@ -311,7 +330,7 @@ def _site_record(
         digest=site_digest(cached, labels, [sum(by_class) for by_class in counts.values()], added),
         counts=counts,
         skipped=tuple(printable(str(assignment.dataset.sources[row])) for row in skipped),
-        repaired=int(cached["repaired"].sum()),
+        repaired=int(np.count_nonzero(cached["traits"] & Trait.REPAIRED)),
         added=added,
     )
 

@@ -43,6 +43,7 @@ from iff_fcu_app.data.fingerprints import (
     picture_fingerprints,
     to_hex,
 )
+from iff_fcu_app.data.look_alikes import look_alikes, patients_at
 from iff_fcu_app.data.preparation import prepare
 from iff_fcu_app.data.site_store import SiteStore
 
@@ -90,10 +91,25 @@ def find_forget_set(
         record=search.record(chosen),
         pictures=to_hex(np.concatenate([entries["picture"], unaccepted])),
         covered_by=search.covered_by(named),
+        look_alikes=_look_alikes(assignment, query.site, patients, erased),
         shares=tuple(search.share(search.of_patients(search.patients(names))) for names in query.filings),
         unverified=search.unverified,
         discarded=TRAIN in search.discarded(patients)["split"],
     )
+
+
+def _look_alikes(
+    assignment: Assignment, site: str, patients: Fingerprints, erased: Fingerprints
+) -> tuple[str, ...]:
+    """Return the IDs at `site` that look like those of the `patients`, and are neither named nor `erased`."""
+    assert assignment.table
+    found: list[str] = []
+    for names in look_alikes(patients_at(assignment, site)) if len(patients) else ():
+        fingerprints = keyed(assignment.table.key, map(normalised, names))
+        is_named = is_among(fingerprints, patients)
+        if is_named.any():
+            found += np.array(names, object)[~is_named & ~is_among(fingerprints, erased)].tolist()
+    return tuple(dict.fromkeys(found))
 
 
 def patients_on_record(assignment: Assignment, site: str, patients: Sequence[str]) -> Fingerprints:
@@ -295,12 +311,13 @@ class _Search:
     def check_size(self, chosen: Mask) -> None:
         """Raise an InputError if the `chosen` entries are all of the site's training images, or too many."""
         entries, site_registry = self._entries, self._assignment.site_registry
-        training = self._at_site & (entries["split"] == TRAIN) & (entries["state"] == PRESENT)
-        training &= (entries["content"] != UNKNOWN) & (self._part_numbers == NONE)
-        if chosen[training].all():
+        in_use = self._at_site & (entries["state"] == PRESENT)
+        in_use &= (entries["content"] != UNKNOWN) & (self._part_numbers == NONE)
+        training = in_use & (entries["split"] == TRAIN)
+        if chosen[training if training.any() else in_use].all():
+            kind = "training image" if training.any() else "image"
             raise InputError(
-                f"That would leave {self._site} with no training image. To remove the whole site, give "
-                "--site alone."
+                f"That would leave {self._site} with no {kind}. To remove the whole site, give --site alone."
             )
         total = chosen.sum() + sum(part.size for part in site_registry.parts)
         if total > MAX_PART_IMAGES:

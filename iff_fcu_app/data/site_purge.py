@@ -11,7 +11,7 @@ from iff_fcu_app.core.store.files import now, size_of
 from iff_fcu_app.core.store.purge_record import PurgeOrder, Receipt
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment_table import PRESENT, Mask
-from iff_fcu_app.data.cache import INDEX, RECORD, CacheEntry
+from iff_fcu_app.data.cache import CONTACT_SHEET, INDEX, RECORD, CacheEntry
 from iff_fcu_app.data.fingerprints import (
     FINGERPRINT,
     Fingerprints,
@@ -145,8 +145,8 @@ def _clean(stale: StaleEntry) -> None:
 
 
 def _delete_remnants(cache: Path, entries: set[str]) -> None:
-    """Delete the hashes of patients' IDs in `cache`, and the labels and half-written copies of `entries`."""
-    for file in cache.glob(PATIENTS):
+    """Delete the hashes of IDs and the contact sheet in `cache`, and the labels and drafts of `entries`."""
+    for file in [*cache.glob(PATIENTS), *cache.glob(f"*{CONTACT_SHEET}*")]:
         file.unlink()
     for name in entries:
         with CacheEntry(name, 0, cache).locked():

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, cast
@@ -95,6 +96,8 @@ class Site:
         share_labels: Whether it lets their labels go with them.
         changes: How the site's data differs from its assignment.
         files: At a deployed site in a new run, a hash of all its files, whatever their order and splits.
+        warnings: At a deployed site in a new run, the warnings about its data.
+        share_columns: At a deployed site, the columns by which it lets `evaluate` form subgroups.
     """
 
     name: str
@@ -112,6 +115,8 @@ class Site:
     share_labels: bool = True
     changes: DataChanges = field(default_factory=DataChanges)
     files: str = ""
+    warnings: Sequence[str] = ()
+    share_columns: Collection[str] | None = None
 
     @property
     def train(self) -> Split:
@@ -131,6 +136,7 @@ class PreparedSites(BaseModel, frozen=True):
         views: The name of the file in that entry which lists its images.
         drawn_splits: Whether the splits were drawn at random, and not given by the data.
         seed: The `sites.seed` of those draws.
+        warnings: In a new run, what may spoil the study. They name no file and no patient.
     """
 
     site_registry: SiteRegistry
@@ -141,6 +147,7 @@ class PreparedSites(BaseModel, frozen=True):
     views: dict[str, str]
     drawn_splits: bool
     seed: int
+    warnings: list[str] = []
 
     @property
     def classes(self) -> tuple[str, ...]:

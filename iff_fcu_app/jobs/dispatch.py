@@ -16,6 +16,7 @@ from iff_fcu_app.jobs.assigning import Accepted, assign
 from iff_fcu_app.jobs.auditing import audit_request
 from iff_fcu_app.jobs.comparing import run_trials
 from iff_fcu_app.jobs.contacting import collect_filed, collect_receipts, note_filed
+from iff_fcu_app.jobs.evaluation.at_sites import evaluate_at_sites
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
 from iff_fcu_app.jobs.planning.plan import (
     FROM_RECORDS,
@@ -82,6 +83,9 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         federation = federation.for_model(run.spec(), run.manifest().markers)
         if settings.model.freeze:
             compute_features(federation, run.initial_weights())
+        if job == "evaluate":
+            evaluate_at_sites(federation, settings, run)
+            return
         if job_plan.trials:
             run_trials(federation, settings, run, job_plan.trials)
             return

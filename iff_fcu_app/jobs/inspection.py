@@ -1,23 +1,28 @@
 """Prepares the data as a job would, and describes it without training."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
+from iff_fcu_app.core.arrays import Pixels
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, printable
 from iff_fcu_app.core.events import Event, as_progress
-from iff_fcu_app.core.store.files import size_of
+from iff_fcu_app.core.store.files import size_of, write_bytes
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import RECORD, cache_folder
 from iff_fcu_app.data.dataset import SPLITS
 from iff_fcu_app.data.duplicates import Rows
-from iff_fcu_app.data.preparation import prepare
+from iff_fcu_app.data.preparation import Preparation, prepare
+from iff_fcu_app.report.contact_sheet import IN_A_CELL, MOST_CLASSES, MOST_SITES, contact_sheet
 from iff_fcu_app.report.inspection import ImagePlace, Inspection, SiteContents, UnreadableImage
 
 
-def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspection:
+def inspect_data(settings: Settings, sheet: Path, show: Callable[[Event], None]) -> Inspection:
     """Decode the data of `settings` into the cache and describe it, with the progress going to `show`.
+
+    The contact sheet is written to the file `sheet`.
 
     If a job would refuse the decoded data, as for an unreadable image, the result gives the reason in its
     `refusal`, and nothing is raised.
@@ -52,6 +57,10 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
             SiteContents(
                 name=name,
                 classes=dict(zip(assignment.classes, class_sizes, strict=True)),
+                splits={
+                    split: dict(zip(assignment.classes, counts, strict=True))
+                    for split, counts in record.counts.items()
+                },
                 groups=None if groups is None else len(np.unique(groups[preparation.rows[name]])),
                 **split_sizes,
             )
@@ -76,7 +85,34 @@ def inspect_data(settings: Settings, show: Callable[[Event], None]) -> Inspectio
         ],
         repaired=preparation.repaired,
         notes=[printable(note) for note in assignment.notes() + preparation.notes()],
+        warnings=[str(warning) for warning in preparation.warnings()],
+        contact_sheet=_write_contact_sheet(preparation, sheet),
         refusal=refusal,
         cache=cache_folder(),
         cache_bytes=in_entries + public * (3 * settings.data.image_size**2 + RECORD.itemsize),
     )
+
+
+def _write_contact_sheet(preparation: Preparation, path: Path) -> Path | None:
+    """Write the contact sheet of the largest sites and classes to `path`, unless no image is readable."""
+    prepared, all_classes = preparation.sites, preparation.assignment.classes
+    sizes = {name: np.sum(list(record.counts.values()), 0) for name, record in prepared.records.items()}
+    largest = sorted((name for name in sizes if sizes[name].any()), key=lambda name: -sizes[name].sum())
+    if not largest:
+        return None
+    labels = np.sort(np.argsort(-np.sum(list(sizes.values()), 0), kind="stable")[:MOST_CLASSES])
+    cells: dict[str, dict[str, Pixels]] = {}
+    for name in filter(largest[:MOST_SITES].__contains__, sizes):
+        splits = prepared.open(name).splits.values()
+        cells[name] = {}
+        for label in labels:
+            places = [(split, row) for split in splits for row in np.flatnonzero(split.labels == label)]
+            spread = np.unique(np.linspace(0, len(places) - 1, min(IN_A_CELL, len(places))).astype(int))
+            cells[name][all_classes[label]] = np.array(
+                [split.images[row] for split, row in (places[each] for each in spread)]
+            )
+    title = f"As the model sees them, at {prepared.image_size} px."
+    if len(cells) < len(largest) or len(labels) < len(all_classes):
+        title += " Only the largest sites and classes are shown."
+    write_bytes(path, contact_sheet(cells, [all_classes[label] for label in labels], title))
+    return path

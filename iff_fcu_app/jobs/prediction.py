@@ -1,21 +1,31 @@
 """Classifies image files with a run's current model."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from iff_fcu_app.core.arrays import Pixels
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, JobError, abridged
 from iff_fcu_app.core.events import Event
+from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tallies import log_probabilities
+from iff_fcu_app.core.weights import Weights
+from iff_fcu_app.data.cache import RECORD
+from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.files import FORMATS, left_out, walk
+
+Logits = NDArray[np.float32]
 
 
 class Prediction(BaseModel, frozen=True):
@@ -77,6 +87,19 @@ def classify(
     weights = run.current_model()
     run.check_current_model()
 
+    logits, _ = logits_of_files(spec, {"model": weights}, settings, files, show)
+    return [
+        Prediction(
+            path=file,
+            prediction=spec.classes[int(np.argmax(row))],
+            probabilities=dict(zip(spec.classes, row, strict=True)),
+        )
+        for file, row in zip(files, np.exp(log_probabilities(logits["model"])).tolist(), strict=True)
+    ]
+
+
+def classifier(spec: ModelSpec, weights: Weights, settings: Settings) -> Callable[[Pixels], Logits]:
+    """Return the function that gives a model's logits for decoded images, on the device in `settings`."""
     from iff_fcu_app.ml.batches import Batcher
     from iff_fcu_app.ml.device import Device
     from iff_fcu_app.ml.models import build_model
@@ -88,7 +111,31 @@ def classify(
     model = device.place(build_model(spec, weights), spec.channels_last)
     batcher = Batcher(spec, device, settings.train.batch_size)
 
-    probabilities = []
+    def logits_of(images: Pixels) -> Logits:
+        with redirect_stdout(sys.stderr):  # a user's model may print
+            logits = infer(model, batcher.in_order(images), device)
+        if not logits.isfinite().all():
+            raise JobError("The model gives NaN or infinite outputs, so it has no answer for these images.")
+        return logits.numpy()
+
+    return logits_of
+
+
+def logits_of_files(
+    spec: ModelSpec,
+    models: Mapping[str, Weights],
+    settings: Settings,
+    files: Sequence[Source],
+    show: Callable[[Event], None],
+) -> tuple[dict[str, Logits], NDArray[Any]]:
+    """Return each model's logits for the `files`, and a record of each file like the cache's.
+
+    Raises:
+        InputError: Some files are unreadable. The error lists them.
+    """
+    classifiers = {name: classifier(spec, weights, settings) for name, weights in models.items()}
+    logits: dict[str, list[Logits]] = {name: [] for name in models}
+    records = np.zeros(len(files), RECORD)
     faults: list[str] = []
     done = 0
     for results in decode_all(files, spec.image_size, spec.dicom):
@@ -98,25 +145,13 @@ def classify(
                 faults.append(f"{files[row]}: {result}")
             else:
                 pixels.append(result.pixels)
+                records[row] = (b"", result.content, result.picture[:16], result.traits)
         if not faults:  # after a fault, decoding goes on only to name the other unreadable files
-            images = np.array(pixels)
-            with redirect_stdout(sys.stderr):  # a user's model may print
-                logits = infer(model, batcher.in_order(images), device)
-            if not logits.isfinite().all():
-                raise JobError(
-                    "The model gives NaN or infinite outputs, so it has no answer for these images."
-                )
-            probabilities += logits.softmax(1).tolist()
+            for name, logits_of in classifiers.items():
+                logits[name].append(logits_of(np.array(pixels)))
         done += len(results)
         show(Event(kind="progress", text="Predicting", done=done, total=len(files)))
     if faults:
         listing = abridged(faults, 50, "\n  ")
         raise InputError(f"Cannot read these images. Restore them, or leave them out:\n  {listing}")
-    return [
-        Prediction(
-            path=file,
-            prediction=spec.classes[int(np.argmax(row))],
-            probabilities=dict(zip(spec.classes, row, strict=True)),
-        )
-        for file, row in zip(files, probabilities, strict=True)
-    ]
+    return {name: np.concatenate(chunks) for name, chunks in logits.items()}, records

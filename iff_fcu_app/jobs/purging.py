@@ -42,7 +42,7 @@ def find_stale_files(run: RunFolder) -> list[StaleFile]:
     paths_by_kind: dict[str, Iterable[Path]] = {
         "model": _stale_models(run),
         "sums": run.removed_ridge_sums(),
-        "log": [] if is_purged else [run.logs],
+        "log": [] if is_purged else [run.logs, *_evaluations(run)],
         "cache": caches,
         "checkpoint": [Path(imported)] if imported else [],
     }
@@ -74,7 +74,7 @@ def purge(run: RunFolder) -> None:
         run.restore_current()
     # Deleting comes before any writing, so that a full disk can be purged.
     cut_short = [*run.path.rglob(".*.partial"), run.chain.folder / DELETED]
-    for path in (*_stale_models(run), *run.removed_ridge_sums(), run.logs, *cut_short):
+    for path in (*_stale_models(run), *run.removed_ridge_sums(), run.logs, *_evaluations(run), *cut_short):
         if path.is_dir():
             shutil.rmtree(path)
         else:
@@ -121,6 +121,11 @@ def _stale_models(run: RunFolder) -> Iterator[Path]:
             folders.append(retrains.folder)
     for folder in folders:
         yield from _weights_in(folder)
+
+
+def _evaluations(run: RunFolder) -> list[Path]:
+    """Return the evaluations' files, whose counts would give a removed patient's class away."""
+    return [run.evaluation, *run.path.glob("evaluation*.html")]
 
 
 def _weights_in(folder: Path) -> list[Path]:

@@ -73,7 +73,7 @@ def run_request(
     applied, choice = choose_method(settings, run, [*federation.sites, *record.untrained])
     request = run.open_request(_with_method(record, applied, choice, timeline))
     before = timeline.latest_model()
-    if found:
+    if found or not request.record.has_training_images:
         _prepare_parts(federation, settings, request, before)
     else:
         complete_scores(federation, settings, before, timeline.remaining())
@@ -113,7 +113,8 @@ def _what_leaves(
     left_out = leave_out_copies(federation, run, assignments, hosts_of_removed(timeline) | hosts)
     note_left_out(federation)
 
-    known = timeline.trained_on() | federation.sites
+    before = timeline.trained_on()
+    known = before | federation.sites
     parts = [
         ForgetSetRecord(
             selection=fingerprint(query),
@@ -122,6 +123,7 @@ def _what_leaves(
             removed=known.get(query.name, each.record).redacted(),
             rest=known[query.site].redacted(),
             covered_by=each.covered_by,
+            look_alikes=len(each.look_alikes),
             unverified=each.unverified,
             discarded=each.discarded,
         )
@@ -152,6 +154,7 @@ def _what_leaves(
         shrunk=accepted.shrunk,
         sites={name: known[name].redacted() for name in staying if name in (*accepted.changed, *left_out)},
         assignments=own | Assignments(left_out=left_out),
+        only_scoring=tuple(site for site in leaving if site in before and not before[site].train_size),
         screened=screened and not any(each.unverified for each in found),
         settles=settles(found, settings, timeline),
         filings=filings,
@@ -205,6 +208,12 @@ def _warn_of_sites(federation: Federation, record: RequestRecord) -> None:
             )
         if each.covered_by:
             events.note(f"Images that {name} names have left before, with {abridged(each.covered_by)}.")
+        if each.look_alikes:
+            events.note(
+                f"Warning: {each.part.site} also has patients whose IDs look like the named ones "
+                f"({each.look_alikes:,}), and they stay. If they are the same people, name them too. "
+                "`iff-fcu inspect` lists such IDs."
+            )
         if each.unverified:
             events.note(
                 f"Warning: {each.part.site} cannot confirm that it had the patient, because its data changed "

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from iff_fcu_app.core import events
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.weights import Weights, diverged
 
@@ -21,21 +22,22 @@ WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "we
 # DataParallel, torch.compile and Lightning put these before the weights' names.
 PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 _UNPICKLE_SCALAR = np.float64(0).__reduce__()[0]  # the function that a pickled NumPy scalar calls
+_UNPICKLE_ARRAY = np.empty(0).__reduce__()[0]
 # Training scripts store their options and scores beside the weights. These types only hold values.
 HARMLESS: list[Any] = [
     argparse.Namespace,
     np.dtype,
-    type(np.dtype("f4")),
-    type(np.dtype("f8")),
-    type(np.dtype("i8")),
-    (_UNPICKLE_SCALAR, "numpy.core.multiarray.scalar"),  # its name in NumPy 1
-    (_UNPICKLE_SCALAR, "numpy._core.multiarray.scalar"),  # and in NumPy 2
+    np.ndarray,
+    *(type(np.dtype(code)) for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "?")),
+    # These have one name in NumPy 1, and another in NumPy 2.
+    *((_UNPICKLE_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    *((_UNPICKLE_ARRAY, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]
 SAVE_AGAIN = "Save only the weights, with torch.save(model.state_dict(), FILE)."
 
 
 def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> Weights:
-    """Return the weights in a safetensors or PyTorch file, with the names, shapes and dtypes of a model.
+    """Return the weights in a safetensors, PyTorch or .npz file, with a model's names, shapes and dtypes.
 
     Args:
         key: The setting that names the file, for the error messages.
@@ -47,7 +49,10 @@ def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> We
     Raises:
         InputError: The file cannot be read safely, does not fit the model, or has NaN or infinite values.
     """
-    tensors = _unprefixed(_unwrapped(_load(key, path), path), like)
+    tensors = _unwrapped(_load(key, path), path)
+    if list(tensors) == [f"arr_{position}" for position in range(len(tensors))]:
+        tensors = _by_position(key, path, list(tensors.values()), like)
+    tensors = _unprefixed(_without_bystanders(tensors, like), like)
     _replace_classifier(tensors, like, classes)
     if differences := _differences(tensors, like):
         raise InputError(
@@ -62,6 +67,28 @@ def read_checkpoint(key: str, path: Path, like: Weights, classes: int = 0) -> We
     if broken := [name for name, array in weights.items() if diverged(array, like[name])]:
         raise InputError(f"{key}: {path} has NaN or infinite values in {abridged(broken, 6)}. Use another.")
     return weights
+
+
+def _by_position(key: str, path: Path, arrays: list[torch.Tensor], like: Weights) -> dict[str, torch.Tensor]:
+    """Return nameless `arrays`, as Flower's users save them, under the names in the model's state dict."""
+    if len(arrays) != len(like):
+        raise InputError(
+            f"{key}: {path} has {len(arrays):,} arrays without names, but the model's state dict has "
+            f"{len(like):,}. Check model.name, and save all of the state dict, in its order."
+        )
+    return dict(zip(like, arrays, strict=True))
+
+
+def _without_bystanders(tensors: dict[str, torch.Tensor], like: Weights) -> dict[str, torch.Tensor]:
+    """Return those `tensors` that share a prefix, if they are the whole model and others lie beside it."""
+    for prefix in PREFIXES:
+        inside = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        if len(inside) < len(tensors) and _unprefixed(inside, like).keys() == like.keys():
+            events.note(
+                f"Ignored, being outside the model: {abridged(sorted(tensors.keys() - inside.keys()))}."
+            )
+            return inside
+    return tensors
 
 
 def _replace_classifier(tensors: dict[str, torch.Tensor], like: Weights, classes: int) -> None:
@@ -92,7 +119,7 @@ def _differences(tensors: Mapping[str, torch.Tensor], like: Weights) -> list[str
 def _load(key: str, path: Path) -> object:
     """Return the content of the file at `path`, whose format is told by its first bytes."""
     if not path.is_file():
-        raise InputError(f"{key}: {path} is not a file. Name a .safetensors or .pt file.")
+        raise InputError(f"{key}: {path} is not a file. Name a .safetensors, .pt or .npz file.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{key}: {path} is over 8 GiB, the limit for a checkpoint. {SAVE_AGAIN}")
     try:
@@ -100,6 +127,11 @@ def _load(key: str, path: Path) -> object:
             is_safetensors = file.read(9).endswith(b"{")  # its JSON header follows its length
         if is_safetensors:
             return safetensors.torch.load_file(path)
+        if path.suffix.lower() == ".npz":
+            with np.load(path) as arrays:
+                if sum(member.file_size for member in arrays.zip.infolist()) > MAX_FILE_BYTES:
+                    raise ValueError  # it is reported as damaged
+                return {name: torch.from_numpy(array) for name, array in arrays.items()}
         with torch.serialization.safe_globals(HARMLESS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:
@@ -113,7 +145,7 @@ def _describe_load_error(error: Exception) -> str:
     refused_object = re.search(r"GLOBAL (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and refused_object:
         return f"holds a pickled object ({refused_object[1]}), which could run code, so it is not loaded"
-    return "is damaged, or is neither safetensors nor a PyTorch state dict (TorchScript is not one)"
+    return "is damaged, or is neither safetensors, .npz nor a PyTorch state dict (TorchScript is not one)"
 
 
 def _unwrapped(content: object, path: Path) -> dict[str, torch.Tensor]:

@@ -39,7 +39,7 @@ def _from_hooks(model: nn.Module, images: Tensor) -> Tensor:
             hook.remove()
     if last_input is None:
         raise InputError("The model runs no Linear or Conv2d layer. Give it one as its classifier.")
-    return last_input.reshape(len(images), -1, last_input.shape[-1]).mean(1)
+    return last_input.reshape(images.shape[0], -1, last_input.shape[-1]).mean(1)
 
 
 def input_layer(model: nn.Module) -> nn.Module:

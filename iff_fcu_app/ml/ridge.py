@@ -43,6 +43,8 @@ def site_sums(chunks: Iterable[Inputs], labels: Rows, shape: Sequence[int], bala
         balance: An image's weight is in proportion to its class's count ** -balance. The mean weight is 1.
     """
     classes, inputs = shape
+    if not len(labels):  # the site only validates and tests
+        return empty_sums(inputs, classes)
     weights = np.bincount(labels)[labels] ** -float(balance)
     roots = np.sqrt(weights / weights.mean())
     gram = np.zeros((inputs + 1, inputs + 1), order="F")

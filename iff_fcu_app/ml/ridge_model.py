@@ -113,7 +113,7 @@ class RidgeModel(nn.Module):
             raise InputError(f"model.layers: '{layer}' does not return a tensor. Name another module.")
         if output.ndim == 4 and getattr(self.backbone, "output_fmt", "") != "NHWC":
             output = output.movedim(1, -1)
-        pooled[layer] = output.reshape(len(output), -1, output.shape[-1]).mean(1)
+        pooled[layer] = output.reshape(output.shape[0], -1, output.shape[-1]).mean(1)  # ONNX would fix a len
 
     @torch.no_grad()
     def _features_of_fixed_image(self) -> Tensor:

@@ -5,9 +5,11 @@ from datetime import date, datetime
 from typing import Literal
 
 from iff_fcu_app.audit import basis
+from iff_fcu_app.audit.recall import to_recall
 from iff_fcu_app.audit.verdict import OF_UTILITY
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.store.audit_record import RULES, Audit
+from iff_fcu_app.core.store.export_record import ExportRecord
 from iff_fcu_app.core.store.purge_record import Receipt
 from iff_fcu_app.core.store.request import Filing, Request
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -37,6 +39,8 @@ class Certificate:
         leftovers: Whether the server's machine still has files that hold the images.
         receipts: The receipts of the sites that held the images.
         unconfirmed: The machines that may hold them, and have given no receipt.
+        exports: The exported models that may hold the images.
+        look_alikes: Whether their site has other patients whose IDs look like the named ones.
         copies: The number of other sites that had copies of the images.
         screened: Whether the images are recognised if they come back.
         audit: The audit that speaks for the images, if there is one.
@@ -63,6 +67,8 @@ class Certificate:
     leftovers: bool
     receipts: list[Receipt]
     unconfirmed: list[str]
+    exports: list[ExportRecord]
+    look_alikes: bool
     copies: int
     screened: bool
     audit: Audit | None
@@ -77,7 +83,8 @@ class Certificate:
     @property
     def is_deleted(self) -> bool:
         """Whether every machine has deleted the files that held the images."""
-        return bool(self.purged and not self.leftovers and not self.unconfirmed)
+        are_recalled = all(export.recalled for export in self.exports)
+        return bool(self.purged and not self.leftovers and not self.unconfirmed and are_recalled)
 
     @property
     def found_a_trace(self) -> bool:
@@ -173,6 +180,10 @@ def certificate_of(run: RunFolder, request: Request, filing: Filing | None, left
         leftovers=leftovers,
         receipts=list(receipts.values()),
         unconfirmed=[*dict.fromkeys(unconfirmed), *["another machine"] * bool(others)],
+        exports=to_recall(run, timeline, [request, *covering])
+        if _standing(proof) in ("exact", "approximate")
+        else [],
+        look_alikes=any(each.look_alikes for each in record.parts if each.part.site in sites),
         copies=len(record.copies),
         screened=record.screened,
         audit=worst.record.audit if worst else None,

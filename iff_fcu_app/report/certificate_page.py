@@ -40,7 +40,7 @@ def write_certificate(certificate: Certificate, path: Path) -> None:
     import jinja2
 
     key = signing.private_key()
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(TEMPLATE).render(
         it=certificate,
         issued=now(),

@@ -1,9 +1,9 @@
 """The certificate's Jinja template, in which `it` is the `Certificate`. A patient must be able to read it."""
 
 TEMPLATE = """\
-{% macro day(time) %}{{ time.day }} {{ time.strftime("%B %Y") }}{% endmacro %}
-{% set sites = it.sites | join(" and ") %}
-{% set never = it.standing == "never trained on" %}
+{% macro day(time) %}{{ time.day }} {{ time.strftime("%B %Y") }}{% endmacro -%}
+{% set sites = it.sites | join(" and ") -%}
+{% set never = it.standing == "never trained on" -%}
 <!DOCTYPE html>
 <html lang="en">
 <head>
@@ -47,8 +47,7 @@ Yes. It is not in the current model, and this system's copies of it are deleted.
 {% endif %}
 </h1>
 <p>Several hospitals have trained one computer model on their medical images. The images stay at each
-hospital,
-and a central server keeps the model. This certificate is about a request to remove
+hospital, and a central server keeps the model. This certificate is about a request to remove
 {% if it.whole_sites %}all the images of {{ sites }}
 {%- elif it.images %}{{ "{:,}".format(it.images) }} image{{ "s" if it.images > 1 }} held by {{ sites }}
 {%- else %}images held by {{ sites }}{% endif %} from that model.</p>
@@ -88,37 +87,41 @@ that nothing of them is left in it.
 {% if it.purged %}
 <li>The central server deleted its earlier models and its logs on {{ day(it.purged) }}.
 {% if not it.deployed %}The hospitals are simulated on that machine, and their working copies of the images
-were
-deleted with those.{% endif %}
+were deleted with those.{% endif %}
 {% if it.leftovers %}<strong>Some files there hold removed images again, and must be
 deleted.</strong>{% endif %}
 </li>
 {% else %}
 <li><strong>Nothing has been deleted yet.</strong> The central server still has its earlier models, and
-working
-copies of the images may still be stored.</li>
+working copies of the images may still be stored.</li>
 {% endif %}
 {% for receipt in it.receipts %}
 <li>{{ receipt.site }} confirmed on {{ day(receipt.time) }} that this system holds no working copy of the
-images
-there.</li>
+images there.</li>
 {% endfor %}
 {% for site in it.unconfirmed if it.purged %}
 <li><strong>No deletion has been confirmed by {{ site }}.</strong> Working copies may still be there.</li>
+{% endfor %}
+{% for export in it.exports %}
+<li>A copy of an earlier model was handed out on {{ day(export.time) }}.
+{% if export.recalled %}The operator confirmed on {{ day(export.recalled) }} that it is deleted.
+{% else %}<strong>It has not been recalled yet.</strong>{% endif %}</li>
 {% endfor %}
 </ul>
 
 <h2>What remains</h2>
 <ul>
 <li>The hospital's own files and medical records. This system does not change those, so ask the hospital.</li>
-{% if it.standing == "approximate" %}<li>Perhaps traces in the current model, and in the training data that
-the
-server keeps with it.</li>{% endif %}
+{% if it.standing == "approximate" %}<li>Perhaps traces in the current model, and in the records of its
+training that the server keeps.</li>{% endif %}
 {% if it.copies %}<li>The copies that another hospital has among its own files.</li>{% endif %}
+{% if it.look_alikes %}<li><strong>When this request was carried out, the hospital also had images under a
+very
+similar patient number, and those were not removed.</strong> Ask the hospital whether they are yours.</li>
+{% endif %}
 <li>The record of this request, with the number of images{{ " and the hospital's totals" if it.whole_sites }}.
 {% if it.screened %}Also coded fingerprints, by which the images are recognised and kept out of any later
-training
-of this model. No image can be made from them.
+training of this model. No image can be made from them.
 {% else %}The images may not be recognised if somebody supplies them again.{% endif %}</li>
 <li>Any backups, and any earlier model that somebody has copied. This system cannot reach those.</li>
 {% if it.imported %}<li>The model that the training began with, which was made elsewhere.</li>{% endif %}
@@ -132,8 +135,7 @@ of this model. No image can be made from them.
 {% if it.standing != "approximate" %}The answer above rests on the records, and not on these tests.
 {% elif it.found_a_trace %}<strong>They found a trace.</strong>
 {% elif it.audit.verdict == "forgotten" %}The traces that they could see before were gone. That is evidence,
-but
-not proof.
+but not proof.
 {% else %}They could not tell whether the images are forgotten.{% endif %}
 {% if not it.audit_is_current %}They were not made on today's model, or not by today's rules.{% endif %}
 </p>
@@ -154,8 +156,7 @@ not proof.
 <p>These models were in use before.
 {% if never %}They never learnt from the images either.
 {% else %}They may hold the images' influence. The hospitals were sent them in training, and this system does
-not
-know who else has a copy.{% endif %}
+not know who else has a copy.{% endif %}
 Each is named by its fingerprint (SHA-256).</p>
 <table>
 {% for digest, since in it.earlier_models.items() %}
@@ -168,12 +169,10 @@ Each is named by its fingerprint (SHA-256).</p>
 
 <h2>How to check this certificate</h2>
 <p class="note">This page is signed by the operator of the server, and is that operator's own statement. Ask
-the
-operator for its public key, whose fingerprint must be <code>{{ key }}</code>. Then the command
+the operator for its public key, whose fingerprint must be <code>{{ key }}</code>. Then the command
 <code>iff-fcu verify THIS-FILE.html --key public-key.pem</code> shows whether the page has been changed.
 {% if it.upgraded %}The server's records have been protected against changes only since
-{{ day(it.upgraded) }},
-which is after this request was carried out.{% endif %}
+{{ day(it.upgraded) }}, which is after this request was carried out.{% endif %}
 It was made by iff-fcu {{ version }}, from a record whose last entry has the fingerprint
 <code>{{ it.last_link }}</code>.</p>
 </body>

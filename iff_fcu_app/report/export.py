@@ -244,16 +244,18 @@ def as_markdown(comparison: Comparison) -> str:
     """Return the table of `comparison` in Markdown, with its notes as a list below."""
     table = TextTable.of(comparison)
     alignment = f"|---|{'--:|' * (len(table.header) - 2)}---|"  # right, except for the model and the verdict
-    rows = [_markdown_row(cells) for cells in table.rows]
-    notes = [f"- {_escape_markdown(note)}" for note in table.notes]
-    return "\n".join([_markdown_row(table.header), alignment, *rows, "", *notes]) + "\n"
+    rows = [markdown_row(cells) for cells in table.rows]
+    notes = [f"- {escape_markdown(note)}" for note in table.notes]
+    return "\n".join([markdown_row(table.header), alignment, *rows, "", *notes]) + "\n"
 
 
-def _markdown_row(cells: list[str]) -> str:
-    return f"| {' | '.join(map(_escape_markdown, cells))} |"
+def markdown_row(cells: list[str]) -> str:
+    """Return `cells` as a row of a Markdown table, in which each stays text."""
+    return f"| {' | '.join(map(escape_markdown, cells))} |"
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
+    """Return `text` in a form in which Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", text)
 
 

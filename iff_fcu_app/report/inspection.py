@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from iff_fcu_app.core.errors import abridged
+from iff_fcu_app.data.dataset import SPLITS
 from iff_fcu_app.report.terminal import plain_table
 
 MOST_SHOWN = 10  # the items of a list that are printed
@@ -26,6 +27,7 @@ class SiteContents(BaseModel, frozen=True):
         test: The number of test images.
         groups: The number of patients or lesions, or None if the images are not grouped.
         classes: The number of images in each class, over all splits.
+        splits: The number of images by split, and then by class.
     """
 
     name: str
@@ -34,6 +36,7 @@ class SiteContents(BaseModel, frozen=True):
     test: int
     groups: int | None
     classes: dict[str, int]
+    splits: dict[str, dict[str, int]] = {}
 
 
 class ImagePlace(BaseModel, frozen=True):
@@ -77,6 +80,8 @@ class Inspection(BaseModel, frozen=True):
         unreadable: The images that could not be decoded.
         repaired: The number of CT slices that were repaired, because their signed data was marked unsigned.
         notes: Further remarks on the data, in sentences.
+        warnings: What would silently spoil a study, with the remedies. The list is empty for clean data.
+        contact_sheet: A PNG file with some decoded images of each site and class, unless none is readable.
         refusal: Why a job would refuse this data, or None if a job would accept it.
         cache: The folder that holds the decoded images.
         cache_bytes: The space that these images take there.
@@ -96,13 +101,15 @@ class Inspection(BaseModel, frozen=True):
     unreadable: list[UnreadableImage]
     repaired: int
     notes: list[str]
+    warnings: list[str] = []
+    contact_sheet: Path | None = None
     refusal: str | None
     cache: Path
     cache_bytes: int
 
 
 def inspection_page(found: Inspection) -> RenderableType:
-    """Return the totals of what was `found`, and tables of each site's images by split and by class."""
+    """Return the totals of what was `found`, and tables of the images by site, by split and by class."""
     heading = f"{found.images:,} images in {len(found.classes):,} classes, at {len(found.sites):,} sites."
     if found.public:
         heading += f" {found.public:,} more are public."
@@ -120,11 +127,20 @@ def inspection_page(found: Inspection) -> RenderableType:
         classes[name] = [site.classes[name] for site in found.sites]
 
     names = [site.name for site in found.sites]
-    return Group(Text(heading), *_count_tables(names, splits), *_count_tables(names, classes))
+    by_split = {
+        split.capitalize(): [sum(site.splits[split][name] for site in found.sites) for name in found.classes]
+        for split in SPLITS
+    }
+    return Group(
+        Text(heading),
+        *_count_tables("Site", names, splits),
+        *_count_tables("Site", names, classes),
+        *_count_tables("Class", found.classes, by_split),
+    )
 
 
 def findings(found: Inspection) -> str:
-    """Return the copies, the unreadable files, the cache's size and the notes that were `found`.
+    """Return the copies, the unreadable files, the notes and the warnings that were `found`.
 
     The result is plain text, so that no path is wrapped.
     """
@@ -137,7 +153,9 @@ def findings(found: Inspection) -> str:
             _listing("Training pictures with copies in validation or test", across_splits),
             _listing("Unreadable files", unreadable, most=50),
             f"Cache: {decimal(found.cache_bytes)}, in {found.cache}",
+            *([f"Contact sheet: {found.contact_sheet}"] if found.contact_sheet else []),
             *found.notes,
+            *([f"Warning: {warning}" for warning in found.warnings] or ["Warnings: none"]),
         ]
     )
 
@@ -158,15 +176,14 @@ def _describe_unreadable(image: UnreadableImage) -> str:
     return f"{image.path}{line}: {image.reason}"
 
 
-def _count_tables(sites: list[str], columns: dict[str, list[int]]) -> Iterator[RenderableType]:
-    """Yield tables of `sites` by `columns`, with totals. Columns that do not fit go on in another table."""
-    name_width = min(30, max(map(cell_len, [*sites, "Site"])))
+def _count_tables(kind: str, names: list[str], columns: dict[str, list[int]]) -> Iterator[RenderableType]:
+    """Yield tables of `names` by `columns`, with totals. Columns that do not fit go on in another table."""
+    name_width = min(30, max(map(cell_len, [*names, kind])))
     for cells_by_title in _split_columns(columns, WIDTH - name_width - 2):
-        table = plain_table("Site", *cells_by_title)
-        for row, name in enumerate([*sites, "All"]):
+        table = plain_table(kind, *cells_by_title)
+        for row, name in enumerate([*names, "All"]):
             row_cells = [cells[row] for cells in cells_by_title.values()]
-            is_last_site = row == len(sites) - 1
-            table.add_row(Text(name), *row_cells, end_section=is_last_site)
+            table.add_row(Text(name), *row_cells, end_section=row == len(names) - 1)
         yield table
 
 

@@ -9,11 +9,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 from iff_fcu_app.audit import basis
+from iff_fcu_app.audit.losses import losses
+from iff_fcu_app.audit.recall import to_recall
 from iff_fcu_app.core.metrics import over_sites, paper_metrics, scores
 from iff_fcu_app.core.sites import Ticket
-from iff_fcu_app.core.store.audit_record import Audit, Basis, Verdict
+from iff_fcu_app.core.store.audit_record import Audit, Basis, Effect, Verdict
 from iff_fcu_app.core.store.chain import MODEL
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
+from iff_fcu_app.core.store.export_record import ExportRecord
 from iff_fcu_app.core.store.files import now, size_of
 from iff_fcu_app.core.store.purge_record import PurgeRecord
 from iff_fcu_app.core.store.request import RECORD, Filing, Request
@@ -138,11 +141,13 @@ class HeldModel(BaseModel, frozen=True):
         path: Its file.
         macro_f1: Its macro-F1 on the validation images, in percent.
         macro_f1_before: That of the model that it was made from.
+        losses: If it is a request's, the classes and sites that it would cost sensitivity.
     """
 
     path: Path
     macro_f1: float | None
     macro_f1_before: float | None
+    losses: list[Effect] = []
 
 
 class RequestStatus(TrainingStatus, frozen=True):
@@ -212,8 +217,8 @@ class StaleFile(BaseModel, frozen=True):
     Attributes:
         path: Where it is.
         kind: `model` for an earlier model or history in the run folder, `sums` for sums that have outlasted
-            their request, `log` for the jobs' logs, or `cache` for cached data. `purge` deletes those. A
-            `checkpoint` is the user's own imported file, which is never deleted.
+            their request, `log` for logs and evaluations, or `cache` for cached data. `purge` deletes those.
+            A `checkpoint` is the user's own imported file, which is never deleted.
         bytes: Its size.
     """
 
@@ -238,6 +243,7 @@ class Summary(BaseModel, frozen=True):
             any, and last the unlearned model. Before any removal, Origin has the only row. The table is
             empty until the first training has finished.
         audit: The latest audit of that request, with its verdict, reasons and checks, if there is one.
+        losses: The classes and sites whose test images fare worse after that request, beyond chance.
         next_step: If the verdict is `inconclusive`, a sentence with the command that would settle it.
         warning: A warning if the verdict is not about the current `model.safetensors`.
         history_bytes: The size of what the first training has kept of the sites' updates.
@@ -247,6 +253,8 @@ class Summary(BaseModel, frozen=True):
             `deleted`, or are still `stored` because a request was cut short.
         leftovers: The stale files on this machine, which still hold a removed site.
         purge: The record of the latest purge, with the sites' receipts.
+        exports: Every export of a model.
+        recall: Those of them that may hold removed data, and have not been recalled.
         held: The model that waits for approval, if one does.
         filed: The requests that real sites have filed, and that have not been served.
         report: The path of the HTML report, if it has been written.
@@ -265,6 +273,7 @@ class Summary(BaseModel, frozen=True):
     forgotten: str | None
     rows: list[Row]
     audit: Audit | None
+    losses: list[Effect] = []
     next_step: str | None = None
     warning: str | None
     history_bytes: int
@@ -273,6 +282,8 @@ class Summary(BaseModel, frozen=True):
     removed_sums: Literal["deleted", "stored"] | None = None
     leftovers: list[StaleFile] = []
     purge: PurgeRecord | None = None
+    exports: list[ExportRecord] = []
+    recall: list[ExportRecord] = []
     held: HeldModel | None = None
     filed: list[Ticket] = []
     report: Path | None
@@ -320,6 +331,9 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
         forgotten=shown.site if shown else None,
         rows=_score_rows(run, timeline, shown) if run.origin.finished or requests else [],
         audit=audit,
+        losses=_losses(timeline, shown, _up_to_shown_model(timeline, shown).latest_model()) if shown else [],
+        exports=run.exports(),
+        recall=[each for each in to_recall(run, timeline, timeline.served) if not each.recalled],
         next_step=next_step(run, shown, str(run.path)) if shown else None,
         warning=mismatch or audit_warning,
         history_bytes=size_of(run.history.folder),
@@ -370,7 +384,24 @@ def _held_model(run: RunFolder, timeline: Timeline) -> HeldModel | None:
     new, old = (
         scores(over_sites(each.evaluation, sites, "validation")).get("macro_f1") for each in (after, before)
     )
-    return HeldModel(path=checkpoint.folder / MODEL, macro_f1=new, macro_f1_before=old)
+    lost = _losses(timeline, waiting, checkpoint) if isinstance(waiting, Request) else []
+    return HeldModel(path=checkpoint.folder / MODEL, macro_f1=new, macro_f1_before=old, losses=lost)
+
+
+def _losses(timeline: Timeline, request: Request, model: CheckpointFolder) -> list[Effect]:
+    """Return what `model`, which is that of `request` or a later one, has lost since before that request."""
+    before = timeline.before(request.leaving).scores_before(request).evaluation
+    after = model.result().evaluation
+    # A removed part is left out, since its classes are its patients' diagnoses.
+    sites = [
+        site
+        for site in timeline.site_names()
+        if site in before
+        and site in after
+        and list(map(sum, before[site]["test"])) == list(map(sum, after[site]["test"]))
+    ]
+    min_count = (request.record.audit or request.record.settings.audit).min_count
+    return losses(before, after, sites, timeline.manifest.classes, request.record.classes, min_count)
 
 
 def _training_status(checkpoint: CheckpointFolder, rounds: int) -> TrainingStatus:

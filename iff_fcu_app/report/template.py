@@ -76,9 +76,9 @@ thead th, .state th { font-weight: 600; border-color: #999; }
 .inconclusive { --colour: #735600; --tint: #fcf7e6; }
 .residue, .damaged, .diverged { --colour: #a82a12; --tint: #fcefeb; }
 .word { color: var(--colour); font-weight: 600; }
-#verdict { border-left: 6px solid var(--colour); background: var(--tint);
+#verdict, #losses { border-left: 6px solid var(--colour); background: var(--tint);
   padding: .8rem 1.1rem; margin: 1rem 0; }
-#verdict h2 { margin: 0; font-size: 1.35rem; color: var(--colour); }
+#verdict h2, #losses h2 { margin: 0; font-size: 1.35rem; color: var(--colour); }
 @page { margin: 16mm; }
 @media screen and (max-width: 44rem) { table { display: block; overflow-x: auto; } }
 @media print {
@@ -99,6 +99,14 @@ Made by iff-fcu {{ version }}.</p>
 {% if summary.warning %}<p class="word residue">{{ with_code(summary.warning) }}</p>{% endif %}
 {% if audit and wording.rules_warning(audit) %}
 <p class="word residue">{{ with_code(wording.rules_warning(audit)) }}</p>
+{% endif %}
+{% if summary.losses %}
+<section id="losses" class="damaged">
+<h2>{{ terminal.LOSSES }}</h2>
+<ul>{% for line in terminal.loss_lines(summary.losses) %}<li>{{ line }}</li>{% endfor %}</ul>
+<p class="note">These figures are on the test images, and are no part of the verdict on forgetting.
+Until a purge, <code>iff-fcu evaluate</code> gives their intervals.</p>
+</section>
 {% endif %}
 {% for line in terminal.things_to_do(summary) %}<p><strong>{{ with_code(line) }}</strong></p>{% endfor %}
 {% if record %}
@@ -157,7 +165,8 @@ pass.{% endif %}</p>
 {% endif %}
 
 {% for section in comparisons %}
-<h2>{{ "Sweep over " ~ section.varied | join(", ") if section.varied else "Methods side by side" }}</h2>
+<h2>{{ "Sweep over " ~ section.varied | join(", ") if section.varied else "Methods side by side" }}
+{%- if not section.varied and section.name != "compare" %}: {{ section.name }}{% endif %}</h2>
 <p class="note">The files of this table are tables/{{ section.name }}.csv, .md, .tex and .json.</p>
 {% if section.table %}
 <p class="note">These models were trials, and none of them became the current model.

@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import groupby
 
 from rich import box
@@ -10,10 +11,11 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from iff_fcu_app.audit.losses import describe
 from iff_fcu_app.audit.wording import BASES, SHORT_STATES, headline, rules_warning, title, verdict_word
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.score_names import SCORE_NAMES
-from iff_fcu_app.core.store.audit_record import RULES, Check
+from iff_fcu_app.core.store.audit_record import RULES, Check, Effect
 from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStatus
 
 OF_CLASSES = ("accuracy_forgotten", "accuracy_retained")  # few requests have these, so a footnote gives them
@@ -23,6 +25,8 @@ COLUMNS = {
     for key, name in SCORE_NAMES.items()
     if key in Row.model_fields and key not in OF_CLASSES
 }
+LOSSES = "This request has cost sensitivity, beyond chance."
+MOST_LOSSES = 6
 REMOVED_SUMS = {
     "deleted": "The sums of the removed data are deleted. Each request deletes them once it is served.",
     "stored": "Sums of the removed data are still stored. `iff-fcu purge` deletes them.",
@@ -31,7 +35,7 @@ REMOVED_SUMS = {
 
 def closing_table(summary: Summary) -> RenderableType:
     """Return what most commands end with: the table of scores in `summary`, and the verdict."""
-    return Group(_score_table(summary), _verdict_section(summary))
+    return Group(_loss_section(summary), _score_table(summary), _verdict_section(summary))
 
 
 def audit_page(summary: Summary) -> RenderableType:
@@ -45,7 +49,23 @@ def audit_page(summary: Summary) -> RenderableType:
             name = f"{title(check)}*" if check.primary else title(check)
             table.add_row(Text(name), *check_cells(check), verdict_word(check))
     footnote = Text("* Decides the verdict. A trace in another check can only block a pass.", style="dim")
-    return Group(_score_table(summary), table, footnote, _verdict_section(summary))
+    return Group(_loss_section(summary), _score_table(summary), table, footnote, _verdict_section(summary))
+
+
+def loss_lines(losses: Sequence[Effect]) -> list[str]:
+    """Return a sentence for each of the worst `losses`, and one that counts the others."""
+    others = len(losses) - MOST_LOSSES
+    return [
+        *map(describe, losses[:MOST_LOSSES]),
+        *([f"There are {others:,} smaller losses."] if others > 0 else []),
+    ]
+
+
+def _loss_section(summary: Summary) -> RenderableType:
+    if not summary.losses:
+        return Group()
+    lines = [f"Warning: {LOSSES}", *(f"- {line}" for line in loss_lines(summary.losses))]
+    return Text("\n".join(lines), style="bold")
 
 
 def check_cells(check: Check) -> list[str]:
@@ -173,6 +193,12 @@ def things_to_do(summary: Summary) -> list[str]:
             f"A new model waits, and is not the current one. Its validation macro-F1 is "
             f"{_format_number(held.macro_f1)}, against {_format_number(held.macro_f1_before)} before. "
             "`iff-fcu approve` takes it, and `iff-fcu rollback` discards it."
+        )
+        lines += [f"In that model: {line}" for line in loss_lines(held.losses)]
+    for export in summary.recall:
+        lines.append(
+            f"Recall export {export.number} ({export.described}), which may hold removed data. Once all its "
+            f"copies are deleted, run `iff-fcu recall RUN --export {export.number}`."
         )
     for request in summary.requests:
         if request.retrain_by:
@@ -328,7 +354,7 @@ def as_text(summary: Summary) -> str:
 def plain_table(first: str, *others: str) -> Table:
     """Return an empty table with a left-aligned column headed `first`, and right-aligned `others`."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
+    table.add_column(Text(first), overflow="fold")
     for header in others:
         table.add_column(Text(header), justify="right", overflow="fold")
     return table

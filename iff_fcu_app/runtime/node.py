@@ -127,6 +127,8 @@ def deployed(context: Context, header: CallHeader) -> Host:
             share_labels=node.share_labels,
             changes=site.changes.model_copy(update={"examples": ()}),
             files=files,
+            warnings=prepared.warnings,
+            share_columns=node.share_columns.splitlines(),
         )
 
     return Host(node.site, settings, site_registry, prepared, open_site)

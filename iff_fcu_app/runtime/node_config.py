@@ -22,7 +22,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.seeds import short_hash
 from iff_fcu_app.core.sites import SiteRegistry
 
-PATHS = {"data_path", "public_path", "code_path", "state_path"}
+PATHS = {"data_path", "images_path", "public_path", "code_path", "state_path"}
 # The site decides how its files are read, and can refuse what is done to the images.
 READING = {"path_column", "label_column", "group_column", "split_column"}
 PREPROCESSING = {"image_size", "dicom_scaling", "window_level", "window_width"}
@@ -34,8 +34,10 @@ class NodeConfig(Section):
     Attributes:
         site: The site's name.
         data_path: The file or folder of the site's images.
+        images_path: The folder in which the names in the site's table are looked up.
         share_images: The most training images that the site sends as mixup samples for one request.
         share_labels: Whether those images may go with their labels, if a user's method asks for that.
+        share_columns: The columns of its table by which `evaluate` may form subgroups, one on each line.
         public_path: The site's folder of public images.
         code_path: The site's folder with copies of the operator's own model, method or Strategy.
         approved_code: What else the site will run, separated by spaces: the digests of other releases, and
@@ -56,8 +58,10 @@ class NodeConfig(Section):
 
     site: str = Field(min_length=1)
     data_path: str = Field(min_length=1)
+    images_path: str = ""
     share_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
     share_labels: bool = False
+    share_columns: str = ""
     public_path: str = ""
     code_path: str = ""
     approved_code: str = ""
@@ -81,10 +85,10 @@ class NodeConfig(Section):
             raise ValueError("a real site reads its own images, and not the demo's")
         return data_format
 
-    @field_validator("approved_code", mode="before")
+    @field_validator("approved_code", "share_columns", mode="before")
     @classmethod
     def _as_one_text(cls, value: object) -> object:
-        return " ".join(map(str, value)) if isinstance(value, list) else value  # Flower passes on no list
+        return "\n".join(map(str, value)) if isinstance(value, list) else value  # Flower passes on no list
 
     @property
     def state(self) -> Path:
@@ -133,6 +137,7 @@ class NodeConfig(Section):
             .changed(
                 "data",
                 path=self.data_path,
+                images=self.images_path,
                 format=self.data_format or short_name(settings.data.format),
                 **reading,
             )

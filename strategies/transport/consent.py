@@ -107,7 +107,7 @@ def _check_consent(counts: Mapping[str, int], sizes: Mapping[str, int], limits: 
     if not refusals:
         return
     total = sum(sizes.values())
-    allowed_size = min(limits[site] * total // size for site, size in sizes.items())
+    allowed_size = min(limits[site] * total // size for site, size in sizes.items() if size)
     smaller_pool = f", or you can set unlearn.pool-size={allowed_size}" if allowed_size else ""
     raise InputError(
         "The method would send other sites' images to the leaving one, and not all consent: "

@@ -124,6 +124,8 @@ class Federation:
             site_checks.check_classes(classes)
             files = {name: str(answer["files"]) for name, answer in present.items()}
             site_checks.check_data(self.sites, files)
+            warnings = {name: json.loads(str(each.get("warnings", "[]"))) for name, each in present.items()}
+            site_checks.warn_of_data(self.sites, next(iter(classes.values())), warnings)
         self.classes = next(iter(classes.values()))
 
         if site_registry:

@@ -1,10 +1,11 @@
 """Checks that real sites fit together. Simulated sites always do, since they share one table."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.sites import SiteRecord
+from iff_fcu_app.core import events
+from iff_fcu_app.core.errors import InputError, abridged, printable
+from iff_fcu_app.core.sites import SiteRecord, unlearnable_classes
 
 
 def check_names(registered: Iterable[str]) -> None:
@@ -70,6 +71,19 @@ def check_data(sites: Mapping[str, SiteRecord], files: Mapping[str, str]) -> Non
             f"{' and '.join(duplicates[0])} have the same images. A site takes all that its data-path lists, "
             "so give each a folder or a table of its own."
         )
+    if not any(record.train_size for record in sites.values()):
+        raise InputError("No site has a training image. Mark some as 'train'.")
     for split in ("validation", "test"):
         if not any(sum(record.counts[split]) for record in sites.values()):
             raise InputError(f"No site gets a {split} image. Use more images, or raise data.{split}-share.")
+
+
+def warn_of_data(
+    sites: Mapping[str, SiteRecord], classes: Sequence[str], warnings: Mapping[str, Sequence[str]]
+) -> None:
+    """Tell the operator of each site's own `warnings`, and of `classes` that the `sites` cannot teach."""
+    for site, texts in warnings.items():
+        for text in texts:
+            events.note(printable(f"Warning: at {site}: {text} `iff-fcu inspect` there says more."))
+    if pooled := unlearnable_classes(classes, sites.values()):
+        events.note(f"Warning: {pooled}")

@@ -1,9 +1,11 @@
 """Each real data set passes through all four stages."""
 
+import re
+
 import pytest
 
 from iff_fcu_app import api
-from tests.support.helpers import SHARED, do, here
+from tests.support.helpers import ROOT, SHARED, do, here, manual_code, noise
 
 SETS = {
     "isic2018": (10_015, "isic2018", "sites.split=column", "unlearn.site=rosendahl"),
@@ -44,3 +46,22 @@ def test_a_pretrained_frozen_backbone_passes_through_run(tmp_path):
         pytest.skip("needs DINOv2 from the Hugging Face Hub")
     assert summary.shown.basis == "exact" and api.verify(tmp_path).identical
     assert summary.rows[-1].error_retain < 10 and "Basis: exact" in summary.report.read_text()
+
+
+def test_nihs_official_table_goes_from_inspect_to_export_as_the_manual_says(tmp_path, command):
+    if not (SHARED / "nih-chestxray14").exists():
+        pytest.skip("needs ../shared/data/nih-chestxray14")
+    for name in ("Data_Entry_2017_v2020.csv", "images"):
+        (tmp_path / name).symlink_to(SHARED / "nih-chestxray14" / name)
+    (tmp_path / "study.toml").write_text(
+        re.findall(r"```toml\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.S)[1]
+    )
+    found = api.inspect("study.toml", progress=False)
+    assert (found.images, found.classes, found.warnings) == (1468, ["effusion", "normal"], [])
+    here(api.train, "study.toml", out="run", overrides=["train.rounds=1", "train.local-steps=2"])
+    assert list(here(api.evaluate, "run", by="Patient Gender")[0].subgroups["Patient Gender"]) == ["f", "m"]
+    assert command("export", "run", "--out", "model.onnx")[0] == 0
+    noise(tmp_path / "image.png", 0)
+    exec(manual_code("evaluation")[0], scope := {})
+    expected = list(api.predict("run", "image.png", progress=False)[0].probabilities.values())
+    assert scope["probabilities"][0] == pytest.approx(expected, abs=1e-4)

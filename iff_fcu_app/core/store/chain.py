@@ -165,6 +165,7 @@ class Chain:
         """Yield the records and the models that the folder holds now."""
         yield from (self.root / name for name in AT_THE_TOP if (self.root / name).exists())
         yield from self.root.glob("purges/*.json")
+        yield from self.root.glob("exports/[0-9][0-9][0-9][0-9].json")
         for top in ("origin", "requests", "retrains"):
             for folder, subfolders, names in os.walk(self.root / top):
                 subfolders[:] = sorted(set(subfolders) - {TRIALS, ORIGINS, "history"})

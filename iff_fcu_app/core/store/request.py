@@ -34,6 +34,7 @@ class ForgetSetRecord(BaseModel, frozen=True):
         removed: The digest and the counts of the removed images.
         rest: The digest and the counts of the site without them.
         covered_by: The sites and parts with which some of the named images had left before.
+        look_alikes: The number of the site's other patients whose IDs look like the named ones.
         unverified: Whether a patient was named whose rows had gone before the site had an assignment.
         discarded: Whether a further training that was discarded has trained on a named patient.
     """
@@ -43,6 +44,7 @@ class ForgetSetRecord(BaseModel, frozen=True):
     part: ForgetSet
     removed: SiteRecord
     rest: SiteRecord
+    look_alikes: int = 0
     covered_by: tuple[str, ...] = ()
     unverified: bool = False
     discarded: bool = False
@@ -102,6 +104,7 @@ class RequestRecord(BaseModel, frozen=True):
         shrunk: Those of them that had only lost images.
         sites: The new record of each remaining site whose data has changed, or that has left copies out.
         assignments: What the request has changed in the sites' assignments.
+        only_scoring: The leaving sites that never had a training image.
         screened: Whether the fingerprints of all the removed pictures are known, so that new data is checked.
         settles: Whether an exact method runs because an earlier removal of the same images was approximate.
         filings: The single requests, if they have come from a table or from the sites.
@@ -135,6 +138,7 @@ class RequestRecord(BaseModel, frozen=True):
     shrunk: tuple[str, ...] = ()
     sites: dict[str, SiteRecord] = {}
     assignments: Assignments = Assignments()
+    only_scoring: tuple[str, ...] = ()
     screened: bool = False
     settles: bool = False
     filings: tuple[Filing, ...] = ()
@@ -166,8 +170,8 @@ class RequestRecord(BaseModel, frozen=True):
 
     @property
     def untrained(self) -> tuple[str, ...]:
-        """The names of the forget sets that have taught the model nothing."""
-        return tuple(each.part.name for each in self.parts if not each.may_be_trained_on)
+        """The names of the sites and forget sets that have taught the model nothing."""
+        return (*self.only_scoring, *(each.part.name for each in self.parts if not each.may_be_trained_on))
 
     @property
     def gained(self) -> tuple[str, ...]:
@@ -181,8 +185,10 @@ class RequestRecord(BaseModel, frozen=True):
         A solved head owes its temperature to the validation images, so it is solved again in any case. A
         class may be in the weights through images that earlier requests have removed approximately.
         """
-        if self.classes or self.settles or self.settings.model.freeze or not self.part:
+        if self.classes or self.settles or self.settings.model.freeze:
             return True
+        if not self.part:
+            return not self.only_scoring or self.only_scoring != self.settings.leaving
         return any(forget_set.may_be_trained_on for forget_set in self.parts)
 
 

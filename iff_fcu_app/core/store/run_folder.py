@@ -22,6 +22,7 @@ from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.sites import Assignments, Ticket, tickets_in
 from iff_fcu_app.core.store.chain import MODEL, PUBLIC_KEY, Chain, write_on_record
 from iff_fcu_app.core.store.checkpoint_folder import HISTORY, CheckpointFolder, Result
+from iff_fcu_app.core.store.export_record import ExportRecord
 from iff_fcu_app.core.store.files import (
     RESTORE,
     as_json,
@@ -64,6 +65,7 @@ class RunFolder:
         filed: The file with the requests that real sites have filed, as the server last heard of them.
         logs: The folder of the jobs' logs.
         report: The HTML report's file.
+        evaluation: The file of the latest evaluation at the sites. Its page lies beside it.
         tables: The folder of the comparisons' tables.
         retrains_folder: The folder of the audits' retrained models.
     """
@@ -80,6 +82,7 @@ class RunFolder:
         self.filed = path / "filed.json"
         self.logs = path / "logs"
         self.report = path / "report.html"
+        self.evaluation = path / "evaluation.json"
         self.tables = path / "tables"
         self.retrains_folder = path / "retrains"
         self._manifest = path / "manifest.json"
@@ -208,6 +211,18 @@ class RunFolder:
         """Record a purge with its receipts."""
         file = self.path / "purges" / f"{len(self.purges()) + 1:04}.json"
         self.chain.write(file, as_json(record), f"purged, with {len(record.receipts)} receipts")
+
+    def exports(self) -> list[ExportRecord]:
+        """Return the record of each export, oldest first."""
+        records = [
+            read_record(file, ExportRecord) for file in self.path.glob("exports/[0-9][0-9][0-9][0-9].json")
+        ]
+        return sorted(records, key=lambda record: record.number)
+
+    def save_export(self, record: ExportRecord) -> None:
+        """Record an export, or its recall."""
+        event = f"export {record.number} {'recalled' if record.recalled else 'made'}"
+        self.chain.write(self.path / "exports" / f"{record.number:04}.json", as_json(record), event)
 
     def spec(self) -> ModelSpec:
         """Return the model's description, from model.json."""

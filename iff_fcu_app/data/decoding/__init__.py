@@ -1,1 +1,1 @@
-"""Turns a JPEG, PNG, TIFF or DICOM file into 8-bit RGB pixels."""
+"""Turns an image file into 8-bit RGB pixels."""

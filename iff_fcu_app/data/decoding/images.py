@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
@@ -16,12 +17,14 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.data.dataset import EmbeddedImage, Source
-from iff_fcu_app.data.decoding.pixels import Unreadable, check_size, grey_levels, min_max
+from iff_fcu_app.data.decoding.pixels import Trait, Unreadable, check_size, grey_levels, min_max
 from iff_fcu_app.data.files import DICOM_SUFFIXES, FORMATS, is_dicom
 
 MAX_FILE_BYTES = 2**29
 # The images that a thread gets at a time. A single small one would cost more to hand over than to decode.
 TASK_SIZE = 16
+FLAT_LEVELS = 16  # a picture that spans fewer grey levels has lost its contrast
+PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM")
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,13 @@ class Decoded:
         content: A digest of the file.
         picture: A digest of the full-size picture, whatever its format. It is empty if the picture is all
             black.
-        repaired: Whether the file was one of RSNA's slices that need repair.
+        traits: What the decoder has noticed.
     """
 
     pixels: NDArray[np.uint8]
     content: bytes
     picture: bytes
-    repaired: bool
+    traits: Trait
 
 
 def decode_all(sources: Sequence[Source], size: int, rules: DicomRules) -> Iterator[list[Decoded | str]]:
@@ -85,16 +88,25 @@ def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
     Raises:
         Unreadable: The file is missing, damaged, too large, or not a single picture.
     """
-    content, image, repaired = _load(source, rules)
+    content, image, traits = _load(source, rules)
     image = image.convert("RGB")
     picture = hashlib.sha256(repr(image.size).encode())
     picture.update(image.tobytes())
     is_black = image.getbbox() is None
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+    # The small picture nearly always shows the contrast, which spares a pass over the large one.
+    if (
+        np.ptp(pixels[..., 1]) < FLAT_LEVELS
+        and np.ptp(np.array(image.getextrema()), axis=1).max() < FLAT_LEVELS
+    ):
+        traits |= Trait.FLAT
+    if len(image.getcolors(2) or ()) == 2:
+        traits |= Trait.TWO_TONE
     return Decoded(
-        pixels=np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)),
+        pixels=pixels,
         content=hashlib.sha256(content).digest(),
         picture=b"" if is_black else picture.digest(),
-        repaired=repaired,
+        traits=traits,
     )
 
 
@@ -105,18 +117,18 @@ def stored_bytes(source: Source) -> bytes:
     return _read(source)
 
 
-def _load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, bool]:
-    """Return an image's stored bytes, its full-size picture, and whether that needed the RSNA repair."""
+def _load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, Trait]:
+    """Return an image's stored bytes, its full-size picture, and the traits of its file."""
     if isinstance(source, EmbeddedImage):
         array = np.ascontiguousarray(source.open_array()[source.row])
-        return array.tobytes(), Image.fromarray(array), False
+        return array.tobytes(), Image.fromarray(array), Trait(0)
     content = _read(source)
     if is_dicom(content) or source.suffix.lower() in DICOM_SUFFIXES:
         from iff_fcu_app.data.decoding import dicom  # only DICOM files pay for pydicom's import
 
-        array, repaired = dicom.picture(content, rules)
-        return content, Image.fromarray(array), repaired
-    return content, _open(content), False
+        array, traits = dicom.picture(content, rules)
+        return content, Image.fromarray(array), traits
+    return content, *_open(content, rules)
 
 
 def _read(path: Path) -> bytes:
@@ -130,24 +142,21 @@ def _read(path: Path) -> bytes:
         raise Unreadable(error.strerror) from None
 
 
-def _open(content: bytes) -> Image.Image:
-    """Return the picture in a JPEG, PNG or TIFF file as a viewer shows it, with 8 bits a channel."""
+def _open(content: bytes, rules: DicomRules) -> tuple[Image.Image, Trait]:
+    """Return the picture in a file that is not DICOM as a viewer shows it, in 8 bits, and its traits."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "TIFF"))
+        image: Image.Image = Image.open(io.BytesIO(content), formats=PILLOW_FORMATS)
         check_size(*image.size)
         tags = dict(getattr(image, "tag_v2", {}))
         if image.format == "TIFF" and _is_stack(image):
             raise Unreadable("a TIFF with several pages; save the page that is meant by itself")
+        if image.format == "WEBP" and getattr(image, "is_animated", False):
+            raise Unreadable("an animation; save the frame that is meant by itself")
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # Pillow would clip these to 8 bits
-            white = 2 ** tags.get(BITSPERSAMPLE, [16])[0] - 1
-            levels = grey_levels(np.asarray(image), 0, white)
-            zero_is_white = tags.get(PHOTOMETRIC_INTERPRETATION) == 0
-            return Image.fromarray(255 - levels if zero_is_white else levels)
-        if image.mode in ("I", "F"):  # 32-bit values have no agreed white
-            return Image.fromarray(min_max(np.asarray(image)))
-        return image.convert("RGB")
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
+            return Image.fromarray(_deep_levels(image, tags, rules)), Trait.DEEP
+        return image.convert("RGB"), Trait(0)
     except Unreadable:
         raise
     except Image.DecompressionBombError:
@@ -156,6 +165,19 @@ def _open(content: bytes) -> Image.Image:
         raise Unreadable(f"not a {FORMATS} image") from None
     except Exception as error:  # Pillow raises many kinds for damaged files
         raise Unreadable(f"damaged ({error})") from None
+
+
+def _deep_levels(image: Image.Image, tags: dict[int, Any], rules: DicomRules) -> NDArray[np.uint8]:
+    """Return the grey levels of an `image` that has 16 or 32 bits, and these TIFF `tags`."""
+    values, has_16_bits = np.asarray(image), image.mode.startswith("I;16")
+    if not isinstance(rules.value_range, str):
+        levels = grey_levels(values, *rules.value_range)
+    elif rules.value_range == "full" and has_16_bits:
+        levels = grey_levels(values, 0, 2 ** tags.get(BITSPERSAMPLE, [16])[0] - 1)
+    else:  # 32-bit values have no agreed white
+        levels = min_max(values)
+    zero_is_white = has_16_bits and tags.get(PHOTOMETRIC_INTERPRETATION) == 0
+    return 255 - levels if zero_is_white else levels
 
 
 def _is_stack(image: Image.Image) -> bool:

@@ -1,11 +1,36 @@
-"""What the decoders share: the limit on size, and scaling to 8 bits."""
+"""What the decoders share: the limit on size, scaling to 8 bits, and what they notice on the way."""
 
+from enum import IntFlag, auto
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_PIXELS = 80_000_000
+
+
+class Trait(IntFlag):
+    """What the decoder has noticed about one image. The cache stores these in one byte.
+
+    Attributes:
+        REPAIRED: It held signed values that were declared unsigned, and has been repaired.
+        MISLABELLED: It seems to hold such values, and has not been repaired.
+        CT: The CT window was applied to it.
+        OTHER_WINDOW: Its own window is far from that one.
+        DISPUTED_SHAPE: Two of its tags disagree on whether it is inverted.
+        DEEP: It is no DICOM file, and has 16 or 32 bits.
+        FLAT: Its decoded picture has next to no contrast.
+        TWO_TONE: That picture has just two colours, as a mask has.
+    """
+
+    REPAIRED = auto()
+    MISLABELLED = auto()
+    CT = auto()
+    OTHER_WINDOW = auto()
+    DISPUTED_SHAPE = auto()
+    DEEP = auto()
+    FLAT = auto()
+    TWO_TONE = auto()
 
 
 class Unreadable(Exception):

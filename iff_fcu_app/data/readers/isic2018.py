@@ -8,8 +8,9 @@ import pandas as pd
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import Dataset, NameColumn, Progress
-from iff_fcu_app.data.files import data_path, is_image_file, left_out, visible
-from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
+from iff_fcu_app.data.files import data_path, left_out
+from iff_fcu_app.data.readers.label_tables import marked_class, one_row_each, read_table, refuse_rows
+from iff_fcu_app.data.readers.lookup import files_by_id
 from iff_fcu_app.data.readers.names import site_column
 
 CLASSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
@@ -36,7 +37,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     truth_name = f"{TRUTH}/{TRUTH}.csv"
     root = data_path(settings, f"the folder that holds {IMAGES}/ and {truth_name}", IMAGES, truth_name)
     truth = _read_truth(root / truth_name)
-    files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
+    files, warnings = files_by_id(root / IMAGES, ".jpg")
     notes = left_out(sorted(files.keys() - set(truth["image"])), f"having no row in {TRUTH}.csv")
 
     metadata = _find_metadata(root)
@@ -58,13 +59,24 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     return Dataset(
         # A missing file is its own site's fault to report, so that a removed site's images may be deleted.
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
-        labels=NameColumn(CLASSES, truth[list(CLASSES)].to_numpy().argmax(axis=1)),
+        labels=NameColumn(CLASSES, truth["label"].to_numpy(np.int64)),
         groups=groups,
         group_names=lesion_names,
         sites=sites,
         lines=truth.index.to_numpy(),
         notes=tuple(notes),
+        warnings=warnings,
     )
+
+
+def column_of(settings: DataSettings, dataset: Dataset, header: str) -> list[str]:
+    """Return what the metadata's column `header` says of each image in `dataset`."""
+    metadata = _find_metadata(Path(settings.path))
+    if metadata is None:
+        raise InputError(f"Subgroups need {METADATA}, in {settings.path}.")
+    table = read_table(metadata, {"image": LESION_TABLES[metadata.name], "value": header})
+    values = dict(zip(table["image"], table["value"], strict=True))
+    return [values.get(Path(str(source)).stem, "") for source in dataset.sources]
 
 
 def _find_metadata(root: Path) -> Path | None:
@@ -79,10 +91,9 @@ def _read_truth(path: Path) -> pd.DataFrame:
     """Return the checked table of diagnoses, with one row per image, sorted by image."""
     truth = read_table(path, {name: name for name in ("image", *CLASSES)}, remedy="Use the official file.")
     refuse_rows(truth[truth["image"] == ""], path, "name no image")
-    for name in CLASSES:
-        truth[name] = zero_or_one(truth[name])
-    one_hot = truth[list(CLASSES)].sum(axis=1, skipna=False) == 1
-    refuse_rows(truth[~one_hot], path, "do not mark one class with 1 and the rest with 0")
+    truth["label"] = marked_class(truth, CLASSES, path)
+    refuse_rows(truth[truth["label"] < 0], path, "mark no class with 1")
+    truth = truth[["image", "label"]]
     return one_row_each(truth, "image", path).sort_values("image")
 
 

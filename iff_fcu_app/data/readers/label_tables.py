@@ -1,13 +1,15 @@
 """Reads a label table as text, however a spreadsheet saved it."""
 
 import csv
+import gzip
 import warnings
 import zipfile
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pandas as pd
 
@@ -24,6 +26,8 @@ def read_table(
 ) -> pd.DataFrame:
     """Return some columns of a CSV, TSV or xlsx file, as stripped text and without empty rows.
 
+    A text file may be gzipped.
+
     Args:
         path: The file.
         headers: For each column to return, its name in the result and its header in the file.
@@ -34,11 +38,15 @@ def read_table(
         The table, whose index holds each row's line number in the file.
     """
     header = _Header(path, headers, optional, remedy)
-    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
+    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers", ".parquet"):
         raise InputError(f"{path} is in a format that cannot be read. Save it as xlsx or as 'CSV UTF-8'.")
+    if path.suffix.lower() in (".zip", ".7z", ".bz2", ".xz", ".zst", ".tar", ".tgz"):
+        raise InputError(f"{path} is an archive. Unpack it, and name the table in it.")
     try:
         _check_size(path, path.stat().st_size)
         table = _read_workbook(header) if path.suffix.lower() in (".xlsx", ".xlsm") else _read_text(header)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path} is damaged, or is not gzipped. Download it again, or rename it.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     table = table.apply(lambda column: column.str.strip())
@@ -67,22 +75,36 @@ def zero_or_one(column: pd.Series) -> pd.Series:
     """Return the texts in `column` as the numbers 0 and 1, with NaN for any other value."""
     codes, texts = pd.factorize(column)
     # Only 0 and 1 are valid, so a comma can be nothing but a decimal one.
-    numbers = pd.to_numeric(pd.Series(texts).str.replace(",", "."), errors="coerce")
+    digits = pd.Series(texts).str.replace(",", ".").str.lower().replace({"true": "1", "false": "0"})
+    numbers = pd.to_numeric(digits, errors="coerce")
     return pd.Series(numbers.where(numbers.isin([0, 1])).to_numpy(float)[codes], column.index)
 
 
-def refuse_rows(rows: pd.DataFrame, path: Path, fault: str) -> None:
+def marked_class(table: pd.DataFrame, columns: Sequence[str], path: Path) -> pd.Series:
+    """Return the position among `columns` of the one that each row marks with 1, or -1 if it marks none.
+
+    Raises:
+        InputError: A row of the table at `path` has another value than 0 or 1, or marks several classes.
+    """
+    marks = pd.DataFrame({name: zero_or_one(table[name]) for name in columns})
+    refuse_rows(table[marks.isna().any(axis=1)], path, "mark a class with another value than 0 or 1")
+    refuse_rows(table[marks.sum(axis=1) > 1], path, "mark several classes with 1, and an image can have one")
+    return pd.Series(marks.to_numpy().argmax(axis=1), table.index).where(marks.any(axis=1), -1)
+
+
+def refuse_rows(rows: pd.DataFrame, path: Path, fault: str, remedy: str = "Correct or remove them.") -> None:
     """Raise an InputError that lists the lines of some faulty rows, if there are any.
 
     Args:
         rows: The faulty rows of a table from `read_table`. Their first column names them in the message.
         path: The table's file.
         fault: What is wrong, in words that follow "these lines".
+        remedy: The sentence that ends the message.
     """
     if len(rows):
         lines = [f"{line} ({name})" if name else line for line, name in rows.iloc[:20, 0].items()]
         more = f", and {len(rows) - len(lines):,} more" if len(rows) > len(lines) else ""
-        raise InputError(f"{path}: these lines {fault}: {abridged(lines, 20)}{more}. Correct or remove them.")
+        raise InputError(f"{path}: these lines {fault}: {abridged(lines, 20)}{more}. {remedy}")
 
 
 def _without_repeated_headers(table: pd.DataFrame, headers: Mapping[str, str]) -> pd.DataFrame:
@@ -102,7 +124,7 @@ class _Header:
         self.path = path
         self._remedy = remedy
         self._wanted = {name: header.strip().lower() for name, header in headers.items()}
-        self._needed = [header for name, header in headers.items() if name not in optional]
+        self._needed = list(dict.fromkeys(header for name, header in headers.items() if name not in optional))
         self._fullest_line: list[str] = []  # the likeliest header so far, to quote if none is found
 
     def positions(self, cells: Iterable[str]) -> dict[str, int] | None:
@@ -138,6 +160,12 @@ def _check_size(path: Path, size: int) -> None:
         raise InputError(f"{path} holds over 1 GiB, the limit for a table. Remove unused columns.")
 
 
+def _open_text(path: Path) -> TextIO:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
 def _read_text(header: _Header) -> pd.DataFrame:
     """Return the wanted columns of a CSV or TSV file."""
     path = header.path
@@ -146,7 +174,7 @@ def _read_text(header: _Header) -> pd.DataFrame:
         above, separator, positions = _find_header(header)
         lines = []
         columns: dict[int, list[str]] = {position: [] for position in positions.values()}
-        with path.open(encoding="utf-8-sig") as file:
+        with _open_text(path) as file:
             for line, cells in _regular_rows(islice(file, above, None), above + 1, separator, path):
                 lines.append(line)
                 for position, column in columns.items():
@@ -196,19 +224,20 @@ def _swallows_rows(cells: list[str], separator: str, width: int) -> bool:
 
 def _check_lines(path: Path) -> None:
     """Raise an InputError if the file is not text, or has too many lines, before any of it is parsed."""
-    lines = 0
-    with path.open(encoding="utf-8-sig") as file:
+    lines = size = 0
+    with _open_text(path) as file:
         while block := file.read(2**24):
             if "\0" in block:
                 raise InputError(f"{path} is not UTF-8 text, or is damaged. Save it as 'CSV UTF-8'.")
-            lines += block.count("\n")
+            lines, size = lines + block.count("\n"), size + len(block)
+            _check_size(path, size)
             if lines > MAX_ROWS + 1:
                 raise InputError(f"{path} has over {MAX_ROWS:,} rows, the limit. Remove some.")
 
 
 def _find_header(header: _Header) -> tuple[int, str, dict[str, int]]:
     """Return the number of lines above a text file's header, its separator, and the columns' positions."""
-    with header.path.open(encoding="utf-8-sig") as file:
+    with _open_text(header.path) as file:
         for above, line in enumerate(islice(file, HEADER_LINES)):
             for separator in ",;\t":
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])

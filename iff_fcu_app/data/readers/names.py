@@ -1,15 +1,15 @@
-"""Turns the names that people typed for classes, sites and splits into columns."""
+"""Turns the names that people typed for classes, sites, groups and splits into columns."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from iff_fcu_app.core.config import MAX_CLASSES, MAX_SITES
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import in_natural_order
-from iff_fcu_app.data.dataset import NameColumn
+from iff_fcu_app.data.dataset import Integers, NameColumn
 
 MAX_NAME_LENGTH = 200
 # The words that can name a split, with that split's position in SPLITS.
@@ -44,6 +44,24 @@ def site_column(values: Sequence[str], where: Where) -> NameColumn:
     """
     column = _column(values, where, "site", MAX_SITES)
     return column.reordered(in_natural_order(column.names))
+
+
+def group_column(values: Sequence[str]) -> tuple[Integers, list[str]]:
+    """Return the number of each image's group, and the groups' names. Each empty value is another group."""
+    numbers: dict[str | int, int] = {}
+    groups = [numbers.setdefault(value or row, len(numbers)) for row, value in enumerate(values)]
+    return np.array(groups, np.int64), [name if isinstance(name, str) else "" for name in numbers]
+
+
+def folders_above(paths: Iterable[str], levels: int) -> list[str]:
+    """Return the name of the folder that lies so many `levels` above each of the `paths`, as a group."""
+    names = []
+    for path in paths:
+        steps = path.split("/")
+        if len(steps) <= levels:
+            raise InputError(f"data.group-folder = {levels}, but {path} lies in fewer folders. Lower it.")
+        names.append(steps[-1 - levels].casefold())
+    return names
 
 
 def _column(values: Sequence[str], where: Where, kind: str, most: int) -> NameColumn:

@@ -14,8 +14,9 @@ from iff_fcu_app.data.cache import writing
 from iff_fcu_app.data.cache_index import patients_file
 from iff_fcu_app.data.dataset import Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.decoding import dicom
-from iff_fcu_app.data.files import data_path, is_image_file, left_out, stamp, visible
+from iff_fcu_app.data.files import data_path, left_out, stamp
 from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
+from iff_fcu_app.data.readers.lookup import files_by_id
 
 CLASSES = ("normal", "haemorrhage")
 IMAGES = "stage_2_train"
@@ -34,7 +35,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     """
     root = data_path(settings, f"the folder that holds {IMAGES}/ and {LABELS}", IMAGES, LABELS)
     slices = read_labels(root / LABELS)
-    files = {file.stem: file for file in visible(root / IMAGES) if is_image_file(file)}
+    files, warnings = files_by_id(root / IMAGES, ".dcm")
     notes = left_out(sorted(files.keys() - set(slices["image"])), f"having no row in {LABELS}")
     if settings.per_class:
         slices = _balanced(slices, settings.per_class)
@@ -54,6 +55,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         group_key=lambda patient: _hashed(patient.encode()),
         lines=slices.index.to_numpy(),
         notes=tuple(notes),
+        warnings=warnings,
     )
 
 

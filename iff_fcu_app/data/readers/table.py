@@ -1,22 +1,28 @@
 """Reads a CSV, TSV or xlsx table that has one row per image."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.core.config_io import typed_path
-from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.data.dataset import Dataset, Integers, Progress
-from iff_fcu_app.data.files import data_path, is_image_file, is_visible, left_out, visible
-from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows
-from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, site_column
+from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.data.dataset import Dataset, Progress
+from iff_fcu_app.data.files import data_path, exclusion, is_image_file, is_visible, left_out, visible, walk
+from iff_fcu_app.data.readers.label_tables import marked_class, one_row_each, read_table, refuse_rows
+from iff_fcu_app.data.readers.lookup import look_up
+from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_above, group_column, site_column
+from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER, mapped
 
 OPTIONAL = ("site", "group", "split")
 MISSING = ("na", "n/a", "<na>", "nan", "null", "?")  # as R, pandas, databases and people write it
 SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
+NAME_THE_COLUMNS = (
+    "Name yours in data.path-column, data.label-column and their like. If each class has a column of 0 and "
+    "1, list those columns in data.class-columns."
+)
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
@@ -28,18 +34,27 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         progress: Is not called.
     """
     file = data_path(settings, "a CSV, TSV or xlsx file with the columns path and label")
-    table = _read_rows(file, settings, with_sites)
-    notes = []
+    table, notes = _read_rows(file, settings, with_sites)
+    all_rows_used = not notes
     if "split" in table and table["split"].isna().all():
         notes.append(f"The split column of {file.name} is empty, so the splits are drawn at random.")
         del table["split"]
     lines = table.index.to_numpy()
-    sources = [Path(path) for path in table["path"]]
+    listed_as = table["path"].tolist() if settings.images else []
+    if settings.images:
+        sources, unlisted = _looked_up(table, file, settings)
+    else:
+        sources = [Path(path) for path in table["path"]]
+        unlisted = _unlisted(sources, file.parent)
 
     def where(row: int) -> str:
         return f"line {lines[row]} of {file}"
 
-    notes += left_out(_unlisted(sources, file.parent), f"having no row in {file.name}")
+    if all_rows_used:  # or else the files of the other rows would be among these
+        is_excluded = exclusion(settings.exclude)
+        notes += left_out(
+            [each for each in unlisted if not is_excluded(str(each))], f"having no row in {file.name}"
+        )
     if "site" in table and not with_sites:
         notes.append(
             f"The site column of {file.name} is not used. A simulation uses it with sites.split=column."
@@ -47,7 +62,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     groups = None
     group_names: list[str] = []
     if "group" in table and (table["group"] != "").any():
-        groups, group_names = _groups(table)
+        groups, group_names = group_column(table["group"].tolist())
         ungrouped = (table["group"] == "").sum()
         if settings.keep_groups and ungrouped:
             notes.append(f"Rows with no group, each taken as a group of its own: {ungrouped:,}.")
@@ -57,46 +72,93 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         groups=groups,
         group_names=group_names,
         sites=site_column(table["site"].tolist(), where) if with_sites else None,
-        splits=table["split"].to_numpy(np.int64) if "split" in table else None,
+        splits=table["split"].to_numpy("int64") if "split" in table else None,
         lines=lines,
+        listed_as=listed_as,
+        has_unread_sites=not with_sites and "site" in table and (table["site"] != "").all(),
         notes=tuple(notes),
     )
 
 
-def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> pd.DataFrame:
-    """Return the table's rows, checked, merged and sorted, and with absolute paths."""
-    headers = {role: getattr(settings, f"{role}_column") for role in ("path", "label", *OPTIONAL)}
-    required = ("path", "label", "site") if with_sites else ("path", "label")
-    # A column that the user has named must be there too.
-    optional = [role for role in OPTIONAL if headers[role] == role and role not in required]
-    table = read_table(file, headers, optional, "Rename them, or set data.path-column and its like.")
-    _tidy_cells(table, file, settings.classes)
-    for role in required:
+def column_of(settings: DataSettings, dataset: Dataset, header: str) -> list[str]:
+    """Return what the table's column `header` says of each image in `dataset`."""
+    table = read_table(Path(settings.path), {"path": settings.path_column, "value": header})
+    return list(table["value"].reindex(dataset.lines, fill_value=""))
+
+
+def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> tuple[pd.DataFrame, list[str]]:
+    """Return the table's rows, checked, merged and sorted, and notes on the rows that are left out.
+
+    The paths are absolute, unless they are to be looked up in `data.images`.
+    """
+    table = _read_columns(file, settings, with_sites)
+    _tidy_cells(table, file, (*settings.classes, *settings.label_map, *settings.class_columns))
+    table["path"] = table["path"].str.replace("\\", "/")
+    excluded = table["path"].map(exclusion(settings.exclude))
+    table, notes = _without(table, excluded, "data.exclude", file)
+    for role, names in (("label", settings.label_map), ("split", settings.split_map)):
+        if names and role in table:
+            table[role] = table[role].map(mapped(table[role], names))
+            table, note = _without(table, table[role].isna(), f"data.{role}-map", file)
+            notes += note
+    for role in ("path", "site") if with_sites else ("path",):
         refuse_rows(table[table[role] == ""], file, f"have NA or an empty {role}")
+    remedy = 'Correct or remove them, or give the empty label a class in data.label-map, as in "" = "normal".'
+    refuse_rows(table[table["label"] == ""], file, "have NA or an empty label", remedy)
     if "split" in table:
         _number_splits(table, file)
     if len(table) > 10 and table["label"].nunique() == len(table):
         raise InputError(f"{file} gives every image another label. Check data.label-column.")
 
-    folder = str(file.parent)
-    table["path"] = [_absolute(path.replace("\\", "/"), folder) for path in table["path"]]
+    if settings.images:
+        table["path"] = table["path"].str.replace(WHOLE_NUMBER, r"\1", regex=True).map(os.path.normpath)
+    else:
+        table["path"] = [_absolute(path, str(file.parent)) for path in table["path"]]
+    if settings.group_folder:
+        table["group"] = folders_above(table["path"], settings.group_folder)
     one_row_each(table[["path", "label"]], "path", file)  # this refuses a file that has two labels
     # One file under two sites or splits is a copy, which `inspect` reports.
     place = [role for role in ("path", "site", "split") if role in table]
-    return one_row_each(table, place, file).sort_values(place)
+    return one_row_each(table, place, file).sort_values(place), notes
 
 
-def _tidy_cells(table: pd.DataFrame, file: Path, classes: tuple[str, ...]) -> None:
+def _read_columns(file: Path, settings: DataSettings, with_sites: bool) -> pd.DataFrame:
+    """Return the columns that `settings` name, by their roles. Columns of classes become one of labels."""
+    roles = ("path", *OPTIONAL) if settings.class_columns else ("path", "label", *OPTIONAL)
+    headers = {role: header for role in roles if (header := getattr(settings, f"{role}_column"))}
+    # A column that the user has named must be there too.
+    optional = [
+        role for role in OPTIONAL if headers.get(role) == role and not (with_sites and role == "site")
+    ]
+    marks = {f"class {name}": name for name in settings.class_columns}
+    table = read_table(file, headers | marks, optional, NAME_THE_COLUMNS)
+    if marks:
+        names = dict(enumerate(settings.class_columns)) | {-1: ""}
+        table["label"] = marked_class(table, list(marks), file).map(names)
+    return table.drop(columns=list(marks))
+
+
+def _without(
+    table: pd.DataFrame, unwanted: pd.Series, key: str, file: Path
+) -> tuple[pd.DataFrame, list[str]]:
+    """Return `table` without its `unwanted` rows, and a note that the setting `key` has left them out."""
+    if unwanted.all():
+        raise InputError(f"{key} leaves out every row of {file}. Compare it with the table's values.")
+    if not unwanted.any():
+        return table, []
+    return table[~unwanted].copy(), [f"Left out by {key}: {unwanted.sum():,} of the rows of {file.name}."]
+
+
+def _tidy_cells(table: pd.DataFrame, file: Path, known: Sequence[str]) -> None:
     """Undo, in place, what spreadsheets do to cells, and refuse the cells that are beyond repair.
 
-    A word such as NA becomes an empty cell, unless it is one of the `classes`.
+    A word such as NA becomes an empty cell, unless it is among the `known` labels.
     """
     for role in table.columns.drop("path"):
         failed = table[role].str.fullmatch(SPREADSHEET_ERROR)
         refuse_rows(table[failed], file, f"have a formula's error as their {role}")
-        # pandas and some spreadsheets write 1 as 1.0.
-        table[role] = table[role].str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
-        missing = table[role].str.lower().isin(MISSING) & ~table[role].isin(classes)
+        table[role] = table[role].str.replace(WHOLE_NUMBER, r"\1", regex=True)
+        missing = table[role].str.lower().isin(MISSING) & ~table[role].isin(known)
         table[role] = table[role].mask(missing, "")
     if "group" in table:
         rounded = table["group"].str.fullmatch(r"\d[.,]\d+E\+\d+")
@@ -106,26 +168,46 @@ def _tidy_cells(table: pd.DataFrame, file: Path, classes: tuple[str, ...]) -> No
 
 def _number_splits(table: pd.DataFrame, file: Path) -> None:
     """Replace each split's name, in place, by its position in SPLITS. An all-empty column becomes NaN."""
-    has_splits = (table["split"] != "").any()
-    table["split"] = table["split"].str.lower().map(SPLIT_WORDS)
-    if has_splits:
-        refuse_rows(table[table["split"].isna()], file, "have a split other than train, validation or test")
+    names = table["split"]
+    table["split"] = names.str.lower().map(SPLIT_WORDS)
+    if (names != "").any():
+        unknown = table["split"].isna()
+        found = abridged([f"{name!r:.40}" for name in names[unknown].unique()], 5)
+        remedy = (
+            f'They have {found}. Correct them, name their splits in data.split-map, as in "0" = "train", or '
+            'ignore the column with data.split-column = "".'
+        )
+        refuse_rows(table[unknown], file, "have a split other than train, validation or test", remedy)
+
+
+def _looked_up(table: pd.DataFrame, file: Path, settings: DataSettings) -> tuple[list[Path], list[Path]]:
+    """Return the file in `data.images` that each row of `table` names, and the images that no row names."""
+    folder = Path(settings.images)
+    if not folder.is_dir():
+        raise InputError(f"data.images: {folder} is not a folder. Name the one that holds the images.")
+    is_excluded = exclusion(settings.exclude)
+    images = [str(image) for image in walk(folder)[0] if not is_excluded(str(image))]
+    names = table["path"].tolist()
+    matches = look_up(names, images)
+    paths = [_absolute(name, settings.images) for name in names]  # where a missing file should have been
+    for row, found in enumerate(matches):
+        if len(found) > 1 and paths[row] not in found:
+            raise InputError(
+                f"Line {table.index[row]} of {file} names '{names[row]}', which fits several files: "
+                f"{abridged(found, 3)}. Name a narrower folder in data.images, or leave some out by "
+                "data.exclude."
+            )
+        if len(found) == 1:
+            paths[row] = found[0]
+    # Two rows may spell one file in two ways.
+    one_row_each(table[["path", "label"]].assign(path=paths), "path", file)
+    return list(map(Path, paths)), list(map(Path, sorted(set(images).difference(paths))))
 
 
 def _absolute(path: str, folder: str) -> str:
     """Return `path` made absolute from `folder`. It works on text, which is far quicker than pathlib."""
     expanded = typed_path(path) if path[0] == "~" else path
     return os.path.normpath(os.path.join(folder, expanded))  # noqa: PTH118
-
-
-def _groups(table: pd.DataFrame) -> tuple[Integers, list[str]]:
-    """Return the number of each row's group, and the groups' names by number."""
-    codes, _ = pd.factorize(table["group"].where(table["group"] != ""))
-    # A row with no group has the code -1. It gets a code of its own, and all codes are then renumbered.
-    codes = np.where(codes < 0, len(table) + np.arange(len(table)), codes)
-    groups = np.asarray(pd.factorize(codes)[0], dtype=np.int64)
-    _, first_rows = np.unique(groups, return_index=True)
-    return groups, table["group"].iloc[first_rows].tolist()
 
 
 def _unlisted(sources: list[Path], table_folder: Path) -> list[Path]:

@@ -259,14 +259,15 @@ def at_every_site(
             name: [split[classes.index(name)] for split in record.counts.values()] for name in query.classes
         }
         held = tuple(name for name in query.classes if any(counts[name]))
-        if sum(record.counts["train"][classes.index(name)] for name in held) == record.train_size:
+        in_training = sum(record.counts["train"][classes.index(name)] for name in held)
+        if 0 < record.train_size == in_training or sum(map(sum, counts.values())) == record.size:
             leaving.append(site)
         elif held or query.share:
             leaving.append(new_part_name(site, taken))
             queries.append(query.model_copy(update={"name": leaving[-1], "site": site, "classes": held}))
     if not leaving:
         raise InputError(f"No remaining site has an image of the {name_of_classes(query.classes)}.")
-    if set(leaving) == sites.keys():
+    if not any(record.train_size for site, record in sites.items() if site not in leaving):
         raise InputError(f"The sites train on nothing but the {name_of_classes(query.classes)}. Name fewer.")
     return leaving, queries
 

@@ -23,6 +23,7 @@ from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.core.store.trial import Trial
+from iff_fcu_app.core.subgroups import divisions
 from iff_fcu_app.jobs.planning.comparison_name import comparison_name
 from iff_fcu_app.jobs.planning.forget_set import (
     Selection,
@@ -37,7 +38,17 @@ from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_requ
 from iff_fcu_app.jobs.planning.trials import plan_trials
 
 JobName = Literal[
-    "run", "train", "unlearn", "audit", "compare", "sweep", "train-more", "upgrade", "purge", "collect"
+    "run",
+    "train",
+    "unlearn",
+    "audit",
+    "compare",
+    "sweep",
+    "train-more",
+    "evaluate",
+    "upgrade",
+    "purge",
+    "collect",
 ]
 # Real sites answer these from their own records: they delete what has left, or list what they have filed.
 FROM_RECORDS = ("purge", "collect")
@@ -60,7 +71,7 @@ class Plan:
         retrains: Whether the job may have to train some of the audit's retrains.
         trials: All trials of a comparison, or none if no trial is pending.
         more: Whether the current model has to be trained further.
-        contact: Whether the sites have to be asked for something that needs no model.
+        contact: Whether the sites have to be asked for something that changes no model.
         joining: The sites that join in the further training.
         selection: The parts and classes that the request names.
         site_registry: The sites and classes that the run has fixed, or None if the run has not begun.
@@ -131,6 +142,8 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
     settings = registry.with_options(settings, "strategy", settings.train.strategy)
     settings = with_mod_options(settings)
     check_frozen_backbone(job, settings)
+    if job == "evaluate":  # as in `predict`
+        settings = settings.changed("compute", precision="fp32")
     if settings.report.tensorboard and not find_spec("tensorboard"):
         raise InputError(
             "report.tensorboard needs the package tensorboard. Run `pip install 'iff-fcu[tensorboard]'`, or "
@@ -233,6 +246,9 @@ def _plan_steps(job: JobName, settings: Settings, run: RunFolder | None) -> Plan
         return Plan(settings, train=not run.origin.finished, site_registry=run.timeline().site_registry())
     if job == "train-more":
         return _plan_further_training(settings, run)
+    if job == "evaluate":
+        divisions(settings)  # which raises if one is not valid
+        return Plan(settings, contact=True, site_registry=run.timeline().site_registry())
     if job == "upgrade":
         timeline = run.timeline()
         lacking = timeline.remaining().keys() - timeline.assignments().versions.keys()
@@ -476,7 +492,7 @@ def _check_folder(job: JobName, run: RunFolder, settings: Settings) -> None:
         and file_digest(checkpoint) != manifest.checkpoint_digest
     ):
         raise InputError(f"{run.path} began with another version of {checkpoint}. Use another --out.")
-    if job not in ("unlearn", "audit") and (edit := training_edit_warning(run, settings)):
+    if job not in ("unlearn", "audit", "evaluate") and (edit := training_edit_warning(run, settings)):
         raise InputError(f"{edit} Restore the file, or start another run.")
     if run.requests():
         run.origin.result()  # raises if it is lost: training again would bring removed sites back
@@ -490,8 +506,10 @@ def _is_pending(settings: Settings, run: RunFolder) -> bool:
     if served and not _is_redo(settings, run, served):
         return False
     _check_no_unfinished_request(run, leaving)
-    if not before_request.remaining().keys() - set(leaving):
+    staying, known = before_request.remaining().keys() - set(leaving), before_request.trained_on()
+    if not any(known[site].train_size for site in staying):
         are_last = "is the last site" if len(leaving) == 1 else "are the last sites"
+        are_last += " with training images" if staying else ""
         raise InputError(
             f"{join_names(leaving)} {are_last}, so nothing would remain. Delete the run folder instead."
         )

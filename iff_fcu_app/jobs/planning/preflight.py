@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings, Settings
-from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
+from iff_fcu_app.core.errors import InputError, abridged, describe_unknown, printable
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.sites import SiteRecord, SiteRegistry, in_natural_order, with_joining
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.dataset import Progress
 from iff_fcu_app.data.preparation import prepare_sites
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.data.selection import find_forget_set
@@ -69,7 +68,7 @@ def check(
         check_counts_hold(changed)
     # Changed data must be accepted before it can be searched, and only the job does that.
     can_search = job_plan.selection.queries and not changed
-    if can_search and run and site_registry and not _check_parts(job_plan, run, site_registry, progress):
+    if can_search and run and site_registry and not _check_parts(job_plan, run, site_registry, show):
         return None
     for removal in dict.fromkeys(trial.removal for trial in job_plan.trials):
         if removal.site and removal.query and site_registry:  # which raises if a name matches nothing
@@ -78,10 +77,20 @@ def check(
     return sites
 
 
-def _check_parts(job_plan: Plan, run: RunFolder, site_registry: SiteRegistry, progress: Progress) -> bool:
+def _check_parts(
+    job_plan: Plan, run: RunFolder, site_registry: SiteRegistry, show: Callable[[Event], None]
+) -> bool:
     """Find a request's parts as the sites will, and return whether the request has anything to do."""
-    settings, selection = job_plan.settings, job_plan.selection
+    settings, selection, progress = job_plan.settings, job_plan.selection, as_progress(show)
     found = [find_forget_set(settings, site_registry, query, progress) for query in selection.to_ask]
+    for each in found:
+        if each.look_alikes:
+            names = abridged([f"'{name}'" for name in each.look_alikes])
+            show(
+                Event(
+                    kind="note", text=printable(f"Warning: IDs at {each.part.site} that look alike: {names}.")
+                )
+            )
     if found:
         with_parts = site_registry.with_parts(each.part for each in found)
         sites, _ = prepare_sites(settings.data, settings.sites, with_parts, progress)

@@ -1,6 +1,7 @@
 """Builds the settings of a command that works on an existing run folder."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from iff_fcu_app.core import registry
@@ -11,6 +12,12 @@ from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning.forget_set import names_a_part, who_leaves
+
+# The fields of `data` that say how a table or a folder is read.
+READING = {
+    *("path_column", "label_column", "site_column", "group_column", "group_folder"),
+    *("images", "exclude", "class_columns", "label_map", "split_map"),
+}
 
 
 def stored_settings(run: RunFolder, overrides: Iterable[str]) -> Settings:
@@ -165,7 +172,7 @@ def _carried_over(run: RunFolder, earlier: Settings, overrides: Iterable[str]) -
     # These hold for one job only, and never pass to the next.
     for key in registry.OF_ONE_REQUEST:
         del table["unlearn"][key]
-    del table["compute"]["quorum"], table["train"]["insist"], table["train-more"]
+    del table["compute"]["quorum"], table["train"]["insist"], table["train-more"], table["evaluate"]
     settings = apply_overrides(table, overrides)
     if changed := describe_changes(earlier.of_training(), settings.of_training()):
         raise InputError(f"{run.path} was trained with {changed}. That cannot change: drop the override.")
@@ -176,3 +183,24 @@ def describe_changes(before: dict[str, Any], after: dict[str, Any]) -> str:
     """Return the settings that differ as "KEY = `before` (not `after`)", or "" if there are none."""
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     return abridged([f"{key} = {before.get(key)!r} (not {after.get(key)!r})" for key in keys], 6)
+
+
+def outside_settings(run: RunFolder, path: Path, overrides: Sequence[str]) -> Settings:
+    """Return the settings of `run` with the data of the outside table or folder at `path`.
+
+    It is read as the run's own data is, if that has the same format, except where the `overrides` differ.
+    """
+    given = apply_overrides({}, overrides).data
+    keys = [f"data.{field.replace('_', '-')}" for field in READING]
+    settings = stored_settings(
+        run, [each for each in overrides if each.partition("=")[0].strip() not in keys]
+    )
+    kind = "folder" if path.is_dir() else "table"
+    reading = {
+        field: getattr(settings.data if settings.data.format == kind else given, field) for field in READING
+    }
+    if "label_column" in given.model_fields_set:
+        reading["class_columns"] = ()
+    reading |= {"images": ""} | {field: getattr(given, field) for field in given.model_fields_set & READING}
+    # Every row is scored, whatever its split.
+    return settings.changed("data", **reading, format=kind, path=str(path), keep_groups=True, split_column="")

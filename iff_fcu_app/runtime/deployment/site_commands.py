@@ -16,7 +16,7 @@ from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.files import now
 from iff_fcu_app.core.store.purge_record import Receipt
 from iff_fcu_app.data.assignment import Assignment
-from iff_fcu_app.data.cache import CACHE_VARIABLE
+from iff_fcu_app.data.cache import CACHE_VARIABLE, CONTACT_SHEET
 from iff_fcu_app.data.fingerprints import to_hex
 from iff_fcu_app.data.selection import patients_on_record
 from iff_fcu_app.data.site_purge import empty_cache
@@ -30,7 +30,7 @@ from iff_fcu_app.runtime.environment import with_variables
 from iff_fcu_app.runtime.node_config import PREPROCESSING
 
 
-def inspect_site(folder: Path, overrides: Sequence[str], show: Show) -> Inspection:
+def inspect_site(folder: Path, overrides: Sequence[str], sheet: Path | None, show: Show) -> Inspection:
     """Describe the data of the site in `folder`, as its latest run reads it or as `overrides` say."""
     config = read_site(folder)
     jobs = [job for _, job in _runs(config)]
@@ -44,12 +44,14 @@ def inspect_site(folder: Path, overrides: Sequence[str], show: Show) -> Inspecti
         )
     add_import_path(config.code_path)
     config.state.mkdir(parents=True, exist_ok=True, mode=0o700)
+    config.cache.mkdir(parents=True, exist_ok=True, mode=0o700)
+    sheet = sheet or config.cache / CONTACT_SHEET
     # The data may still have an erased patient's files, which must not come back into the cache.
     with (
         tempfile.TemporaryDirectory(prefix="inspect-", dir=config.state) as scratch,
         with_variables({CACHE_VARIABLE: scratch}),
     ):
-        return inspect_data(settings, show).model_copy(update={"cache": config.cache})
+        return inspect_data(settings, sheet, show).model_copy(update={"cache": config.cache})
 
 
 def file_request(folder: Path, patients: Sequence[str], reference: str, received: str) -> Ticket:

@@ -6,7 +6,7 @@ from pydicom.encaps import encapsulate
 
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.data.decoding import images
-from iff_fcu_app.data.decoding.pixels import Unreadable
+from iff_fcu_app.data.decoding.pixels import Trait, Unreadable
 from tests.support.dicom_files import dicom, save
 
 HOUNSFIELD = np.array([[-1000, 0, 16], [32, 48, 64], [80, 100, 1000]])
@@ -109,7 +109,7 @@ def test_only_the_rsna_signature_is_repaired(decode, format, bits, intercept, re
     # In this window, each grey level is 8 HU, and 0 is -1,080.
     decoded = decode(file, format=format, window_level=-60, window_width=2040)
     hounsfield = [8 * level - 1080 for level in grey(decoded)[0]]
-    assert decoded.repaired == repaired
+    assert (Trait.REPAIRED in decoded.traits) == repaired
     assert hounsfield == pytest.approx([-1000, 40] if repaired else [960, 40 + intercept], abs=4)
 
 

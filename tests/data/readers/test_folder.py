@@ -30,8 +30,8 @@ def test_hidden_files_make_no_class_and_any_case_or_depth_counts(tmp_path):
 
 
 def test_what_is_left_out_is_named(tmp_path):
-    loose, other, empty = read(tmp_path, "a/1.png", "b/2.png", "loose.png", "c/3.bmp").notes
-    assert loose.endswith("/loose.png.") and other.endswith("/c/3.bmp.") and empty.endswith("/c.")
+    loose, other, empty = read(tmp_path, "a/1.png", "b/2.png", "loose.png", "c/3.gif").notes
+    assert loose.endswith("/loose.png.") and other.endswith("/c/3.gif.") and empty.endswith("/c.")
 
 
 def test_split_folders_are_splits(tmp_path):

@@ -1,0 +1,94 @@
+"""Divides images into subgroups by the values of a column, as `evaluate.by` asks."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.tallies import MOST_HISTOGRAMS, MOST_VALUES
+
+NOT_GIVEN = "not given"
+MISSING = ("", "na", "n/a", "<na>", "nan", "null", "?")
+
+
+@dataclass(frozen=True)
+class Division:
+    """One way to divide the images.
+
+    Attributes:
+        column: The header of the column.
+        cuts: If the column has numbers, the values at which a new band begins.
+    """
+
+    column: str
+    cuts: tuple[float, ...] = ()
+
+    def subgroups(self, cells: Sequence[str]) -> list[str]:
+        """Return the subgroup of each of the column's `cells`, or raise an InputError for too many."""
+        names = {cell: self._subgroup(cell) for cell in set(cells)}
+        self.check_count(set(names.values()))
+        return [names[cell] for cell in cells]
+
+    def check_count(self, names: Collection[str]) -> None:
+        """Raise an InputError if the subgroups with these `names` are over the limit."""
+        if len(names) > MOST_VALUES:
+            raise InputError(
+                f"The column '{self.column}' has {len(names):,} values, over the limit of {MOST_VALUES} "
+                f"subgroups. Cut numbers into bands, as in --by '{self.column}=40,60'."
+            )
+
+    @property
+    def bands(self) -> list[str]:
+        """The names of the bands, in their order."""
+        between = [f"{low:g} to under {high:g}" for low, high in pairwise(self.cuts)]
+        return [f"under {self.cuts[0]:g}", *between, f"{self.cuts[-1]:g} or more"] if self.cuts else []
+
+    def _subgroup(self, cell: str) -> str:
+        text = " ".join(cell.casefold().split())[:100]
+        if text in MISSING:
+            return NOT_GIVEN
+        number = _number(text.replace(",", "."))
+        if number is None:
+            if self.cuts:
+                raise InputError(f"The column '{self.column}' has text, so it cannot be cut. Drop the cuts.")
+            return text
+        return self.bands[bisect_right(self.cuts, number)] if self.cuts else f"{number:.12g}"
+
+
+def divisions(settings: Settings) -> list[Division]:
+    """Return the divisions in `evaluate.by`, each of which is written as COLUMN or COLUMN=CUT,CUT.
+
+    Raises:
+        InputError: One is not valid, or would tell the server of single patients or files.
+    """
+    found = {}
+    data = settings.data
+    for text in settings.evaluate.by:
+        column, equals, listing = (part.strip() for part in text.partition("="))
+        numbers = [_number(cut) for cut in listing.split(",")] if equals else []
+        cuts = sorted({number for number in numbers if number is not None})
+        if not column or len(cuts) < len(numbers):
+            raise InputError(f"Cannot read --by '{text}'. Write a column's header, or bands as in age=40,60.")
+        if column.lower() in (data.path_column.lower(), data.group_column.lower(), "image_id", "lesion_id"):
+            raise InputError(f"The column '{column}' names files or patients. Name one such as sex or age.")
+        found[column.lower()] = Division(column, tuple(cuts))
+    return list(found.values())
+
+
+def check_size(subgroups: int, classes: int) -> None:
+    """Raise an InputError if so many `subgroups` of so many `classes` need too many histograms."""
+    if (1 + subgroups) * classes > MOST_HISTOGRAMS:
+        raise InputError(
+            f"{subgroups:,} subgroups of {classes:,} classes are over the limit of {MOST_HISTOGRAMS:,} "
+            "histograms. Name fewer columns at a time, or cut them into fewer bands."
+        )
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        return None

@@ -1,0 +1,86 @@
+"""Scores the models on an outside table or folder of images, on this machine."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from iff_fcu_app.core import events, tallies
+from iff_fcu_app.core.config import DataSettings, Settings
+from iff_fcu_app.core.errors import InputError, abridged, printable
+from iff_fcu_app.core.events import Show, as_progress
+from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.subgroups import check_size, divisions
+from iff_fcu_app.data.assignment import check_files_are_found, column_of, read_dataset
+from iff_fcu_app.data.data_warnings import of_pictures
+from iff_fcu_app.data.dataset import Dataset
+from iff_fcu_app.data.fingerprints import is_among, picture_fingerprints
+from iff_fcu_app.data.partition import group_numbers
+from iff_fcu_app.jobs.evaluation.pool import Pool, models_to_score
+from iff_fcu_app.jobs.prediction import logits_of_files
+from iff_fcu_app.report.evaluation import Evaluation
+
+
+def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -> Evaluation:
+    """Evaluate the current model of `run` on all the images that `settings.data` lists, and write the `page`.
+
+    Raises:
+        InputError: The table or an image cannot be read, or a label is none of the run's classes.
+    """
+    run.check_has_model()
+    run.check_record()
+    run.check_current_model()
+    data = settings.data
+    dataset = _read(data, run.manifest().classes, show)
+    subgroups = {
+        each.column: each.subgroups(column_of(dataset, data, each.column)) for each in divisions(settings)
+    }
+    check_size(sum(len(set(names)) for names in subgroups.values()), len(dataset.labels.names))
+
+    models = {name: checkpoint.model() for name, checkpoint in models_to_score(run).items()}
+    logits, records = logits_of_files(run.spec(), models, settings, dataset.sources, show)
+    scales = {name: tallies.scale_of(tallies.moments(each)) for name, each in logits.items()}
+    groups = group_numbers(dataset, data)
+    pool = Pool(run, settings)
+    for number, site in enumerate(dataset.sites.names if dataset.sites else [""]):
+        rows = np.flatnonzero(dataset.sites.codes == number) if dataset.sites else np.arange(len(groups))
+        own = {column: [names[row] for row in rows.tolist()] for column, names in subgroups.items()}
+        labels, seed = dataset.labels.codes[rows], [settings.seed, number]
+        pool.add(
+            site,
+            {
+                name: dict(tallies.of_subgroups(each[rows], labels, groups[rows], own, scales[name], seed))
+                for name, each in logits.items()
+            },
+        )
+
+    found = [*dataset.warnings, *of_pictures(data, dataset.sources, records["traits"])]
+    for warning in found:
+        events.note(f"Warning: {warning}")
+    warnings = [warning.text for warning in found]  # the page names no file
+    if dataset.groups is None:
+        warnings.append("No patients are given, so the intervals take each image for another patient.")
+    pictures = picture_fingerprints(records, run.manifest().run_id)
+    if count := is_among(pictures, run.pictures.read(run.timeline().assignments().pictures.values())).sum():
+        warnings.append(
+            f"{count:,} of these pictures are among the run's own. If it trained on them, the scores are too "
+            "high."
+        )
+    return pool.write(page, Path(data.path), warnings)
+
+
+def _read(data: DataSettings, classes: tuple[str, ...], show: Show) -> Dataset:
+    """Return the images in `data`, with the run's `classes`, and with their sites if a table gives those."""
+    dataset = read_dataset(data, False, as_progress(show))
+    if dataset.has_unread_sites:
+        dataset = read_dataset(data, True, as_progress(show))
+    check_files_are_found(dataset, data)
+    if unknown := [name for name in dataset.labels.names if name not in classes]:
+        raise InputError(
+            f"{data.path} has labels ({abridged(unknown)}) that are not among the model's classes "
+            f"({abridged(classes)}). Rename them or leave them out, as in --set "
+            f"'data.label-map={{OLD=NEW,OTHER=}}'."
+        )
+    for note in dataset.notes:
+        events.note(printable(note))
+    return replace(dataset, labels=dataset.labels.reordered(classes))

@@ -1,0 +1,104 @@
+"""Writes the model card that goes with an exported model, in Markdown. It names no patient."""
+
+from iff_fcu_app import __version__
+from iff_fcu_app.audit.losses import describe
+from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.core.store.export_record import ExportRecord
+from iff_fcu_app.report.evaluation import OF_A_CLASS, Evaluation
+from iff_fcu_app.report.evaluation_page import TITLES, cell
+from iff_fcu_app.report.export import escape_markdown, markdown_row
+from iff_fcu_app.report.summary import RequestStatus, Summary
+
+
+def model_card(
+    record: ExportRecord, spec: ModelSpec, summary: Summary, evaluation: Evaluation | None, min_count: int
+) -> str:
+    """Return the card's text.
+
+    Args:
+        record: The export.
+        spec: The model's architecture and preprocessing.
+        summary: The state of the run.
+        evaluation: The scores of this very model at the sites, if it has been evaluated.
+        min_count: The fewest images on which a score may rest.
+    """
+    sites = [site for site in summary.sites if site.train and not site.removed]
+    size, rules = spec.image_size, spec.dicom
+    if rules.scaling == "window":
+        dicom = f"CT gets the window with level {rules.window_level:g} and width {rules.window_width:g}"
+    else:
+        dicom = "DICOM is stretched from its lowest to its highest value"
+    facts = {
+        "Version": f"{record.version}, which is export {record.number} of the run {summary.run.name}",
+        "Exported": f"{record.time:%Y-%m-%d %H:%M} UTC, by iff-fcu {__version__}",
+        f"SHA-256 of {record.path.name}": record.sha256,
+        "SHA-256 of the run's model.safetensors": record.model,
+        "Architecture": spec.backbone.architecture + (", frozen, with a solved head" if spec.frozen else ""),
+        "Training": f"Federated, on {sum(site.train for site in sites):,} images at {len(sites):,} remaining "
+        "sites",
+    }
+    lines = [
+        f"# Model card of {escape_markdown(record.path.name)}",
+        "This model classifies 2D medical images. This card describes it, and is no approval for clinical "
+        "use.",
+        _table(["Fact", "Value"], [list(fact) for fact in facts.items()]),
+        "## Input and output",
+        f"The input `images` is float32, has the shape (batch, 3, {size}, {size}), and holds RGB values from "
+        f"0 to 1. The normalisation is built in. Decode each image to 8 bits, resize it to {size} by {size} "
+        f"pixels with Pillow's bilinear filter, and divide it by 255. In decoding, {dicom}, and the range of "
+        f"other 16-bit files is {rules.value_range}.",
+        "The outputs `probabilities` and `logits` have a column for each class, in this order:",
+        "\n".join(f"{number}. {escape_markdown(name)}" for number, name in enumerate(spec.classes)),
+        f"In onnxruntime, the probabilities were within {record.difference:.0e} of those of `iff-fcu "
+        "predict`.",
+        "## Scores",
+        *_scores(evaluation, min_count),
+        *(f"After the latest removal: {escape_markdown(describe(loss))}" for loss in summary.losses),
+        "## Removals",
+        *_removals([request for request in summary.requests if request.state != "replaced"]),
+        "A later request does not reach this file. The operator must then recall it, and send a new one.",
+    ]
+    return "\n\n".join(lines) + "\n"
+
+
+def _scores(evaluation: Evaluation | None, min_count: int) -> list[str]:
+    if evaluation is None:
+        return [
+            "This model has not been evaluated. `iff-fcu evaluate` does that, and a new export then has the "
+            "scores."
+        ]
+    rows = [
+        [name, f"{figures.images:,}", *(cell(figures, score) for score in OF_A_CLASS)]
+        for name, figures in [("Mean of the classes", evaluation), *evaluation.classes.items()]
+        if figures.images >= min_count
+    ]
+    return [
+        "These are on the sites' test images, in percent, with 95% intervals that resample patients. A class "
+        f"with under {min_count} images is not shown. The model may do worse at other hospitals.",
+        _table(["Class", "Images", *map(TITLES.__getitem__, OF_A_CLASS)], rows),
+    ]
+
+
+def _removals(requests: list[RequestStatus]) -> list[str]:
+    if not requests:
+        return ["Nothing has been removed from this model."]
+    rows = []
+    for request in requests:
+        outcome = ["not served: the model still holds this data", "-"]
+        if request.state == "served":
+            outcome = [
+                request.basis,
+                request.verdict if request.verdict and request.current else "not of this model",
+            ]
+        rows.append(
+            [str(request.number), f"{request.received:%Y-%m-%d}", request.site, request.method, *outcome]
+        )
+    return [
+        _table(["Request", "Received", "Removed", "Method", "Basis", "Audit"], rows),
+        "After an exact removal, the records show that the model has learnt nothing from the images. After "
+        "an approximate one, traces of them may remain, whatever the audit says.",
+    ]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join([markdown_row(header), "|---" * len(header) + "|", *map(markdown_row, rows)])
