@@ -53,7 +53,8 @@ class Division:
         number = _number(text.replace(",", "."))
         if number is None:
             if self.cuts:
-                raise InputError(f"The column '{self.column}' has text, so it cannot be cut. Drop the cuts.")
+                fault = f"The column '{self.column}' has text, so it cannot be cut. Give it plain numbers."
+                raise InputError(f"{fault} It has {cell!r:.40}.", fault)
             return text
         return self.bands[bisect_right(self.cuts, number)] if self.cuts else f"{number:.12g}"
 

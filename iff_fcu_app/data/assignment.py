@@ -199,7 +199,7 @@ class Assignment:
     def notes(self) -> list[str]:
         """Return what the user should be told about the data and its assignment."""
         dataset = self.dataset
-        notes = list(dataset.notes)
+        notes = [*dataset.notes, *filter(None, [dataset.caught_by_star])]
         if self.data.keep_groups and dataset.groups is None and self.data.format != "digits":
             notes.append(
                 "No grouping by patient or lesion is known, so the split is by image. "

@@ -99,7 +99,8 @@ class Dataset:
         listed_as: Each image's name in that table, if its file had to be looked up.
         notes: What the user should be told about the data.
         warnings: What the reader has found that may spoil a study.
-        has_unread_sites: Whether the data gives every image a site, which has not been read.
+        caught_by_star: A note on the labels that only the pattern * of `data.label-map` has given a class.
+        has_unread_sites: Whether the data has a column of sites, which has not been read.
         test_has_no_site: Whether the test images belong to no site, whatever `sites` says of them.
     """
 
@@ -114,6 +115,7 @@ class Dataset:
     listed_as: Sequence[str] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[DataWarning, ...] = ()
+    caught_by_star: str = ""
     has_unread_sites: bool = False
     test_has_no_site: bool = False
 

@@ -21,7 +21,7 @@ from iff_fcu_app.core.tallies import log_probabilities
 from iff_fcu_app.jobs.prediction import classifier
 from iff_fcu_app.report.evaluation import Evaluation
 from iff_fcu_app.report.model_card import model_card
-from iff_fcu_app.report.summary import summarise
+from iff_fcu_app.report.summary import Summary, summarise
 
 TOLERANCE = 1e-3  # of a probability, and of a logit as a share of its size
 MAX_RECIPIENT = 1000
@@ -63,7 +63,7 @@ def export(run: RunFolder, settings: Settings, path: Path, recipient: str) -> Ex
     )
     if any(each.state in ("open", "held", "withheld") for each in summary.requests[-1:]) or summary.filed:
         events.note("Warning: a request is waiting, so this export may soon have to be recalled.")
-    card = model_card(record, run.spec(), summary, _evaluation_of(run, model), settings.audit.min_count)
+    card = model_card(record, run.spec(), summary, _evaluation_of(run, model, summary), settings)
     # In this order, a bad path leaves no record, and no model lies anywhere without one.
     write_bytes(record.card, card.encode(errors="replace"))
     run.save_export(record)
@@ -119,10 +119,14 @@ def _test_patterns(size: int) -> Pixels:
     return np.array([Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR) for each in cells])
 
 
-def _evaluation_of(run: RunFolder, model: str) -> Evaluation | None:
-    """Return the stored evaluation in `run`, if it is of the `model` with this SHA-256."""
+def _evaluation_of(run: RunFolder, model: str, summary: Summary) -> Evaluation | None:
+    """Return the stored evaluation in `run`, if it is of this `model`, on the test images in `summary`."""
+    test_images = {site.name: site.test for site in summary.sites if site.test and not site.removed}
     with suppress(InputError):
         evaluation = read_record(run.evaluation, Evaluation)
-        if evaluation.model == model:
+        if (
+            evaluation.model == model
+            and {name: each.images for name, each in evaluation.sites.items()} == test_images
+        ):
             return evaluation
     return None

@@ -2,6 +2,7 @@
 
 from iff_fcu_app import __version__
 from iff_fcu_app.audit.losses import describe
+from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.store.export_record import ExportRecord
 from iff_fcu_app.report.evaluation import OF_A_CLASS, Evaluation
@@ -11,7 +12,7 @@ from iff_fcu_app.report.summary import RequestStatus, Summary
 
 
 def model_card(
-    record: ExportRecord, spec: ModelSpec, summary: Summary, evaluation: Evaluation | None, min_count: int
+    record: ExportRecord, spec: ModelSpec, summary: Summary, evaluation: Evaluation | None, settings: Settings
 ) -> str:
     """Return the card's text.
 
@@ -20,7 +21,7 @@ def model_card(
         spec: The model's architecture and preprocessing.
         summary: The state of the run.
         evaluation: The scores of this very model at the sites, if it has been evaluated.
-        min_count: The fewest images on which a score may rest.
+        settings: The run's settings.
     """
     sites = [site for site in summary.sites if site.train and not site.removed]
     size, rules = spec.image_size, spec.dicom
@@ -37,6 +38,10 @@ def model_card(
         "Training": f"Federated, on {sum(site.train for site in sites):,} images at {len(sites):,} remaining "
         "sites",
     }
+    if settings.model.checkpoint:
+        facts["Training"] = (
+            f"Begun elsewhere, on data that is not on record. Since then: {facts['Training'].lower()}"
+        )
     lines = [
         f"# Model card of {escape_markdown(record.path.name)}",
         "This model classifies 2D medical images. This card describes it, and is no approval for clinical "
@@ -52,7 +57,7 @@ def model_card(
         f"In onnxruntime, the probabilities were within {record.difference:.0e} of those of `iff-fcu "
         "predict`.",
         "## Scores",
-        *_scores(evaluation, min_count),
+        *_scores(evaluation, settings.audit.min_count),
         *(f"After the latest removal: {escape_markdown(describe(loss))}" for loss in summary.losses),
         "## Removals",
         *_removals([request for request in summary.requests if request.state != "replaced"]),
@@ -67,15 +72,17 @@ def _scores(evaluation: Evaluation | None, min_count: int) -> list[str]:
             "This model has not been evaluated. `iff-fcu evaluate` does that, and a new export then has the "
             "scores."
         ]
+    # No class's count is given, since two cards together would give a removed patient's class away.
     rows = [
-        [name, f"{figures.images:,}", *(cell(figures, score) for score in OF_A_CLASS)]
+        [name, *(cell(figures, score) for score in OF_A_CLASS)]
         for name, figures in [("Mean of the classes", evaluation), *evaluation.classes.items()]
         if figures.images >= min_count
     ]
     return [
         "These are on the sites' test images, in percent, with 95% intervals that resample patients. A class "
         f"with under {min_count} images is not shown. The model may do worse at other hospitals.",
-        _table(["Class", "Images", *map(TITLES.__getitem__, OF_A_CLASS)], rows),
+        _table(["Class", *map(TITLES.__getitem__, OF_A_CLASS)], rows),
+        *map(escape_markdown, evaluation.warnings),
     ]
 
 

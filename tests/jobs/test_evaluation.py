@@ -14,6 +14,7 @@ from tests.support.helpers import (
     CLINICS,
     LOCAL,
     do,
+    edit,
     flags,
     here,
     noise,
@@ -154,3 +155,24 @@ def test_a_real_site_chooses_the_columns_that_it_shares(hospital, tmp_path):
     do("evaluate", run, *settings, "evaluate.by=[Sex]", nodes=nodes)
     found = json.loads((run / "evaluation.json").read_text())
     assert sum(each["images"] for each in found["subgroups"]["Sex"].values()) == found["images"] > 0
+
+
+def test_the_runs_own_map_neither_spoils_outside_labels_nor_hides_what_it_catches(tmp_path):
+    table = write_clinic(tmp_path / "clinic")
+    do(
+        "train",
+        run := tmp_path / "run",
+        *of_clinic(table),
+        f"data.label-map={{{CLINIC_CLASSES[1]}=sick,*=well}}",
+    )
+    for n in range(24):
+        noise(tmp_path / "outside" / "XY"[n // 12] / ("sick", "well")[n % 2] / f"{n}.png", 1000 + n)
+    result = api.evaluate(run, tmp_path / "outside", progress=False)
+    assert (list(result.sites), result.classes["sick"].images) == (["X", "Y"], 12)
+    rows = [f"{file},{file.parent.name}" for file in tmp_path.glob("outside/*/*/*")]
+    (other := tmp_path / "other.csv").write_text("\n".join(["path,label", *rows]))
+    assert api.evaluate(run, other, progress=False).classes["sick"].images == 12
+    edit(other, lambda text: text.replace(",sick", ",Melanoma"))
+    assert any(
+        "for well: 'Melanoma', 'well'" in each for each in api.evaluate(run, other, progress=False).warnings
+    )

@@ -95,3 +95,10 @@ def test_refusals(trained, command, monkeypatch):
     monkeypatch.setattr("iff_fcu_app.jobs.exporting.find_spec", lambda name: None)
     status, _, errors = command("export", trained, "--out", "model.onnx")
     assert status == 2 and "iff-fcu[onnx]" in errors
+
+
+def test_a_card_has_no_scores_from_removed_images_though_the_model_is_the_same(study, tmp_path):
+    here(api.evaluate, study.run)
+    study.unlearn(patients=f"p{study.held_out}")
+    record = api.export(study.run, out=tmp_path / "model.onnx", progress=False)
+    assert record.version == 1 and "has not been evaluated" in record.card.read_text()

@@ -12,7 +12,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import Dataset, DataWarning, Progress
 from iff_fcu_app.data.files import FORMATS, data_path, exclusion, left_out, visible, walk
 from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_above, group_column, site_column
-from iff_fcu_app.data.readers.value_maps import mapped
+from iff_fcu_app.data.readers.value_maps import caught_by_star, mapped
 
 LIKE_A_SPLIT = re.compile(
     r"(?:.*[\W_])?(?:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:[\W_\d].*|set|data)?"
@@ -64,6 +64,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         role: {image: steps[level] for image, steps in folders.items()} for role, level in levels.items()
     }
     images = list(folders)
+    caught = caught_by_star(columns["label"].values(), settings.label_map)
     for role, names in (("label", settings.label_map), ("split", settings.split_map)):
         if role in columns:
             new_names = mapped(columns[role].values(), names)
@@ -97,6 +98,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
             *left_out(others, f"not being {FORMATS} files"),
             *left_out(empty, "holding no image of a class"),
         ),
+        caught_by_star=caught,
         warnings=_doubts([folders[image][levels["label"] :] for image in images], set(values["label"])),
     )
 

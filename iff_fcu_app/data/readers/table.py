@@ -1,6 +1,7 @@
 """Reads a CSV, TSV or xlsx table that has one row per image."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from iff_fcu_app.data.files import data_path, exclusion, is_image_file, is_visib
 from iff_fcu_app.data.readers.label_tables import marked_class, one_row_each, read_table, refuse_rows
 from iff_fcu_app.data.readers.lookup import look_up
 from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_above, group_column, site_column
-from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER, mapped
+from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER, caught_by_star, mapped
 
 OPTIONAL = ("site", "group", "split")
 MISSING = ("na", "n/a", "<na>", "nan", "null", "?")  # as R, pandas, databases and people write it
 SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
+MOST_FOLDERS_SHOWN = 12
 NAME_THE_COLUMNS = (
     "Name yours in data.path-column, data.label-column and their like. If each class has a column of 0 and "
     "1, list those columns in data.class-columns."
@@ -34,18 +36,30 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         progress: Is not called.
     """
     file = data_path(settings, "a CSV, TSV or xlsx file with the columns path and label")
-    table, notes = _read_rows(file, settings, with_sites)
+    table = _read_columns(file, settings, with_sites)
+    _tidy_cells(table, file, (*settings.classes, *settings.label_map, *settings.class_columns))
+    caught = caught_by_star(table["label"], settings.label_map)
+    table, notes = _checked_rows(table, file, settings, with_sites)
     all_rows_used = not notes
     if "split" in table and table["split"].isna().all():
         notes.append(f"The split column of {file.name} is empty, so the splits are drawn at random.")
         del table["split"]
-    lines = table.index.to_numpy()
-    listed_as = table["path"].tolist() if settings.images else []
+    listed_as = []
     if settings.images:
-        sources, unlisted = _looked_up(table, file, settings)
+        table, unlisted, note = _looked_up(table, file, settings)
+        listed_as, notes = table["name"].tolist(), notes + note
     else:
-        sources = [Path(path) for path in table["path"]]
-        unlisted = _unlisted(sources, file.parent)
+        unlisted = _unlisted(list(map(Path, table["path"])), file.parent)
+    if settings.group_folder:
+        if "group" in table and (table["group"] != "").any():
+            raise InputError(
+                f"Both data.group-folder and the column '{settings.group_column}' of {file} give the "
+                "patients. "
+                'Drop the first, or ignore the column with data.group-column = "".'
+            )
+        table["group"] = folders_above(table["path"], settings.group_folder)
+    lines = table.index.to_numpy()
+    sources = list(map(Path, table["path"]))
 
     def where(row: int) -> str:
         return f"line {lines[row]} of {file}"
@@ -75,7 +89,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         splits=table["split"].to_numpy("int64") if "split" in table else None,
         lines=lines,
         listed_as=listed_as,
-        has_unread_sites=not with_sites and "site" in table and (table["site"] != "").all(),
+        has_unread_sites=not with_sites and "site" in table and (table["site"] != "").any(),
+        caught_by_star=caught,
         notes=tuple(notes),
     )
 
@@ -86,13 +101,13 @@ def column_of(settings: DataSettings, dataset: Dataset, header: str) -> list[str
     return list(table["value"].reindex(dataset.lines, fill_value=""))
 
 
-def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> tuple[pd.DataFrame, list[str]]:
-    """Return the table's rows, checked, merged and sorted, and notes on the rows that are left out.
+def _checked_rows(
+    table: pd.DataFrame, file: Path, settings: DataSettings, with_sites: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    """Return the rows of `table`, checked, merged and sorted, and notes on the rows that are left out.
 
     The paths are absolute, unless they are to be looked up in `data.images`.
     """
-    table = _read_columns(file, settings, with_sites)
-    _tidy_cells(table, file, (*settings.classes, *settings.label_map, *settings.class_columns))
     table["path"] = table["path"].str.replace("\\", "/")
     excluded = table["path"].map(exclusion(settings.exclude))
     table, notes = _without(table, excluded, "data.exclude", file)
@@ -114,8 +129,6 @@ def _read_rows(file: Path, settings: DataSettings, with_sites: bool) -> tuple[pd
         table["path"] = table["path"].str.replace(WHOLE_NUMBER, r"\1", regex=True).map(os.path.normpath)
     else:
         table["path"] = [_absolute(path, str(file.parent)) for path in table["path"]]
-    if settings.group_folder:
-        table["group"] = folders_above(table["path"], settings.group_folder)
     one_row_each(table[["path", "label"]], "path", file)  # this refuses a file that has two labels
     # One file under two sites or splits is a copy, which `inspect` reports.
     place = [role for role in ("path", "site", "split") if role in table]
@@ -180,28 +193,43 @@ def _number_splits(table: pd.DataFrame, file: Path) -> None:
         refuse_rows(table[unknown], file, "have a split other than train, validation or test", remedy)
 
 
-def _looked_up(table: pd.DataFrame, file: Path, settings: DataSettings) -> tuple[list[Path], list[Path]]:
-    """Return the file in `data.images` that each row of `table` names, and the images that no row names."""
+def _looked_up(
+    table: pd.DataFrame, file: Path, settings: DataSettings
+) -> tuple[pd.DataFrame, list[Path], list[str]]:
+    """Find the file in `data.images` that each row of `table` names.
+
+    Returns:
+        The rows with their files as `path` and their own texts as `name`, the images that no row names, and
+        notes for the user.
+    """
     folder = Path(settings.images)
     if not folder.is_dir():
         raise InputError(f"data.images: {folder} is not a folder. Name the one that holds the images.")
     is_excluded = exclusion(settings.exclude)
-    images = [str(image) for image in walk(folder)[0] if not is_excluded(str(image))]
-    names = table["path"].tolist()
-    matches = look_up(names, images)
-    paths = [_absolute(name, settings.images) for name in names]  # where a missing file should have been
-    for row, found in enumerate(matches):
-        if len(found) > 1 and paths[row] not in found:
+    images = list(map(str, walk(folder)[0]))
+    paths = []
+    for (line, name), matches in zip(
+        table["path"].items(), look_up(table["path"].tolist(), images), strict=True
+    ):
+        found = [match for match in matches if not is_excluded(match)] or matches[:1]
+        direct = _absolute(name, settings.images)  # which is also where a missing file should have been
+        if len(found) > 1 and direct not in found:
             raise InputError(
-                f"Line {table.index[row]} of {file} names '{names[row]}', which fits several files: "
-                f"{abridged(found, 3)}. Name a narrower folder in data.images, or leave some out by "
-                "data.exclude."
+                f"Line {line} of {file} names '{name}', which fits several files: {abridged(found, 3)}. Name "
+                "a narrower folder in data.images, or leave some out by data.exclude."
             )
-        if len(found) == 1:
-            paths[row] = found[0]
-    # Two rows may spell one file in two ways.
-    one_row_each(table[["path", "label"]].assign(path=paths), "path", file)
-    return list(map(Path, paths)), list(map(Path, sorted(set(images).difference(paths))))
+        paths.append(found[0] if len(found) == 1 else direct)
+    table = table.assign(name=table["path"], path=paths)
+    table, notes = _without(table, table["path"].map(is_excluded), "data.exclude", file)
+    one_row_each(table[["path", "label"]], "path", file)  # two rows may spell one file in two ways
+    used = set(paths).intersection(images)
+    below = Counter(
+        path.removeprefix(f"{folder}/").rpartition("/")[0].partition("/")[0] or "." for path in sorted(used)
+    )
+    if 1 < len(below) <= MOST_FOLDERS_SHOWN:  # a folder of overlays may have stood in for missing images
+        counts = [f"{count:,} in {name}" for name, count in below.items()]
+        notes.append(f"The rows' files lie in several folders of data.images: {', '.join(counts)}.")
+    return table, list(map(Path, sorted(set(images) - used))), notes
 
 
 def _absolute(path: str, folder: str) -> str:

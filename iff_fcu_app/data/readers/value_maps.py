@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 
+from iff_fcu_app.core.errors import abridged
+
 WHOLE_NUMBER = r"^(-?\d+)[.,]0+$"  # pandas and some spreadsheets write 1 as 1.0
 
 
@@ -15,8 +17,7 @@ def mapped(values: Iterable[str], names: Mapping[str, str]) -> dict[str, str | N
         names: The new name for a value, or for a pattern in which * stands for any text. An empty name leaves
             the images out. An equal value goes first, and then the first pattern that fits.
     """
-    exact = {_comparable(name): name for name in names.values() if name}  # these need no further name
-    exact |= {_comparable(key): name for key, name in names.items()}
+    exact = {_comparable(key): name for key, name in names.items()}
     patterns = [
         (re.sub(r"([\[?])", r"[\1]", _comparable(key)), name) for key, name in names.items() if "*" in key
     ]
@@ -28,6 +29,17 @@ def mapped(values: Iterable[str], names: Mapping[str, str]) -> dict[str, str | N
         return value if name is None else name or None
 
     return {value: new_name(value) for value in set(values)}
+
+
+def caught_by_star(values: Iterable[str], names: Mapping[str, str]) -> str:
+    """Return a note with those `values` that only the pattern * gives a name, if there are any."""
+    if not names.get("*"):
+        return ""
+    caught = sorted(value for value, name in mapped(values, {**names, "*": "\0"}).items() if name == "\0")
+    listing = abridged([f"'{value:.40}'" for value in caught])
+    return (
+        f"The pattern * in data.label-map takes these labels for {names['*']}: {listing}." if caught else ""
+    )
 
 
 def _comparable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Scores the models on an outside table or folder of images, on this machine."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from iff_fcu_app.core.subgroups import check_size, divisions
 from iff_fcu_app.data.assignment import check_files_are_found, column_of, read_dataset
 from iff_fcu_app.data.data_warnings import of_pictures
 from iff_fcu_app.data.dataset import Dataset
+from iff_fcu_app.data.files import visible
 from iff_fcu_app.data.fingerprints import is_among, picture_fingerprints
 from iff_fcu_app.data.partition import group_numbers
+from iff_fcu_app.data.readers.names import SPLIT_WORDS
 from iff_fcu_app.jobs.evaluation.pool import Pool, models_to_score
 from iff_fcu_app.jobs.prediction import logits_of_files
 from iff_fcu_app.report.evaluation import Evaluation
@@ -31,7 +34,9 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
     run.check_record()
     run.check_current_model()
     data = settings.data
-    dataset = _read(data, run.manifest().classes, show)
+    dataset = _read(
+        data, run.manifest().classes, data.label_map == run.manifest().settings.data.label_map, show
+    )
     subgroups = {
         each.column: each.subgroups(column_of(dataset, data, each.column)) for each in divisions(settings)
     }
@@ -58,6 +63,9 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
     for warning in found:
         events.note(f"Warning: {warning}")
     warnings = [warning.text for warning in found]  # the page names no file
+    warnings += filter(None, [dataset.caught_by_star])
+    if dataset.has_unread_sites:
+        warnings.append("Some rows have no valid site, so there are no figures by site.")
     if dataset.groups is None:
         warnings.append("No patients are given, so the intervals take each image for another patient.")
     pictures = picture_fingerprints(records, run.manifest().run_id)
@@ -69,11 +77,33 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
     return pool.write(page, Path(data.path), warnings)
 
 
-def _read(data: DataSettings, classes: tuple[str, ...], show: Show) -> Dataset:
-    """Return the images in `data`, with the run's `classes`, and with their sites if a table gives those."""
-    dataset = read_dataset(data, False, as_progress(show))
+def _has_folders_of_sites(data: DataSettings, classes: tuple[str, ...]) -> bool:
+    """Return whether `data` is a folder in which the classes lie below folders that are no splits."""
+    if data.format != "folder":
+        return False
+    known = {*classes, *data.label_map}
+    tops = [each for each in visible(Path(data.path)) if each.is_dir()]
+    if any(top.name in known or top.name.lower() in SPLIT_WORDS for top in tops):
+        return False
+    return any(each.name in known for top in tops for each in visible(top))
+
+
+def _read(data: DataSettings, classes: tuple[str, ...], has_runs_map: bool, show: Show) -> Dataset:
+    """Return the images in `data`, with the run's `classes`, and with their sites if it gives those.
+
+    If it `has_runs_map` for its labels, that is not applied to labels that are the classes already.
+    """
+    progress, with_sites = as_progress(show), _has_folders_of_sites(data, classes)
+    # A class that is named by a number could as well be a grade that the map is meant for.
+    if data.label_map and has_runs_map and not any(name.lstrip("-").isdigit() for name in classes):
+        unmapped = data.model_copy(update={"label_map": {}})
+        with suppress(InputError):
+            if set(read_dataset(unmapped, with_sites, progress).labels.names) <= set(classes):
+                data = unmapped
+    dataset = read_dataset(data, with_sites, progress)
     if dataset.has_unread_sites:
-        dataset = read_dataset(data, True, as_progress(show))
+        with suppress(InputError):
+            dataset = read_dataset(data, True, progress)
     check_files_are_found(dataset, data)
     if unknown := [name for name in dataset.labels.names if name not in classes]:
         raise InputError(

@@ -201,6 +201,7 @@ def outside_settings(run: RunFolder, path: Path, overrides: Sequence[str]) -> Se
     }
     if "label_column" in given.model_fields_set:
         reading["class_columns"] = ()
-    reading |= {"images": ""} | {field: getattr(given, field) for field in given.model_fields_set & READING}
+    reading |= {"images": "", "group_folder": 0}  # these describe the run's own folders
+    reading |= {field: getattr(given, field) for field in given.model_fields_set & READING}
     # Every row is scored, whatever its split.
     return settings.changed("data", **reading, format=kind, path=str(path), keep_groups=True, split_column="")

@@ -180,5 +180,24 @@ def test_an_equal_value_goes_before_the_patterns_and_those_go_in_order():
     names = {"*a*": "first", "*b*": "second", "AB": "equal", "[x]?*": "literal", "*": ""}
     assert mapped(["ab", "ba", "b", "c", "first", "[x]?z", "xz"], names) == {
         **{"ab": "equal", "ba": "first", "b": "second", "c": None},
-        **{"first": "first", "[x]?z": "literal", "xz": None},
+        **{"first": None, "[x]?z": "literal", "xz": None},
     }
+
+
+def test_a_new_name_that_is_also_an_old_value_is_mapped_like_any_other(tmp_path):
+    table = write(tmp_path, "path,label", [f"{n}.png,{n % 4}" for n in N], [f"{n}.png" for n in N])
+    dataset = read(table, "data.label-map={3=1,*=0}")
+    assert labels(dataset) == {str(n): str(int(n % 4 == 3)) for n in N}
+    assert dataset.caught_by_star.endswith("for 0: '0', '1', '2'.")
+
+
+def test_the_patients_folder_and_the_exclusions_are_those_of_the_file_that_is_found(tmp_path):
+    files = [f"pat{n // 4}/{n:03}.png" for n in N]
+    table = write(tmp_path, "path,label,group", [f"{n:03},{n % 2},x{n}" for n in N], files)
+    settings = (f"data.images={tmp_path}", "data.group-folder=1", "data.exclude=[pat1/*,000.png]")
+    with pytest.raises(InputError, match=r"Both data\.group-folder and the column 'group'"):
+        read(table, *settings)
+    dataset = read(table, *settings, "data.group-column=")
+    assert [dataset.group_names[group] for group in dataset.groups] == [
+        f"pat{n // 4}" for n in N if n and n // 4 != 1
+    ]
