@@ -43,7 +43,7 @@ def run_site(folder: Path, tell: Callable[[str], None]) -> NoReturn:
     table = config.model_dump(by_alias=True, exclude={"server"}, exclude_none=True)
     node_config.write_text(tomli_w.dumps(table), encoding="utf-8")
     supernode_command = [
-        "flower-supernode",
+        *(sys.executable, "-P", str(Path(__file__).with_name("supernode.py"))),
         f"--superlink={config.server}",
         f"--root-certificates={folder / AUTHORITY}",
         f"--auth-supernode-private-key={folder / SITE_KEY}",

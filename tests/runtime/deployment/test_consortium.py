@@ -71,7 +71,7 @@ def test_three_sites_solve_a_head_as_the_simulation_does(consortium, tmp_path):
 
 def test_a_supernode_that_is_killed_mid_round_comes_back_and_the_model_is_the_same(consortium, simulated):
     server, node = consortium.server, consortium.nodes["Zürich"]
-    (supernode,) = consortium.sites["Zürich"].processes("flower-supernode")
+    (supernode,) = consortium.sites["Zürich"].processes("supernode.py")
     earlier, job = len(node.err), server.start(*TRAIN, "interrupted")
 
     def is_in_round_two():
