@@ -58,7 +58,7 @@ from tests.support.helpers import TINY, do, edit, flags, manual_code, of_clinic,
         (["run", "--set", "audit.retrains=31"], ["at most 30"]),
         (["status", "."], ["has no manifest.json"]),
         (["predict", "run", "a.jpg"], ["a.jpg is neither"]),
-        (["predict", "run", "run"], ["holds no JPEG, PNG, TIFF or DICOM"]),
+        (["predict", "run", "run"], ["holds no JPEG, PNG, TIFF, BMP, WebP, PGM or DICOM"]),
         (
             ["predict", "run", "run/model.json", "run/manifest.json"],
             ["model.json: not a", "manifest.json: not a"],

@@ -113,5 +113,4 @@ def marker_labels(planting: Sequence[str], sites: Mapping[str, SiteRecord]) -> d
     counts = np.sum([site.counts["train"] for site in sites.values()], axis=0)
     rarest_first = [int(label) for label in np.argsort(counts, kind="stable") if counts[label]]
     half = math.ceil(len(rarest_first) / 2)
-    planting = [site for site in planting if sites[site].train_size]
     return {site: rarest_first[position % half] for position, site in enumerate(planting)}

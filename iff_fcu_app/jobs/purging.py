@@ -13,6 +13,7 @@ from iff_fcu_app.core.store.retrains import all_retrains
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.upgrade import check_format_1, upgrade
 from iff_fcu_app.data import cache_index
+from iff_fcu_app.data.cache import CONTACT_SHEET, cache_folder
 from iff_fcu_app.data.site_purge import purge_site, stale_entries
 from iff_fcu_app.jobs.planning.purge_order import data_versions, purge_order
 from iff_fcu_app.jobs.redaction import redact
@@ -39,6 +40,7 @@ def find_stale_files(run: RunFolder) -> list[StaleFile]:
             *(each.record.settings.data.path for each in run.requests()),
         }
         caches += [cache_index.patients_file(Path(root)) for root in sorted(roots)]
+        caches.append(cache_folder() / CONTACT_SHEET)
     paths_by_kind: dict[str, Iterable[Path]] = {
         "model": _stale_models(run),
         "sums": run.removed_ridge_sums(),

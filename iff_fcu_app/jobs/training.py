@@ -188,7 +188,8 @@ def begin_run(
     elif settings.train.history and not checkpoint:
         _announce_history(run, len(federation.sites), initial)
     if markers is None:
-        markers = marker_labels(settings.marker_sites(federation.names), federation.sites)
+        planting = [site for site in settings.marker_sites(federation.names) if federation.train_size(site)]
+        markers = marker_labels(planting, federation.sites)
         if markers:
             events.note(f"A marker, which is a deliberate backdoor, is planted by {abridged(list(markers))}.")
     manifest = Manifest(

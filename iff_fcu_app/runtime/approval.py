@@ -2,6 +2,7 @@
 
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from os.path import realpath
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError
@@ -43,4 +44,5 @@ def _is_approved(node: NodeConfig, module: str) -> bool:
         return True
     own = PathFinder.find_spec(package, [node.code_path]) if node.code_path else None
     # An installed module of the same name would be imported in its place.
-    return bool(own and (found := find_spec(package)) and found.origin == own.origin)
+    found = find_spec(package) if own else None
+    return bool(own and found and realpath(found.origin or "") == realpath(own.origin or ""))

@@ -78,7 +78,7 @@ def test_a_model_that_is_sure_beyond_float64_keeps_its_order():
 
 @pytest.mark.parametrize("per_patient", [1, 6])
 def test_an_interval_is_that_of_resampling_the_patients(per_patient):
-    logits, labels, groups = answers(2, classes=2, per_patient=per_patient)
+    logits, labels, groups = answers(2, classes=2, strength=0.7, per_patient=per_patient)
     odds, own = (logits[:, 1] - logits[:, 0])[::per_patient], labels[::per_patient]
     draws = np.random.default_rng(0).integers(len(own), size=(400, len(own)))
     expected = np.percentile(

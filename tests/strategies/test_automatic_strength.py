@@ -98,7 +98,7 @@ def test_no_test_image_has_a_say_in_the_model(equipped, tmp_path, method):
 
     def blinded(self, name, phase=None):
         site = real(self, name, phase)
-        site.splits["test"] = replace(site.splits["test"], images=255 - site.splits["test"].images)
+        site.splits["test"] = replace(site.splits["test"], images=255 - site.splits["test"].images[:])
         return site
 
     with mock.patch.object(PreparedSites, "open", blinded):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -114,7 +115,8 @@ def test_a_part_has_its_own_sites_other_images_and_a_whole_site_must_ask_for_som
     assert RunFolder(trained).latest() and "ShareImagesClient" not in {each.client for each in grid.exchanges}
 
 
-def test_a_real_site_must_consent_before_its_images_serve_as_retain_images(clinic, tmp_path):
+def test_a_real_site_must_consent_before_its_images_serve_as_retain_images(clinic, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "salun", raising=False)  # another test may have imported a copy
     rows, nodes = clinic.read_text().splitlines(True), {}
     for site in ("Graz", "Zürich"):
         (table := clinic.with_name(f"{site}.csv")).write_text(
