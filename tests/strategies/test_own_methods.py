@@ -117,6 +117,7 @@ def test_a_part_has_its_own_sites_other_images_and_a_whole_site_must_ask_for_som
 
 def test_a_real_site_must_consent_before_its_images_serve_as_retain_images(clinic, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "salun", raising=False)  # another test may have imported a copy
+    monkeypatch.syspath_prepend(ROOT / "examples")
     rows, nodes = clinic.read_text().splitlines(True), {}
     for site in ("Graz", "Zürich"):
         (table := clinic.with_name(f"{site}.csv")).write_text(

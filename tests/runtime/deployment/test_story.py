@@ -85,6 +85,9 @@ def test_a_site_leaves_a_patient_is_erased_a_site_joins_and_all_is_purged_and_ce
     assert "erased patient: 1 at Graz, 1 at Linz" in done.err
     assert api.status(run).further[0].joined == ["Linz"]
 
+    scores = json.loads(server.run("iff-fcu", "evaluate", "run", "--json").out)
+    assert scores["sites"].keys() == {GRAZ, MARY, "Linz"} and 0 <= scores["before"]["auroc"] <= 100
+
     out = server.run("iff-fcu", "purge", "run", "--yes").out
     assert (
         all(f"Receipt from {site}" in out for site in (GRAZ, MARY, "Linz"))
