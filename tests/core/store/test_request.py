@@ -178,4 +178,7 @@ def test_purge_takes_skipped_names_away_and_images_that_come_back_are_noticed(cl
     do("run", run, *settings)
     assert api.purge(run).sites[0].skipped == 1 and "00.png" not in (run / "manifest.json").read_text()
     api.inspect(overrides=[*TINY, *settings, "sites.split=iid", "sites.count=2"])
-    assert [each.kind for each in api.status(run).leftovers] == ["cache", "cache"]
+    leftovers = api.status(run).leftovers
+    assert [each.kind for each in leftovers] == ["cache"] * 3 and leftovers[
+        -1
+    ].path.name == "contact-sheet.png"
