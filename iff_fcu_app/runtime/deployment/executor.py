@@ -3,11 +3,13 @@
 Flower gives each message a new process, which must import PyTorch. This imports it once, and forks.
 """
 
+import ctypes
 import gc
 import json
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import time
 from collections.abc import Collection
@@ -23,6 +25,7 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
+PR_SET_PDEATHSIG = 1
 POLL_SECONDS = 0.3
 
 
@@ -54,11 +57,17 @@ def main(address: str, secret_file: Path, log: Path, approved: Collection[str]) 
         with suppress(httpx.TransportError):  # the SuperNode may be starting
             task = node.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
             if task.token:
-                forking.Process(
-                    target=runner.run_clientapp, args=(address, task.token), kwargs=options
-                ).start()
+                forking.Process(target=_run_task, args=(runner, address, task.token, options)).start()
         multiprocessing.active_children()  # reaps the children that have ended
         time.sleep(POLL_SECONDS)
+
+
+def _run_task(runner: Any, address: str, token: str, options: dict[str, Any]) -> None:
+    """Run one task in a forked process, which Linux kills if the executor dies."""
+    # Flower would only interrupt the task, and one that waits for a message's arrays outlasts that.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    runner.run_clientapp(address, token, **options)
 
 
 def _guard(runner: Any, log: Path, approved: Collection[str]) -> None:
