@@ -27,6 +27,8 @@ MAX_CLASSES = 1000
 MAX_SITES = 1000
 MAX_RETRAINS = 30
 MAX_IMAGES = 10_000_000
+# The words that count as an empty cell, as R, pandas, databases and people write them.
+MISSING = ("na", "n/a", "<na>", "nan", "null", "?")
 NEWER_SUFFIXES = (".bmp", ".webp", ".pgm", ".ppm")  # of the images that runs of format 1 left out
 
 Seed = Annotated[int, Field(ge=0, le=2**32 - 1)]

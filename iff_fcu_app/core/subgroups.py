@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import MISSING, Settings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.tallies import MOST_HISTOGRAMS, MOST_VALUES
 
 NOT_GIVEN = "not given"
-MISSING = ("", "na", "n/a", "<na>", "nan", "null", "?")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Division:
 
     def _subgroup(self, cell: str) -> str:
         text = " ".join(cell.casefold().split())[:100]
-        if text in MISSING:
+        if not text or text in MISSING:
             return NOT_GIVEN
         number = _number(text.replace(",", "."))
         if number is None:

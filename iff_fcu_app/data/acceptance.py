@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import DELETED, ENTRY, NONE, PRESENT, SUPPRESSED, AssignmentTable
-from iff_fcu_app.data.cache import RECORD
+from iff_fcu_app.data.cache import RECORD, record_of
 from iff_fcu_app.data.dataset import TRAIN, Integers
 from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.fingerprints import (
@@ -206,7 +206,7 @@ def read_records(assignment: Assignment, rows: Integers) -> tuple[NDArray[Any], 
         if isinstance(result, str):
             faults[int(rows[position])] = result
         else:
-            records[position] = (b"", result.content, result.picture[:16], result.traits)
+            records[position] = record_of(result)
     return records, faults
 
 

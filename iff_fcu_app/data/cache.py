@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.dataset import EmbeddedImage, Source
-from iff_fcu_app.data.decoding.images import decode_all
+from iff_fcu_app.data.decoding.images import Decoded, decode_all
 from iff_fcu_app.data.feature_files import FEATURES, copy_features, key_of_pixels
 from iff_fcu_app.data.files import stamp
 
@@ -32,6 +32,11 @@ INDEX = "index"
 CONTACT_SHEET = "contact-sheet.png"  # it lies in the cache, so that a purge finds it
 # An image's record in the index: its key from `keys_of`, and the digests and the traits from `Decoded`.
 RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("traits", "u1")])
+
+
+def record_of(image: Decoded, key: bytes = b"") -> tuple[bytes, bytes, bytes, int]:
+    """Return the RECORD of a decoded `image`. It has a `key` only if the image goes into the cache."""
+    return key, image.content, image.picture[:16], image.traits
 
 
 def cache_folder() -> Path:
@@ -162,7 +167,7 @@ class CacheEntry:
                         faults[row] = result
                     else:
                         images.write(result.pixels.tobytes())
-                        records.append((keys[row], result.content, result.picture[:16], result.traits))
+                        records.append(record_of(result, keys[row]))
                 images.flush()
                 index.write(np.array(records, RECORD).tobytes())
                 index.flush()

@@ -5,6 +5,7 @@ from pathlib import Path
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.readers.label_tables import read_table, refuse_rows
 from iff_fcu_app.data.readers.names import site_column
+from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER
 
 COLUMNS = ("site", "patient", "reference", "received")
 MAX_ROWS = 10_000
@@ -22,8 +23,7 @@ def read_requests(file: Path) -> list[list[str]]:
         raise InputError(f"{file} has {len(table):,} rows, over the limit of {MAX_ROWS:,}. Divide it.")
     table = table.reindex(columns=COLUMNS, fill_value="")
     for name in COLUMNS[:2]:
-        # pandas and some spreadsheets write 1 as 1.0.
-        table[name] = table[name].str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        table[name] = table[name].str.replace(WHOLE_NUMBER, r"\1", regex=True)
         refuse_rows(table[table[name] == ""], file, f"have no {name}")
     table["received"] = table["received"].str.removesuffix(" 00:00:00")
     is_day = table["received"].str.fullmatch(r"(\d{4}-\d\d-\d\d)?")

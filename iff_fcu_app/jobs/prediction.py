@@ -20,7 +20,7 @@ from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.tallies import log_probabilities
 from iff_fcu_app.core.weights import Weights
-from iff_fcu_app.data.cache import RECORD
+from iff_fcu_app.data.cache import RECORD, record_of
 from iff_fcu_app.data.dataset import Source
 from iff_fcu_app.data.decoding.images import decode_all
 from iff_fcu_app.data.files import FORMATS, left_out, walk
@@ -145,7 +145,7 @@ def logits_of_files(
                 faults.append(f"{files[row]}: {result}")
             else:
                 pixels.append(result.pixels)
-                records[row] = (b"", result.content, result.picture[:16], result.traits)
+                records[row] = record_of(result)
         if not faults:  # after a fault, decoding goes on only to name the other unreadable files
             for name, logits_of in classifiers.items():
                 logits[name].append(logits_of(np.array(pixels)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from iff_fcu_app.core.config import DataSettings
+from iff_fcu_app.core.config import MISSING, DataSettings
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import Dataset, Progress
@@ -18,7 +18,6 @@ from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_ab
 from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER, caught_by_star, mapped
 
 OPTIONAL = ("site", "group", "split")
-MISSING = ("na", "n/a", "<na>", "nan", "null", "?")  # as R, pandas, databases and people write it
 SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
 MOST_FOLDERS_SHOWN = 12
 NAME_THE_COLUMNS = (
