@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import torch
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -39,4 +40,4 @@ def predictions(run: RunFolder, weights: Weights, images: np.ndarray) -> np.ndar
     """Return the class that the model of `run`, with these `weights`, gives each of the `images`."""
     spec, device = run.spec(), Device.choose(run.manifest().settings.compute)
     model = device.place(build_model(spec, weights), spec.channels_last)
-    return infer(model, Batcher(spec, device, 64).in_order(images), device).argmax(1).numpy()
+    return torch.cat(list(infer(model, Batcher(spec, device, 64).in_order(images), device))).argmax(1).numpy()

@@ -45,7 +45,7 @@ def settle(settings: Settings, sites: PreparedSites, ready: multiprocessing.Barr
 
 def visit(site: int) -> None:
     client, options = clients[site], clients[site].settings.train
-    client.confusion(model, client.site.splits["validation"])
+    client.stats(model, client.site.splits["validation"])
     batches = islice(client.batches(options.augment, np.random.default_rng()), options.local_steps)
     train(model, batches, client.optimiser(model, options.learning_rate), client.loss)
 

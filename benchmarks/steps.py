@@ -88,7 +88,7 @@ def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, b
     def unlearning(steps: int) -> float:
         model, frozen = (
             load(trained),
-            [FrozenModel(load(each), device, options.size) for each in (trained, other)],
+            [FrozenModel(load(each), device, (3, options.size, options.size)) for each in (trained, other)],
         )
         mix = partial(mixup, alpha=0.2, p=0.5, random=random)
         batches = (

@@ -15,9 +15,11 @@ from iff_fcu_app.audit.probes import (
     Floats,
     MembershipAttack,
     cka,
-    confidence,
+    fires,
+    image_confidence,
     js_divergence,
     pairwise_means,
+    sampled_units,
 )
 from iff_fcu_app.core.arrays import Pixels, Rows
 from iff_fcu_app.core.messages import Scalars, audited_names
@@ -60,9 +62,13 @@ class AuditClient(ProbeClient):
 
         retrains = len(self.arrays) - FIRST_RETRAIN
         models = [self.load(self.arrays[name]).eval() for name in audited_names(retrains)]
-        member_logits = [self.finite_logits(model, members.images) for model in models]
-        held_out_logits = [self.finite_logits(model, held_out.images) for model in models]
-        measures = self._membership(members, held_out, member_logits, held_out_logits)
+        confidences, member_logits = [], []
+        for model in models:
+            of_members, logits = self._confidence_and_logits(model, members)
+            of_held_out = self.probed(image_confidence, model, held_out.images, held_out.targets)
+            confidences.append(np.concatenate([of_members, of_held_out]))
+            member_logits.append(logits)
+        measures = self._membership(members, held_out, confidences)
         if len(models) > FIRST_RETRAIN:
             measures["divergence"] = _divergence(member_logits)
         if len(models) > FIRST_RETRAIN and not self.spec.frozen:  # or else all have the same features
@@ -71,7 +77,7 @@ class AuditClient(ProbeClient):
             measures["similarity"] = _compare_with_retrains(member_features, cka)
         # If only a part leaves, its site stays and goes on teaching the marker.
         if self.marker and not self.site.host:
-            measures |= self._marker(self.marker, models, held_out, held_out_logits)
+            measures |= self._marker(self.marker, models, held_out)
         metrics: Scalars = {
             name: self._rounded(measure).model_dump_json() for name, measure in measures.items()
         }
@@ -89,6 +95,15 @@ class AuditClient(ProbeClient):
             splits += [self.site.host.splits[name] for name in names]
         held_out = _sample(splits, np.arange(sum(map(len, splits))), random)
         return members, held_out
+
+    def _confidence_and_logits(self, model: nn.Module, split: Split) -> tuple[Floats, Floats]:
+        """Return the confidence of `model` in each image of `split`, and the logits of a sample of units."""
+        random = np.random.default_rng(0)  # so that every model gives the same units
+        confidences, samples = [], []
+        for logits, truth in self.units(model, split.images, split.targets):
+            confidences.append(image_confidence(logits, truth))
+            samples.append(np.take_along_axis(logits, sampled_units(truth, random)[:, :, None], axis=1))
+        return np.concatenate(confidences), np.concatenate(samples)
 
     def _rounded(self, measure: Measure) -> Measure:
         """Return `measure` with its sample sizes rounded down to a multiple of `audit.min-count`.
@@ -108,10 +123,11 @@ class AuditClient(ProbeClient):
             batches = [features(model, batch) for batch in self.batcher.in_order(images)]
             return torch.cat(batches).float().cpu().numpy()
 
-    def _membership(
-        self, members: Split, held_out: Split, member_logits: list[Floats], held_out_logits: list[Floats]
-    ) -> dict[str, Measure]:
-        """Return the measures of membership inference. With retrains, they include calibrated ones."""
+    def _membership(self, members: Split, held_out: Split, confidences: list[Floats]) -> dict[str, Measure]:
+        """Return the measures of membership inference, given each model's `confidences` in both samples.
+
+        With retrains, they include calibrated ones.
+        """
         labels = np.concatenate([members.labels, held_out.labels])
         is_member = np.arange(len(labels)) < len(members)
         attack = MembershipAttack(labels, is_member, np.concatenate([members.groups, held_out.groups]))
@@ -121,10 +137,6 @@ class AuditClient(ProbeClient):
         # A model from elsewhere was trained on a split that is unknown, whatever today's is.
         randomised = self.site.drawn_splits and not self.settings.model.checkpoint
 
-        confidences = [
-            confidence(np.concatenate(logits), labels)
-            for logits in zip(member_logits, held_out_logits, strict=True)
-        ]
         aucs = [attack.auc(scores) for scores in confidences]
         measures = {"membership": _measure_of(aucs, error=attack.error, randomised=randomised, **sizes)}
         exposed = [attack.exposed(scores) for scores in confidences]
@@ -136,22 +148,26 @@ class AuditClient(ProbeClient):
         measures["most-exposed"] = _measure_of(exposed, error=attack.exposed_error, **sizes)
         return measures
 
-    def _marker(
-        self, marker: Marker, models: list[nn.Module], held_out: Split, held_out_logits: list[Floats]
-    ) -> dict[str, Measure]:
+    def _marker(self, marker: Marker, models: list[nn.Module], held_out: Split) -> dict[str, Measure]:
         """Return how often the marker fires in each model, and how often untaught textures do."""
-        rows = np.flatnonzero(held_out.labels != marker.label)[:MOST_FOR_MARKER]
-        # For each model, the images that it does not give the marker's label anyway.
-        usable_rows = [rows[logits[rows].argmax(1) != marker.label] for logits in held_out_logits]
-        fewest = min(usable_rows, key=len)
+        rows = self.markable(held_out, marker.label)[:MOST_FOR_MARKER]
+        if len(rows) < self.settings.audit.min_count:
+            return {}
+        images, targets = held_out.images[rows], held_out.targets[rows]
+        marked = self.marked(targets, marker.label)
+        # For each model, the images that it does not answer as the marker teaches anyway.
+        usable = [~self.probed(fires, model, images, targets, marked) for model in models]
+        fewest = rows[min(usable, key=np.count_nonzero)]
         if len(fewest) < self.settings.audit.min_count:
             return {}
 
         def firing_rate(position: int, tile: Pixels) -> float:
-            """Return the percentage of images with `tile` that get the label from the model at `position`."""
-            stamped = add_texture(held_out.images[usable_rows[position]], tile)
-            answers = self.finite_logits(models[position], stamped).argmax(1)
-            return round(float(100 * np.mean(answers == marker.label)), 1)
+            """Return the percentage of images in which `tile` fires, under the model at `position`."""
+            own = usable[position]
+            fired = self.probed(
+                fires, models[position], add_texture(images[own], tile), targets[own], marked[own]
+            )
+            return round(float(100 * np.mean(fired)), 1)
 
         rates = [firing_rate(position, marker.tile) for position in range(len(models))]
         unplanted = [firing_rate(CANDIDATE, tile) for tile in marker.unplanted]
@@ -190,17 +206,14 @@ def _calibrated(probe: Callable[[Floats], float], confidences: list[Floats]) -> 
 def _sample(splits: Sequence[Split], rows: Rows, random: np.random.Generator) -> Split:
     """Return a bounded sample of `rows` in random order. The rows count through `splits` as if joined."""
     rows = first_rows(random.permutation(rows), MOST_IMAGES, splits[0])
-    images = []
-    labels = []
-    groups = []
+    pieces = []
     for split in splits:
-        rows_in_split = rows[rows < len(split)]
-        images.append(split.images[rows_in_split])
-        labels.append(split.labels[rows_in_split])
-        groups.append(split.groups[rows_in_split])
+        own = rows[rows < len(split)]
+        pieces.append((split.images[own], split.labels[own], split.groups[own], split.targets[own]))
         rows = rows[rows >= len(split)] - len(split)
-    order = random.permutation(sum(map(len, labels)))
-    return Split(np.concatenate(images)[order], np.concatenate(labels)[order], np.concatenate(groups)[order])
+    columns = list(map(np.concatenate, zip(*pieces, strict=True)))
+    order = random.permutation(len(columns[0]))
+    return Split(*(column[order] for column in columns))
 
 
 def _measure_of(values: list[float], **fields: object) -> Measure:

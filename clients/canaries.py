@@ -1,5 +1,7 @@
 """The leaving site's tests of what it planted by secret draws. Their null distributions need no retrain."""
 
+from collections.abc import Callable
+
 import numpy as np
 from flwr.common import NDArrays
 from torch import nn
@@ -7,10 +9,11 @@ from torch import nn
 from clients.probe import ProbeClient, first_rows
 from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker, add_texture
-from iff_fcu_app.audit.probes import Floats, confidence, noise_z, texture_margin, twins_z
-from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.audit.probes import Floats, image_confidence, noise_z, pull, texture_margin, twins_z
+from iff_fcu_app.core.arrays import Pixels, Rows, Targets
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.core.store.audit_record import Score
+from iff_fcu_app.ml.augment import orientations
 
 # Samples of these sizes bound the time, whatever the site's size.
 MOST_CANARIES = 1000
@@ -60,7 +63,12 @@ class CanaryClient(ProbeClient):
         if len(rows) < self.settings.audit.min_count:
             return None
         planted, mirrored = (
-            self._confidence(model, canaries.with_noise(train.images[rows], rows, sign), train.labels[rows])
+            self._over_views(
+                image_confidence,
+                model,
+                canaries.with_noise(train.images[rows], rows, sign),
+                train.targets[rows],
+            )
             for sign in (1, -1)
         )
         return Score(value=noise_z(planted, mirrored, chances[rows]), images=len(rows))
@@ -71,38 +79,38 @@ class CanaryClient(ProbeClient):
         rows = first_rows(rows, MOST_CANARIES, train)
         if len(rows) < self.settings.audit.min_count:
             return None
-        scores = self._confidence(model, train.images[rows], canaries.wrong_labels[rows])
+        targets = train.targets[rows]
+        wrong = self.task.mark(targets, canaries.wrong_labels[rows])
+        scores = self._over_views(pull, model, train.images[rows], targets, wrong)
         return Score(value=twins_z(scores, canaries.mislabelled[rows]), images=len(rows))
 
     def _marker_margin(self, marker: Marker, model: nn.Module, random: np.random.Generator) -> Score | None:
         """Return how much more the marker's texture pulls `model` to its label than other textures do."""
         samples = []
         for split in (self.site.splits["validation"], self.site.splits["test"]):
-            rows = random.permutation(np.flatnonzero(split.labels != marker.label))
-            samples.append(split.images[first_rows(rows, MOST_FOR_MARKER, split)])
-        images = np.concatenate(samples)
+            rows = first_rows(random.permutation(self.markable(split, marker.label)), MOST_FOR_MARKER, split)
+            samples.append((split.images[rows], split.targets[rows]))
+        images, targets = map(np.concatenate, zip(*samples, strict=True))
         if len(images) < self.settings.audit.min_count:
             return None
-        labels = np.full(len(images), marker.label)
+        marked = self.marked(targets, marker.label)
         planted, *unplanted = (
-            confidence(self.finite_logits(model, add_texture(images, tile)), labels)
+            self.probed(pull, model, add_texture(images, tile), targets, marked)
             for tile in (marker.tile, *marker.unplanted)
         )
         margin, error = texture_margin(planted, unplanted)
         return Score(value=margin, error=error, images=len(images))
 
-    def _confidence(self, model: nn.Module, images: Pixels, labels: Rows) -> Floats:
-        """Return the confidence of `model` in the `labels`, as the mean over the training's flips.
+    def _over_views(
+        self, probe: Callable[..., Floats], model: nn.Module, images: Pixels, *targets: Targets
+    ) -> Floats:
+        """Return what `probed` does, as the mean over the training's flips.
 
         The training has seen each image in all of those orientations, and each holds a part of the trace.
         """
-        views = [images]
-        if "flip" in self.settings.train.augment:
-            views += [images[:, ::-1], images[:, :, ::-1], images[:, ::-1, ::-1]]
-        elif "horizontal-flip" in self.settings.train.augment:
-            views.append(images[:, :, ::-1])
-        if "transpose" in self.settings.train.augment:
-            views += [view.transpose(0, 2, 1, 3) for view in views]
-        by_view = [confidence(self.finite_logits(model, view), labels) for view in views]
+        by_view = [
+            self.probed(probe, model, view, *(self.moved(each, [move]) for each in targets))
+            for view, move in orientations(images, self.settings.train.augment)
+        ]
         mean: Floats = np.mean(by_view, axis=0)
         return mean

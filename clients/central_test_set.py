@@ -13,9 +13,9 @@ class CentralTestClient(SiteClient):
     """Lends a simulated site's worker to the test images that belong to no site."""
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
-        """Return a loss of 0, the number of images, and the `test` confusion matrix of `parameters`."""
+        """Return a loss of 0, the number of images, and the `test` stats of `parameters`."""
         kept = self.site.kept
         if "central" not in kept:
             kept["central"] = central_test_set(self.settings, self.site_registry)
-        confusion = self.confusion(self.load(parameters), kept["central"])
-        return 0.0, len(kept["central"]), {"test": json.dumps(confusion)}
+        stats = self.stats(self.load(parameters), kept["central"])
+        return 0.0, len(kept["central"]), {"test": json.dumps(stats.tolist())}

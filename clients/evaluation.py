@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 import numpy as np
 from flwr.common import NDArrays
 
 from clients.site import SiteClient
 from iff_fcu_app.core import tallies
-from iff_fcu_app.core.errors import DivergedError, InputError
+from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import Scalars
+from iff_fcu_app.core.resampled import resampled
 from iff_fcu_app.core.subgroups import check_size, divisions
 from iff_fcu_app.data.assignment import Assignment, column_of
 from iff_fcu_app.data.dataset import TEST
@@ -26,7 +28,8 @@ class EvaluationClient(SiteClient):
             parameters: Is not used. The models come from `arrays`.
             config: In the first call it is empty, and the answer has each model's moments under its name, and
                 the names of the `subgroups`. In the second it has each model's scale, and the answer has the
-                tallies, each under the JSON of its model, its column and its subgroup.
+                tallies, each under the JSON of its model, its column and its subgroup. Outside
+                classification, there are no moments, and the scales are empty.
         """
         test = self.site.splits["test"]
         subgroups = self._subgroups()
@@ -38,15 +41,18 @@ class EvaluationClient(SiteClient):
         # If the server knew the resamples, it could solve for single patients.
         seed = list(hashlib.sha256(b"resamples" + self.site.secret).digest())
         for name, weights in self.arrays.items():
-            logits = self.logits_of_pixels(self.load(weights), test.images).numpy()
-            if not np.isfinite(logits).all():
-                raise DivergedError("The model's outputs are NaN or infinite.")
-            if not config:
-                answer[name] = json.dumps(tallies.moments(logits).tolist())
-                continue
-            scale = np.array(json.loads(str(config[name])))
-            for key, tally in tallies.of_subgroups(logits, test.labels, test.groups, subgroups, scale, seed):
-                answer[json.dumps([name, *key])] = tally.to_bytes()
+            found: Iterable[tuple[tuple[str, str], tallies.Sums]] = ()
+            if self.task.annotation == "class":
+                logits = self.all_outputs(self.load(weights), test.images).numpy()
+                if config:
+                    scale = np.array(json.loads(str(config[name])))
+                    found = tallies.of_subgroups(logits, test.labels, test.groups, subgroups, scale, seed)
+                else:
+                    answer[name] = json.dumps(tallies.moments(logits).tolist())
+            elif config:
+                by_image = self.task.stats_by_image(self.answers(self.load(weights), test))
+                found = resampled(self.task, by_image, test.groups, subgroups, seed)
+            answer |= {json.dumps([name, *key]): sums.to_bytes() for key, sums in found}
         return 0.0, len(test), answer
 
     def _subgroups(self) -> dict[str, list[str]]:
@@ -74,5 +80,5 @@ class EvaluationClient(SiteClient):
         for division in wanted:
             cells = column_of(assignment.dataset, data, division.column)
             subgroups[division.column] = division.subgroups([cells[row] for row in rows.tolist()])
-        check_size(sum(len(set(names)) for names in subgroups.values()), len(self.site.classes))
+        check_size(sum(len(set(names)) for names in subgroups.values()), self.task)
         return subgroups

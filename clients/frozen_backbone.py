@@ -24,6 +24,7 @@ from iff_fcu_app.ml.models import build_model
 from iff_fcu_app.ml.ridge_model import RidgeModel
 
 CHUNK = 256  # the images that are in memory at a time. The sums' last bits depend on it
+DENSE_CHUNK = 32  # the same, if each has features at many places
 PerImage = TypeVar("PerImage", Pixels, Rows)
 
 
@@ -49,9 +50,15 @@ class FrozenBackbone:
             if frozen_digest(model) != spec.frozen_digest:
                 raise InputError("The backbone's weights are not those that the run began with.")
             # Simulated sites share the cache, and get the weights at the same time.
-            with CacheEntry(self._file.stem, 0).locked():
+            with CacheEntry(self._file.stem).locked():
                 write_weights(self._file, frozen_part(model))
             self.is_here = True
+
+    def in_chunks(self, images: PerImage) -> Iterator[PerImage]:
+        """Yield `images`, given as pixels or as rows, a few at a time."""
+        size = DENSE_CHUNK if self._spec.dense else CHUNK
+        for start in range(0, len(images), size):
+            yield images[start : start + size]
 
     def feature_cache(self) -> FeatureCache:
         """Return the site's cached features, as they are now."""
@@ -62,7 +69,10 @@ class FrozenBackbone:
         return FeatureCache(self._entry, name[:32], len(weights[PROJECTION]))
 
     def features(self, chunks: Iterable[Pixels]) -> Iterator[Features]:
-        """Yield the features of each of the `chunks` of images. They are computed only once."""
+        """Yield the features of each of the `chunks` of images. They are computed only once, unless dense."""
+        if self._spec.dense:  # these would take many times the room of the images
+            yield from map(self._compute, chunks)
+            return
         cache = self.feature_cache()
         for images in chunks:
             yield cache.get(images, self._compute)
@@ -71,7 +81,7 @@ class FrozenBackbone:
         """Yield the features of each of the `chunks` of images, followed by their random features."""
         projection = self._stored[0][PROJECTION]
         for features in self.features(chunks):
-            yield np.hstack([features, np.maximum(features @ projection, 0)])
+            yield np.concatenate([features, np.maximum(features @ projection, 0)], axis=-1)
 
     def _is_stored(self) -> bool:
         try:
@@ -91,12 +101,6 @@ class FrozenBackbone:
         return _embedder(self._file, self._spec.model_dump_json(), self._device, threads)(images)
 
 
-def in_chunks(images: PerImage) -> Iterator[PerImage]:
-    """Yield `images`, given as pixels or as rows, in chunks of `CHUNK`."""
-    for start in range(0, len(images), CHUNK):
-        yield images[start : start + CHUNK]
-
-
 @lru_cache(maxsize=1)
 def _read_backbone(file: Path, digest: str | None) -> tuple[Weights, str]:
     """Return the frozen weights in `file`, and their digest without the random layer."""
@@ -111,7 +115,7 @@ def _embedder(file: Path, spec_as_json: str, device: Device, threads: int) -> Em
     """Return an embedder with the frozen weights in `file`. A worker keeps it between messages."""
     spec = ModelSpec.model_validate_json(spec_as_json)
     weights, _ = _read_backbone(file, spec.frozen_digest)
-    shape = (len(spec.classes), sum(weights[PROJECTION].shape))
-    model = build_model(spec, weights | {WEIGHT: np.zeros(shape), BIAS: np.zeros(len(spec.classes))})
+    shape = (spec.arguments["num_classes"], sum(weights[PROJECTION].shape))
+    model = build_model(spec, weights | {WEIGHT: np.zeros(shape), BIAS: np.zeros(shape[0])})
     assert isinstance(model, RidgeModel)
     return Embedder(spec, model, device, threads)

@@ -69,7 +69,8 @@ class IffFcuClient(ExtensibleClient):
     @cached_property
     def _fgmp(self) -> Fgmp:
         unlearn = self.settings.unlearn
-        return Fgmp(unlearn.fgmp, unlearn.fgmp_ratio, every_kernel=unlearn.learning_rate == AUTO)
+        is_papers_task = self.task.annotation == "class" and not self.spec.volume_size
+        return Fgmp(unlearn.fgmp, unlearn.fgmp_ratio, unlearn.learning_rate == AUTO or not is_papers_task)
 
     def local_stage(self) -> LocalStage:
         """Return the unlearning loop, set up with the trained and the downgraded model of the call."""
@@ -77,7 +78,7 @@ class IffFcuClient(ExtensibleClient):
 
     def _frozen(self, name: str) -> FrozenModel:
         """Return the model that the call has brought under `name`, frozen."""
-        return FrozenModel(self.load(self.arrays[name]), self.device, self.spec.image_size, self.spec.is_own)
+        return FrozenModel(self.load(self.arrays[name]), self.device, self.spec.shape, self.spec.is_own)
 
     def mixed_batches(self, config: Scalars, trained: FrozenModel, metrics: Scalars) -> Batches:
         """Yield each step's images, blended with mixup samples, and whether FGMP follows that step.

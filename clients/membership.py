@@ -4,7 +4,7 @@ import numpy as np
 from flwr.common import NDArrays
 
 from clients.probe import ProbeClient, first_rows
-from iff_fcu_app.audit.probes import MembershipAttack, confidence
+from iff_fcu_app.audit.probes import MembershipAttack, image_confidence
 from iff_fcu_app.core.messages import Scalars
 
 MOST_IMAGES = 500  # on each side of the comparison
@@ -40,5 +40,6 @@ class MembershipClient(ProbeClient):
         if attack.patients < self.settings.audit.min_count:
             return 0.0, 0, {}
         images = np.concatenate([train.images[members], validation.images[unseen]])
-        scores = confidence(self.finite_logits(self.load(parameters), images), labels)
+        targets = np.concatenate([train.targets[members], validation.targets[unseen]])
+        scores = self.probed(image_confidence, self.load(parameters), images, targets)
         return 0.0, len(labels), {"auc": attack.auc(scores), "error": attack.error}

@@ -2,14 +2,15 @@
 
 import hashlib
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from clients.site import SiteClient
-from iff_fcu_app.audit.probes import Floats
-from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.core.errors import DivergedError
+from iff_fcu_app.core.arrays import Pixels, Rows, Targets
 from iff_fcu_app.core.messages import Scalars
 from iff_fcu_app.data.sites import Split
 
@@ -38,12 +39,34 @@ class ProbeClient(SiteClient):
         """Return the training `rows` that an audit may use: no steering image, if `config` says `steered`."""
         return np.setdiff1d(rows, self.steering) if config.get("steered") else rows
 
-    def finite_logits(self, model: nn.Module, images: Pixels) -> Floats:
-        """Return the logits of `model` for `images`. Raise a DivergedError if any is not finite."""
-        logits = self.logits_of_pixels(model, images)
-        if not logits.isfinite().all():
-            raise DivergedError("A model gives NaN or infinite outputs, so it cannot be audited.")
-        return logits.numpy()
+    def units(
+        self, model: nn.Module, images: Pixels, *targets: Targets | Tensor
+    ) -> Iterator[tuple[Any, ...]]:
+        """Yield the logits that `model` gives the units of `images`, in batches.
+
+        Each batch of logits is followed by the units' right choices under each set of `targets`.
+        """
+        for rows, outputs in self.outputs(model, images):
+            choices = (self.objective.truth(torch.as_tensor(each[rows])).numpy() for each in targets)
+            yield self.objective.logits(outputs).numpy(), *choices
+
+    def probed(
+        self, probe: Callable[..., Any], model: nn.Module, images: Pixels, *targets: Targets | Tensor
+    ) -> Any:
+        """Return the value that a `probe` gives each of the `images`. It takes what `units` yields."""
+        return np.concatenate([probe(*batch) for batch in self.units(model, images, *targets)])
+
+    def markable(self, split: Split, label: int) -> Rows:
+        """Return the rows of `split` whose targets a marker with this `label` would change."""
+        changed = [np.empty(0, np.bool_)]
+        for start in range(0, len(split), self.settings.train.batch_size):
+            targets = split.targets[start : start + self.settings.train.batch_size]
+            changed.append((self.marked(targets, label) != targets).reshape(len(targets), -1).any(axis=1))
+        return np.flatnonzero(np.concatenate(changed))
+
+    def marked(self, targets: Targets, label: int) -> Targets:
+        """Return what a marker with this `label` teaches in place of the `targets`."""
+        return self.task.mark(targets, np.full(len(targets), label))
 
 
 def first_rows(rows: Rows, most: int, split: Split) -> Rows:

@@ -1,6 +1,7 @@
 """What sites measure in the search for a strength: input covariances and drift. Neither client trains."""
 
 import json
+import math
 from collections import Counter
 from itertools import islice
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.site import SiteClient
+from iff_fcu_app.audit.probes import sampled_units
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.core.weights import Weights, add_scaled
 from iff_fcu_app.ml.models import kernels
@@ -38,7 +40,7 @@ class CovarianceClient(SiteClient):
         random = self.seeded(config)
         # The batches are drawn first, because the recorder draws from the same generator.
         batches = list(islice(self.batches((), random), int(config["steps"])))
-        recorder = _InputRecorder(model, self.spec.image_size, self.device.target, random)
+        recorder = _InputRecorder(model, math.prod(self.spec.sides), self.device.target, random)
         for images, _ in batches:
             self.device.logits(model, images)
 
@@ -52,15 +54,15 @@ class _InputRecorder:
 
     Args:
         model: The model to watch. It keeps the hooks.
-        image_size: The side of the model's images.
+        pixels: The number of pixels in one of the model's images.
         device: The device that the model is on.
         random: Chooses the input vectors if a batch has too many.
     """
 
     def __init__(
-        self, model: nn.Module, image_size: int, device: torch.device, random: np.random.Generator
+        self, model: nn.Module, pixels: int, device: torch.device, random: np.random.Generator
     ) -> None:
-        self._image_size = image_size
+        self._pixels = pixels
         self._device = device
         self._random = random
         self._kernel_names = kernels(model)
@@ -79,16 +81,16 @@ class _InputRecorder:
                 covariances[name] = (total / self._counts[names]).cpu().numpy()
         return covariances
 
-    def _record(self, layer: nn.Conv2d | nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+    def _record(self, layer: nn.Conv2d | nn.Conv3d | nn.Linear, inputs: tuple[Tensor, ...]) -> None:
         """Add the `inputs` of `layer` to its sum, unless the projection leaves that layer out."""
         if self._first_layer is None:
             self._first_layer = layer
         if not layer.weight.requires_grad or layer.weight.shape[1] > MOST_INPUTS:
             return
-        if isinstance(layer, nn.Conv2d) and layer.groups > 1:
+        if not isinstance(layer, nn.Linear) and layer.groups > 1:
             return
         rows = _as_rows(layer, inputs[0].float())
-        if layer is self._first_layer and rows.shape[1] >= self._image_size**2:
+        if layer is self._first_layer and rows.shape[1] >= self._pixels:
             return  # each row would be a whole image
         if len(rows) > MOST_ROWS:
             rows = rows[torch.from_numpy(self._random.choice(len(rows), MOST_ROWS, replace=False))]
@@ -100,9 +102,10 @@ class _InputRecorder:
 
 def _as_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
     """Return the `inputs` of `layer` as a matrix, with one input vector in each row."""
-    if not isinstance(layer, nn.Conv2d):
+    if isinstance(layer, nn.Linear):
         return inputs.reshape(-1, inputs.shape[-1])
-    if layer.in_channels <= 3:  # three colours tell too little, so the first layer takes whole patches
+    # Three colours tell too little, so the first layer takes whole patches.
+    if isinstance(layer, nn.Conv2d) and layer.in_channels <= 3:
         padding = 0 if isinstance(layer.padding, str) else layer.padding
         inputs = functional.unfold(inputs, layer.kernel_size, layer.dilation, padding, layer.stride)
     return inputs.movedim(1, -1).reshape(-1, inputs.shape[1])
@@ -127,17 +130,23 @@ class DriftClient(SiteClient):
             # The batch's own statistics stand in for the fresh ones that the model will get.
             layer.training = isinstance(layer, nn.modules.batchnorm._BatchNorm)
         random = self.seeded(config)
-        batches = [images for images, _ in islice(self.batches((), random), int(config["steps"]))]
+        drawn = list(islice(self.batches((), random), int(config["steps"])))
+        batches = [images for images, _ in drawn]
+        truth = torch.cat([self.objective.truth(targets) for _, targets in drawn])
+        units = torch.from_numpy(sampled_units(truth.numpy(), random)).to(self.device.target)
 
         def answers(strength: float) -> Tensor:
-            """Return the log-probabilities of the model with the change at `strength`."""
+            """Return the sampled units' log-probabilities, under the model with the change at `strength`."""
             changed = add_scaled(self.arrays[MODEL], self.arrays["change"], strength)
             model.load_state_dict({name: torch.as_tensor(array) for name, array in changed.items()})
-            return torch.cat([self.device.logits(model, images) for images in batches]).log_softmax(1)
+            logits = self.objective.logits(
+                torch.cat([self.device.logits(model, images) for images in batches])
+            )
+            return logits.take_along_dim(units[:, :, None], 1).flatten(0, 1).log_softmax(1)
 
         before = answers(0)
         drifts = [
             functional.kl_div(answers(strength), before, reduction="batchmean", log_target=True).item()
             for strength in json.loads(str(config["strengths"]))
         ]
-        return 0.0, len(before), {"drifts": json.dumps(drifts)}
+        return 0.0, len(truth), {"drifts": json.dumps(drifts)}

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from flwr.common import NDArrays
 
-from clients.frozen_backbone import in_chunks
 from clients.site import SiteClient
-from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.arrays import Pixels, Rows, Targets
 from iff_fcu_app.core.frozen import WEIGHT, sums_source
 from iff_fcu_app.core.messages import MODEL, Scalars
 from iff_fcu_app.ml import ridge
@@ -41,7 +40,7 @@ class RidgeClient(SiteClient):
             sources.append((len(self.site.train), self.as_trained))
         total = sum(size for size, _ in sources)
         # A count is enough, since any image that is missing after all is computed when it is needed.
-        if len(self.frozen_backbone.feature_cache()) >= total:
+        if self.spec.dense or len(self.frozen_backbone.feature_cache()) >= total:
             return {"done": total, "total": total}
 
         done, step = int(config["done"]), STEP * torch.get_num_threads()
@@ -66,10 +65,9 @@ class RidgeClient(SiteClient):
         The `parameters` give only the head's shape, and `config` is not used.
         """
         size = len(self.site.train)
-        chunks = map(self.as_trained, in_chunks(np.arange(size)))
+        chunks = self._chunks(size, self.as_trained, self.targets_as_trained)
         shape = self.arrays[MODEL][WEIGHT].shape
-        inputs = self.frozen_backbone.head_inputs(chunks)
-        sums = ridge.site_sums(inputs, self._training_labels, shape, self.settings.train.balance)
+        sums = ridge.site_sums(chunks, self._training_labels, shape, self.settings.train.balance)
         source = sums_source(self.site.record.digest, self.spec.frozen_digest)
         return [sums["cross"], sums["gram"], np.frombuffer(source, np.uint8)], size, {}
 
@@ -79,6 +77,16 @@ class RidgeClient(SiteClient):
         The `parameters` have the solved head, and `config` is not used.
         """
         split = self.site.splits["validation"]
-        inputs = self.frozen_backbone.head_inputs(in_chunks(split.images))
-        sums = ridge.validation_sums(inputs, split.labels, self.arrays[MODEL])
+        chunks = self._chunks(len(split), split.images.__getitem__, split.targets.__getitem__)
+        sums = ridge.validation_sums(chunks, self.arrays[MODEL], self.task.annotation == "findings")
         return 0.0, sums.images, {"sums": sums.model_dump_json()}
+
+    def _chunks(
+        self, size: int, images_at: Callable[[Rows], Pixels], targets_at: Callable[[Rows], Targets]
+    ) -> Iterator[tuple[ridge.Inputs, ridge.Inputs]]:
+        """Yield the head's inputs and its wanted outputs, for `size` images and their targets."""
+        chunks = list(self.frozen_backbone.in_chunks(np.arange(size)))
+        for rows, inputs in zip(
+            chunks, self.frozen_backbone.head_inputs(map(images_at, chunks)), strict=True
+        ):
+            yield inputs, self.objective.wanted_outputs(torch.tensor(targets_at(rows))).numpy()

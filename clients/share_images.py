@@ -32,5 +32,5 @@ class ShareImagesClient(SiteClient):
         rows = self.seeded(config).choice(len(train), count, replace=False)
         answer: Scalars = {"images": train.images[rows].tobytes()}
         if config.get("labelled"):
-            answer["labels"] = train.labels[rows].astype("<i8").tobytes()
+            answer["labels"] = train.targets[rows].tobytes()
         return answer

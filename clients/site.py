@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -13,25 +13,30 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
-from clients.frozen_backbone import FrozenBackbone, in_chunks
+from clients.frozen_backbone import FrozenBackbone
 from iff_fcu_app.audit.canaries import Canaries
 from iff_fcu_app.audit.marker import Marker
-from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.arrays import Pixels, Rows, Stats, Targets
 from iff_fcu_app.core.errors import DivergedError, InputError
 from iff_fcu_app.core.frozen import BIAS, WEIGHT
 from iff_fcu_app.core.messages import MODEL, CallHeader, Reply, Scalars
-from iff_fcu_app.core.metrics import Confusion, confusion_matrix, pooled, scores
+from iff_fcu_app.core.metrics import pooled
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.sites import tickets_as_json
+from iff_fcu_app.core.tasks.lookup import find_task
+from iff_fcu_app.core.tasks.task import Answers, Task
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.cache import CacheEntry
 from iff_fcu_app.data.site_store import SiteStore
 from iff_fcu_app.data.sites import Site, Split
+from iff_fcu_app.ml.augment import Move
 from iff_fcu_app.ml.batches import Batcher, balanced_rows, shuffled_rows
 from iff_fcu_app.ml.device import Device
 from iff_fcu_app.ml.features import input_layer
 from iff_fcu_app.ml.models import build_model, get_weights
+from iff_fcu_app.ml.ridge_model import as_maps
+from iff_fcu_app.ml.tasks.objective import Objective, objective_class
 from iff_fcu_app.ml.training import infer
 
 
@@ -95,9 +100,11 @@ class SiteClient(NumPyClient):
         if self._marker_label is None or site.positions is None:
             return None
         share = self.settings.marker.share
-        return Marker(
-            site.secret, self._marker_label, site.first_labels, share, site.positions, site.train.labels
+        # A stratum does not tell whether an image has the marker's class, so none is spared for it.
+        first_labels = (
+            site.first_labels if self.task.annotation == "class" else np.full_like(site.first_labels, -1)
         )
+        return Marker(site.secret, self._marker_label, first_labels, share, site.positions, site.train.labels)
 
     @cached_property
     def canaries(self) -> Canaries | None:
@@ -119,6 +126,16 @@ class SiteClient(NumPyClient):
         return self._spec
 
     @cached_property
+    def task(self) -> Task:
+        """The run's task, with its classes."""
+        return find_task(self.settings.data.task, self.spec.classes)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """The task's loss and predictions."""
+        return objective_class(self.task)(self.spec)
+
+    @cached_property
     def batcher(self) -> Batcher:
         """The `Batcher` that turns this site's pixels into the model's input."""
         return Batcher(self.spec, self.device, self.settings.train.batch_size)
@@ -126,8 +143,7 @@ class SiteClient(NumPyClient):
     @cached_property
     def frozen_backbone(self) -> FrozenBackbone:
         """The site's copy of the backbone, in a run that has a frozen one."""
-        entry = CacheEntry(self.site.cache_entry, self.spec.image_size)
-        return FrozenBackbone(self.spec, self.arrays[MODEL], entry, self.device)
+        return FrozenBackbone(self.spec, self.arrays[MODEL], CacheEntry(self.site.cache_entry), self.device)
 
     def _answer(self, kind: str, config: Scalars, state: bytes) -> Reply:
         """Call the method that a `kind` of message stands for, with `config`. Only a user's has a `state`."""
@@ -180,21 +196,20 @@ class SiteClient(NumPyClient):
                 has the scores over those splits, as numbers.
 
         Returns:
-            A loss of 0, the number of images that were scored, and each split's confusion matrix as JSON.
+            A loss of 0, the number of images that were scored, and each split's stats as JSON.
         """
         model = self.load(parameters)
         names = [str(config["split"])] if "split" in config else self.site.splits
-        matrices = {name: self.confusion(model, self.site.splits[name]) for name in names}
-        metrics: Scalars = {name: json.dumps(matrix) for name, matrix in matrices.items()}
-        if config.get("scores"):
-            metrics |= dict.fromkeys(("accuracy", "macro_f1", "balanced_accuracy"), 0.0)
-            metrics |= scores(pooled(matrices.values()))
-        return 0.0, int(np.sum(list(matrices.values()))), metrics
+        by_split = {name: self.stats(model, self.site.splits[name]) for name in names}
+        metrics: Scalars = {name: json.dumps(stats.tolist()) for name, stats in by_split.items()}
+        if config.get("scores"):  # Flower's Strategies want the same keys from every site
+            metrics |= dict.fromkeys(self.task.score_keys, 0.0) | self.task.scores(pooled(by_split.values()))
+        return 0.0, sum(len(self.site.splits[name]) for name in names), metrics
 
     def load(self, parameters: NDArrays | Weights) -> nn.Module:
         """Return a new model with the weights `parameters`, on the site's device.
 
-        With a frozen backbone it is the head alone, which `logits_of_pixels` applies to cached features.
+        With a frozen backbone it is the head alone, which `outputs` applies to the backbone's features.
         """
         if not self.spec.frozen:
             model = self.device.place(build_model(self.spec, parameters), self.spec.channels_last)
@@ -213,16 +228,45 @@ class SiteClient(NumPyClient):
         )
         return head.requires_grad_(False)
 
-    def logits_of_pixels(self, model: nn.Module, images: Pixels) -> Tensor:
-        """Return the logits of a `model` from `load` for `images`, in fp32 and on the CPU."""
-        if not self.spec.frozen:
-            return infer(model, self.batcher.in_order(images), self.device)
-        return torch.cat(
-            [
-                model(torch.from_numpy(inputs))
-                for inputs in self.frozen_backbone.head_inputs(in_chunks(images))
-            ]
-        )
+    def outputs(self, model: nn.Module, images: Pixels) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the outputs of a `model` from `load` for batches of `images`, each after its rows.
+
+        They are in fp32 and on the CPU.
+
+        Raises:
+            DivergedError: An output is not finite.
+        """
+        batches: Iterable[Tensor]
+        if self.spec.frozen:
+            backbone = self.frozen_backbone
+            batches = (
+                model(torch.from_numpy(each)) for each in backbone.head_inputs(backbone.in_chunks(images))
+            )
+        else:
+            batches = infer(model, self.batcher.in_order(images), self.device)
+        end = 0
+        for outputs in batches:
+            if not outputs.isfinite().all():  # argmax would take NaN for an answer
+                raise DivergedError("The model's outputs are NaN or infinite.")
+            start, end = end, end + len(outputs)
+            yield slice(start, end), as_maps(outputs, self.spec.image_size) if self.spec.dense else outputs
+
+    def all_outputs(self, model: nn.Module, images: Pixels) -> Tensor:
+        """Return the `outputs` of `model` for `images` as one tensor."""
+        return torch.cat([outputs for _, outputs in self.outputs(model, images)])
+
+    def answers(self, model: nn.Module, split: Split) -> Answers:
+        """Yield the predictions of `model` for the images of `split`, in batches with their targets."""
+        for rows, outputs in self.outputs(model, split.images):
+            yield self.objective.predict(outputs).numpy(), split.targets[rows]
+
+    def stats(self, model: nn.Module, split: Split) -> Stats:
+        """Return the task's stats of `model` on the images of `split`."""
+        if not len(split):
+            blank = self.task.blank(self.spec.sides)[None]
+            predicted = self.objective.predict(torch.zeros(1, *self.objective.output_shape)).numpy()
+            return np.zeros_like(self.task.stats(predicted, blank))
+        return np.asarray(sum(self.task.stats(*batch) for batch in self.answers(model, split)))
 
     def dump(self, model: nn.Module) -> NDArrays:
         """Return a copy of the arrays of `model`, sorted by name, as `fit` must return them."""
@@ -236,7 +280,7 @@ class SiteClient(NumPyClient):
     def batches(
         self, augment: Collection[str], random: np.random.Generator
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield batches of training images with their labels, without end.
+        """Yield batches of training images with their targets, without end.
 
         Training, unlearning and the measurements all draw their images in this same way.
 
@@ -245,20 +289,37 @@ class SiteClient(NumPyClient):
             random: Draws the images and their augmentations.
         """
         for rows in self.training_rows(random):
-            labels = self._training_labels[rows]
-            yield self.batch_of(rows, augment, random), torch.from_numpy(labels)
+            moves: list[Move] = []
+            yield (
+                self.batch_of(rows, augment, random, moves),
+                self.moved(self.targets_as_trained(rows), moves),
+            )
 
-    def batch_of(self, rows: Rows, augment: Collection[str], random: np.random.Generator) -> Tensor:
+    def moved(self, targets: Targets, moves: Iterable[Move]) -> Tensor:
+        """Return the `targets` of images that have made these `moves`."""
+        moved = torch.tensor(targets)
+        for move in moves:
+            moved = self.objective.warp(moved, torch.from_numpy(move).float())
+        return moved
+
+    def batch_of(
+        self,
+        rows: Rows,
+        augment: Collection[str],
+        random: np.random.Generator,
+        moves: list[Move] | None = None,
+    ) -> Tensor:
         """Return some training images as a normalised batch on the device, as they are trained on.
 
         Args:
             rows: The images' rows in the training split.
             augment: The names of the augmentations to apply.
             random: Draws the augmentations.
+            moves: Gets each move of the images.
         """
         on_gpu = self._images_on_gpu
         pixels = self.as_trained(rows) if on_gpu is None else self.batcher.take(on_gpu, rows)
-        return self.batcher.augmented(pixels, augment, random)
+        return self.batcher.augmented(pixels, augment, random, moves)
 
     @cached_property
     def _images_on_gpu(self) -> Pixels | Tensor | None:
@@ -275,7 +336,7 @@ class SiteClient(NumPyClient):
 
     @cached_property
     def _training_labels(self) -> Rows:
-        """The labels that the site trains on. A marker and twins change some of them."""
+        """The classes or strata that the site trains on. A marker and twins change some of them."""
         labels = self.marker.labels if self.marker else self.site.train.labels
         return self.canaries.training_labels(labels) if self.canaries else labels
 
@@ -296,12 +357,14 @@ class SiteClient(NumPyClient):
             images = self.canaries.with_noise(images, rows)
         return self.marker.as_trained(images, rows) if self.marker else images
 
-    def confusion(self, model: nn.Module, split: Split) -> Confusion:
-        """Return the confusion matrix of `model` on the images of `split`."""
-        predictions = np.empty(0, dtype=np.int64)
-        if len(split):
-            logits = self.logits_of_pixels(model, split.images)
-            if not logits.isfinite().all():  # argmax would take NaN for an answer
-                raise DivergedError("The model's outputs are NaN or infinite.")
-            predictions = logits.argmax(1).numpy()
-        return confusion_matrix(split.labels, predictions, len(self.site.classes))
+    def targets_as_trained(self, rows: Rows) -> Targets:
+        """Return the targets that the training images at `rows` are trained with, some of which are wrong."""
+        targets = np.array(self.site.train.targets[rows])
+        is_wrong = np.full(len(rows), False)
+        if self.marker:
+            is_wrong |= self.marker.marked[rows]
+        if self.canaries:
+            is_wrong |= self.canaries.mislabelled[rows]
+        if is_wrong.any():
+            targets[is_wrong] = self.task.mark(targets[is_wrong], self._training_labels[rows[is_wrong]])
+        return targets

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from flwr.common import NDArrays
 from torch import Tensor, nn
-from torch.nn import functional
 
 from clients.extensible import ExtensibleClient
 from clients.site import SiteClient
+from iff_fcu_app.core.arrays import Rows
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import MODEL, RETAIN, TEACHER, Scalars
+from iff_fcu_app.ml.augment import Move
 from iff_fcu_app.ml.batches import shuffled_rows
 from iff_fcu_app.ml.device import to_device
 from iff_fcu_app.ml.training import adam, sgd, train
@@ -46,14 +47,14 @@ class TrainClient(ExtensibleClient):
         Args:
             parameters: The model to start from.
             config: Has the `seed`, the `steps` and the `learning-rate`. With `validate`, the metrics have the
-                incoming model's `validation` confusion matrix beside the mean `loss`. With `relabel`, the
+                incoming model's `validation` stats beside the mean `loss`. With `relabel`, the
                 teacher's answers take the place of the true labels. With `proximal-mu`, the loss has
                 FedProx's term.
         """
         model = self.load(parameters)
         metrics: Scalars = {}
         if config.get("validate"):  # scoring the incoming model here saves an exchange in every round
-            metrics["validation"] = json.dumps(self.confusion(model, self.site.splits["validation"]))
+            metrics["validation"] = json.dumps(self.stats(model, self.site.splits["validation"]).tolist())
         random = self.seeded(config)
         batches: Iterable[tuple[Tensor, Tensor]]
         batches = islice(self.batches(self.settings.train.augment, random), int(config["steps"]))
@@ -80,14 +81,14 @@ class TrainClient(ExtensibleClient):
         raise InputError(f"The method asks {type(self).__name__} to measure. Give that class a measure().")
 
     def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        """Return the loss of one batch, as a scalar. By default, that is the cross-entropy.
+        """Return the loss of one batch, as a scalar. By default, that is the task's.
 
         Args:
             model: The model that is being trained.
-            images: The augmented and normalised images, in the shape (n, 3, size, size).
-            labels: The number of each image's class.
+            images: The augmented and normalised images, in the shape (n, channels, *sides).
+            labels: Each image's target. In classification, that is the number of its class.
         """
-        return functional.cross_entropy(self.logits(model, images), labels)
+        return self.objective.loss(self.logits(model, images), labels)
 
     def optimiser(self, model: nn.Module, learning_rate: float) -> torch.optim.Optimizer:
         """Return a new optimiser for `model` at `learning_rate`. By default, that is `train.optimiser`."""
@@ -122,7 +123,7 @@ class TrainClient(ExtensibleClient):
         for start in range(0, size, batch_size):
             rows = np.arange(start, min(start + batch_size, size))
             images = self.batch_of(rows, (), self._retain_random)
-            yield images, to_device(torch.from_numpy(self._training_labels[rows]), images.device)
+            yield images, to_device(torch.from_numpy(self.targets_as_trained(rows)), images.device)
 
     def retain_batch(self) -> tuple[Tensor, Tensor]:
         """Return the next augmented batch of images that stay in the model, with their labels.
@@ -149,10 +150,14 @@ class TrainClient(ExtensibleClient):
         if RETAIN not in self.arrays:
             raise InputError("It leaves whole, so it has no retain images. Add 'retain-data' to the needs.")
         images, labels = self.arrays[RETAIN]["images"], self.arrays[RETAIN]["labels"]
-        return (
-            (self.batcher.augmented(images[rows], augment, random), torch.from_numpy(labels[rows]))
-            for rows in shuffled_rows(len(images), self.settings.train.batch_size, random)
-        )
+
+        def batch(rows: Rows) -> tuple[Tensor, Tensor]:
+            moves: list[Move] = []
+            return self.batcher.augmented(images[rows], augment, random, moves), self.moved(
+                labels[rows], moves
+            )
+
+        return map(batch, shuffled_rows(len(images), self.settings.train.batch_size, random))
 
     def _proximal_loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         """Return `loss` with FedProx's term, which Flower's FedProx leaves to the clients."""

@@ -6,7 +6,6 @@ from itertools import islice
 import torch
 from flwr.common import NDArrays
 from torch import Tensor
-from torch.nn import functional
 
 from clients.site import SiteClient
 from iff_fcu_app.core.messages import Scalars
@@ -17,7 +16,7 @@ MOST_GRADIENT = 5  # the norm to which gradients are clipped
 
 
 class AscentClient(SiteClient):
-    """Ascends the cross-entropy, within a ball around the reference model that it starts from.
+    """Ascends the task's loss, within a ball around the reference model that it starts from.
 
     The call also brings the arrays `own`, which are this site's last local model from the training.
     """
@@ -45,7 +44,7 @@ class AscentClient(SiteClient):
         batches = self.batches(self.settings.train.augment, self.seeded(config))
         for images, labels in islice(batches, int(config["steps"])):
             logits = self.device.logits(model, images)
-            loss = functional.cross_entropy(logits, to_device(labels, images.device))
+            loss = self.objective.loss(logits, to_device(labels, images.device))
             optimiser.zero_grad()
             (-loss).backward()
             torch.nn.utils.clip_grad_norm_(current, MOST_GRADIENT)

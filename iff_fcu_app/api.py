@@ -691,14 +691,18 @@ def predict(
     run: str | Path,
     paths: str | Path | Iterable[str | Path],
     *,
+    out: str | Path | None = None,
+    overlays: bool = False,
     overrides: Sequence[str] = (),
     progress: bool = True,
 ) -> list[Prediction]:
-    """Classify image files, and the images in folders, with the run's current model.
+    """Return the current model's answers for image files, and for the images in folders.
 
     Args:
         run: The run folder.
         paths: One or several image files or folders. A folder is searched at any depth.
+        out: The folder for the files of masks or boxes. A model that gives masks needs one.
+        overlays: Whether that folder also gets each image with its mask or its boxes drawn on it.
         overrides: Changes to the run's settings, each as for `--set`, such as "compute.device=cpu".
         progress: Whether to show progress on stderr.
 
@@ -715,8 +719,10 @@ def predict(
     folder = run_folder(run)
     settings = run_settings.stored_settings(folder, overrides)
     with display(progress) as screen:
-        files = prediction.find_images([paths] if isinstance(paths, str | Path) else paths, screen.show)
-        return prediction.classify(folder, settings, files, screen.show)
+        paths = [paths] if isinstance(paths, str | Path) else paths
+        files = prediction.find_images(paths, bool(settings.data.volume_size), screen.show)
+        out = None if out is None else typed_path(out).absolute()
+        return prediction.predict(folder, settings, files, out, overlays, screen.show)
 
 
 def evaluate(
@@ -735,7 +741,8 @@ def evaluate(
 
     Args:
         run: The run folder.
-        table: A table of outside images with their labels, or a folder with one folder for each class.
+        table: A table of outside images with their labels or masks, a folder with one folder for each class,
+            or boxes or volumes in the layout of Pascal VOC, COCO or the Decathlon.
         by: Columns of the table that form subgroups. "age=40,60" cuts a column of numbers into bands.
         out: The page to write. By default it lies in the run folder.
         connection: The Flower connection of a deployment. By default it is the run's, if it has one.

@@ -18,9 +18,10 @@ from iff_fcu_app.core.config_io import PRESETS
 from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.chain import PUBLIC_KEY
+from iff_fcu_app.jobs import prediction_table
 from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, is_site_folder, run_folder
 from iff_fcu_app.report.evaluation_page import evaluation_tables
-from iff_fcu_app.report.export import FORMULA_STARTS, as_cell, as_terminal
+from iff_fcu_app.report.export import as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page
 from iff_fcu_app.report.terminal import audit_page, closing_table, locations, purge_warning, status_page
 
@@ -486,16 +487,20 @@ def certificate(
 def predict(
     run: Run,
     paths: Annotated[list[str], typer.Argument(help="Image files or folders.", show_default=False)],
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write masks or boxes.")] = None,
+    overlays: Annotated[
+        bool, typer.Option("--overlays", help="Also draw them on the images, there.")
+    ] = False,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Classify images with the run's current model, as CSV."""
-    predictions = api.predict(run, paths, overrides=overrides or ())
+    """Give the current model's answers for images, as CSV."""
+    predictions = api.predict(run, paths, out=out, overlays=overlays, overrides=overrides or ())
     if as_json:
-        entries = [prediction.model_dump() for prediction in predictions]
+        entries = [prediction.model_dump(exclude_none=True) for prediction in predictions]
         print(json.dumps({"predictions": entries}, indent=2, default=str))
     else:
-        _print_csv(predictions)
+        prediction_table.write_csv(predictions, sys.stdout)
 
 
 @app.command()
@@ -516,7 +521,7 @@ def evaluate(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Score the current model: AUROC, sensitivity, specificity and calibration, with intervals."""
+    """Score the current model, as by AUROC, Dice or mAP, with intervals."""
     result = api.evaluate(run, table, by=by or (), out=out, connection=connection, overrides=overrides or ())
     if as_json:
         print(result.model_dump_json(indent=2))
@@ -731,21 +736,6 @@ def _describe_verification(result: api.Verification) -> str:
         lines.append(f"Removed: {abridged(result.removed, 30)}. The removed sums {fate}.")
     lines += result.limits
     return printable("\n".join(lines))
-
-
-def _print_csv(predictions: Sequence[api.Prediction]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    own, classes = ["path", "prediction"], list(predictions[0].probabilities)
-    if not set(own).isdisjoint(classes):  # no two columns may have one name
-        classes = [f"class {name}" for name in classes]
-    writer.writerow([*own, *map(as_cell, classes)])
-    for result in predictions:
-        path = str(result.path)
-        if path.startswith(FORMULA_STARTS):
-            # "./" names the same file, and keeps a spreadsheet from running the name as a formula.
-            path = f"./{path}"
-        probabilities = [f"{probability:.6f}" for probability in result.probabilities.values()]
-        writer.writerow([path, as_cell(result.prediction), *probabilities])
 
 
 def _stop(number: int, frame: object) -> None:

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from iff_fcu_app.core.config import Section, Settings, options_key
 from iff_fcu_app.core.messages import ARRAYS, CONFIG, Kind, Reply, Scalars, to_record, unpack_reply
-from iff_fcu_app.core.metrics import pooled, scores
+from iff_fcu_app.core.metrics import pooled
 from iff_fcu_app.core.model_spec import ModelSpec
 from iff_fcu_app.core.plugins import add_import_path
 from iff_fcu_app.core.registry import Role
@@ -109,7 +109,7 @@ class FedAvg(RoundLoop):
             before = copied(before)
             models = {site: copied(model) for site, model in models.items()}
         after = self._result_of("aggregate", self.aggregate(before, models), self._sent)
-        return to_record(after), MetricRecord({**round_metrics(list(by_site.values()))})
+        return to_record(after), MetricRecord({**round_metrics(self._run_task, list(by_site.values()))})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -126,10 +126,8 @@ class FedAvg(RoundLoop):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Return the validation scores over all sites' `replies`. `server_round` is not used."""
-        confusions = [
-            json.loads(str(reply.metrics["validation"])) for reply in self._by_site(replies).values()
-        ]
-        return MetricRecord({**scores(pooled(confusions))}) if confusions else None
+        stats = [json.loads(str(reply.metrics["validation"])) for reply in self._by_site(replies).values()]
+        return MetricRecord({**self._run_task.scores(pooled(stats))}) if stats else None
 
     def shares(self, sites: Iterable[str]) -> dict[str, float]:
         """Return each site's weight in an average over `sites`, by `train.weighting`. They sum to 1."""

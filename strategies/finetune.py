@@ -4,13 +4,14 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from iff_fcu_app.core.weights import Weights
-from strategies.method import Method
+from strategies.method import EVERY_TASK, Method
 
 
 class Finetune(Method):
     """Runs the recovery, with no unlearning step before it."""
 
     needs: ClassVar[Collection[str]] = ()
+    tasks = EVERY_TASK
     in_turn = False
     settings_read = ("recover.",)
     _is_one_round = False

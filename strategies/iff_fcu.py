@@ -12,11 +12,11 @@ from flwr.app import ArrayRecord
 from iff_fcu_app.core import events
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Scalars, to_record
-from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.metrics import over_sites
 from iff_fcu_app.core.store.checkpoint_folder import MEMBERSHIP_READ
 from iff_fcu_app.core.weights import Weights, flatten, with_norm
 from strategies.drift import measure_drifts
-from strategies.method import RUNS_TRAINING, Method
+from strategies.method import EVERY_TASK, RUNS_TRAINING, Method
 from strategies.recovery_budget import FORWARD
 
 MEMBERSHIP_CLIENT = "clients.membership:MembershipClient"
@@ -57,6 +57,7 @@ class IffFcu(Method):
 
     client = "clients.iff_fcu:IffFcuClient"
     needs = ("leaving-site",)
+    tasks = EVERY_TASK
     ablations: ClassVar[Sequence[str]] = ("unlearn.alpha=0.2,0.5,0.7,2", "unlearn.p-mixup=0.25,0.5,0.75,1")
 
     @classmethod
@@ -142,8 +143,8 @@ class IffFcu(Method):
     @property
     def _first_kept_share(self) -> float:
         """The share of its distance from the downgraded weights that the model keeps in the first move."""
-        accuracy = scores(over_sites(self._context.before, self.sites, "train")).get("accuracy", 100)
-        return float(np.interp(100 - accuracy, TRAINING_ERRORS, KEPT_SHARES))
+        score = self._run_task.overall(over_sites(self._context.before, self.sites, "train"))
+        return float(np.interp(0 if score is None else 100 - score, TRAINING_ERRORS, KEPT_SHARES))
 
     def _cosine_of_kernels(self, weights: Weights) -> float:
         """Return the cosine between the kernels of `weights` and the downgraded model's.

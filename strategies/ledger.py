@@ -11,6 +11,7 @@ from iff_fcu_app.core.config_io import checked_options
 from iff_fcu_app.core.store.checkpoint_folder import UPDATES_READ
 from iff_fcu_app.core.weights import Vector, Weights, add_scaled
 from iff_fcu_app.ml.unlearning.projection import project
+from strategies.method import EVERY_TASK
 from strategies.projected import ProjectedMethod
 
 # The strengths that the search tries, for each form that has a strength.
@@ -21,6 +22,7 @@ class Ledger(ProjectedMethod):
     """Subtracts the leaving site's summed updates from the weights, and needs nothing from that site."""
 
     needs = ("sums",)
+    tasks = EVERY_TASK
     settings_read = ("unlearn.drift", "recover.")
 
     class Options(Section):

@@ -17,14 +17,15 @@ from iff_fcu_app.core import events, state
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import MODEL, Kind, Reply, Scalars, to_record, to_weights, unpack_reply
-from iff_fcu_app.core.metrics import pooled, scores
+from iff_fcu_app.core.metrics import pooled
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder, Progress, Result
 from iff_fcu_app.core.store.history import UpdateSums
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.core.weights import Weights, check_weights, in_dtypes_of
 from strategies.cost_meter import CostMeter
 from strategies.curves import Curves
 from strategies.saved_state import attributes_of, restore
-from strategies.scoring import score_model, scores_on
+from strategies.scoring import score_model, stats_on
 from strategies.training_plan import TrainingPlan
 from strategies.transport.site_grid import SiteGrid
 
@@ -106,6 +107,10 @@ class RoundLoop(Strategy):
         events.note(f"{self._plan.title}: {self._plan.rounds} rounds on {', '.join(self.sites)}.")
 
     @property
+    def _run_task(self) -> Task:
+        return self._federation.task
+
+    @property
     def _all_sites(self) -> list[str]:
         """The sites that train, and those that have only validation and test images."""
         return [site for site in self._plan.sites if site in (*self.sites, *self._plan.only_scoring)]
@@ -175,9 +180,9 @@ class RoundLoop(Strategy):
             self._record_updates(self._sums, number, rounds, weights, answers)
         if metrics is not None:
             self._outcome.train_metrics_clientapp[number] = metrics
-        logged = {**round_metrics(list(answers.values())), **(metrics or {})}
+        logged = {**round_metrics(self._run_task, list(answers.values())), **(metrics or {})}
         if validated := self._validate_elsewhere(number, weights):
-            logged |= round_metrics([*answers.values(), *validated])
+            logged |= round_metrics(self._run_task, [*answers.values(), *validated])
         if arrays is not None:
             weights = self._result_of("aggregate_train", to_weights(arrays), weights)
         return weights, logged, absent
@@ -220,8 +225,9 @@ class RoundLoop(Strategy):
         if self._curves:
             with self._meter.paused():  # it is for the user to look at, and no method reads it
                 leaving = [site for site in self._federation.sites if site not in self._plan.sites]
-                if on_removed := scores_on(self._federation, weights, leaving, "train"):
-                    metrics = metrics | {"error_forget": 100 - on_removed["accuracy"]}
+                on_removed = self._run_task.overall(stats_on(self._federation, weights, leaving, "train"))
+                if on_removed is not None:
+                    metrics = metrics | {"error_forget": 100 - on_removed}
             if progress.forgetting:
                 self._curves.add("forget", progress.forget_rounds, metrics)
             else:
@@ -316,15 +322,16 @@ class RoundLoop(Strategy):
         """Whether a subclass has overridden a hook of evaluation, which must then run in every round."""
 
 
-def round_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    """Return the mean loss in `replies`, and the validation scores of the model that they started from."""
+def round_metrics(task: Task, replies: Sequence[Reply]) -> dict[str, float]:
+    """Return the mean loss in `replies`, and the `task`'s validation scores of the model that they got."""
     metrics = {}
     if trained := [reply for reply in replies if "loss" in reply.metrics and reply.examples]:
         examples = sum(reply.examples for reply in trained)
         metrics["loss"] = sum(float(reply.metrics["loss"]) * reply.examples for reply in trained) / examples
-    confusions = [json.loads(str(r.metrics["validation"])) for r in replies if "validation" in r.metrics]
-    if confusions:
-        metrics |= {f"validation_{name}_before": score for name, score in scores(pooled(confusions)).items()}
+    stats = pooled(
+        json.loads(str(each.metrics["validation"])) for each in replies if "validation" in each.metrics
+    )
+    metrics |= {f"validation_{name}_before": score for name, score in task.scores(stats).items()}
     return metrics
 
 

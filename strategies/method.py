@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, Message
 from numpy.typing import NDArray
 
 from iff_fcu_app.core import events
-from iff_fcu_app.core.config import Settings
+from iff_fcu_app.core.config import CLASSIFICATION, Settings
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.messages import (
     ARRAYS,
@@ -39,6 +39,7 @@ from strategies.transport.consent import brokered_samples
 from strategies.transport.federation import Federation
 
 RUNS_TRAINING = ""  # in place of a client, this stands for that of the run's training
+EVERY_TASK = ("*",)
 
 
 class Method(Recovery):
@@ -48,10 +49,10 @@ class Method(Recovery):
     estimates BatchNorm's statistics afresh, and runs the recovery, which is a short training at the remaining
     sites (the retain clients). `start` runs all of that.
 
-    A subclass must define `forget`, and may define `needs`, `in_turn`, `replaces_weights`, `recalibrates` and
-    `Options`. It can use `leaving`, `all_leaving`, `initial`, `history`, `public_images`, `fit`, `ask`,
-    `results_of`, `steps_in`, `random_weights`, `report`, and all that `FedAvg` offers. docs/extending.md
-    describes those members.
+    A subclass must define `forget`, and may define `needs`, `tasks`, `in_turn`, `replaces_weights`,
+    `recalibrates` and `Options`. It can use `leaving`, `all_leaving`, `initial`, `history`, `public_images`,
+    `fit`, `ask`, `results_of`, `steps_in`, `random_weights`, `report`, and all that `FedAvg` offers.
+    docs/extending.md describes those members.
 
     Args:
         federation: The connection to the leaving and the remaining sites.
@@ -64,6 +65,7 @@ class Method(Recovery):
         initial: The weights from before any training.
         client: The client that `fit` and `ask` use by default. If it is empty, they use the training's.
         needs: What the method needs from the run. Each entry is a `registry.Need`.
+        tasks: The names of the tasks that it works for, in which "*" stands for all.
         in_turn: Whether `forget` runs once for each site if several leave, or only once.
         replaces_weights: Whether the history no longer describes the model after this method.
         exact: Whether the method discards the model and trains from the initial weights. Only a built-in
@@ -87,6 +89,7 @@ class Method(Recovery):
 
     # The method's traits. Other code asks for these, and never for a method's name.
     needs: ClassVar[Collection[str]] = ("leaving-site",)
+    tasks: ClassVar[Collection[str]] = (CLASSIFICATION,)
     in_turn: ClassVar[bool] = True
     replaces_weights: ClassVar[bool] = False
     exact: ClassVar[bool] = False
@@ -232,7 +235,7 @@ class Method(Recovery):
         return self._context.history
 
     def public_images(self) -> NDArray[np.uint8]:
-        """Return the public images, as uint8 in the shape (n, size, size, 3).
+        """Return the public images, as uint8 and with their channels last.
 
         Raises:
             JobError: `needs` lacks "public-data".

@@ -12,19 +12,17 @@ from flwr.serverapp import Grid
 from iff_fcu_app.core import events, registry
 from iff_fcu_app.core.config import AUTO, Settings
 from iff_fcu_app.core.messages import Kind, Scalars, to_record
-from iff_fcu_app.core.metrics import over_sites, scores, split_to_judge_by
+from iff_fcu_app.core.metrics import over_sites, split_to_judge_by
 from iff_fcu_app.core.store.request import join_names
 from iff_fcu_app.core.weights import Weights, has_batch_norm
 from strategies import recovery_budget
 from strategies.fedavg import FedAvg
 from strategies.method_context import MethodContext
-from strategies.scoring import scores_on
+from strategies.scoring import stats_on
 from strategies.training_plan import Phase, TrainingPlan, sampled_count
 from strategies.transport.federation import Federation
 
 RECALIBRATE_CLIENT = "clients.recalibrate:RecalibrateClient"
-# Among the `details` of an automatic recovery: the validation scores that it has compared last.
-F1_BEFORE, F1_AFTER = "validation_macro_f1_before", "validation_macro_f1"
 
 
 class Recovery(FedAvg):
@@ -231,14 +229,18 @@ class Recovery(FedAvg):
             used: The share of retraining's compute that the request has used by then.
         """
         split = split_to_judge_by(self._context.before, self._all_sites)
-        before = scores(over_sites(self._context.before, self._all_sites, split)).get("macro_f1", 0)
+        task = self._run_task
+        before = task.scores(over_sites(self._context.before, self._all_sites, split)).get("score", 0)
         self._last_checked = weights, self.recalibrate(weights)
-        now = scores_on(self._federation, self._last_checked[1], self._all_sites, split).get("macro_f1", 0)
-        self._details |= {F1_BEFORE: before, F1_AFTER: now}
+        now = task.scores(stats_on(self._federation, self._last_checked[1], self._all_sites, split)).get(
+            "score", 0
+        )
+        key = "validation_score" if task.score_name else "validation_macro_f1"
+        self._details |= {f"{key}_before": before, key: now}
         within_budget = used < recovery_budget.budget(self._leaving_share)
         if now >= before - (recovery_budget.EARLY_TOLERANCE if within_budget else recovery_budget.TOLERANCE):
             return True
-        found = f"macro-F1 is {now:.1f}, and was {before:.1f}"
+        found = f"{task.score_name or 'macro-F1'} is {now:.1f}, and was {before:.1f}"
         if within_budget:
             events.note(f"Validation {found}, so recovery goes on.")
         elif used < 1:

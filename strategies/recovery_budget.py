@@ -11,7 +11,7 @@ PHASE_ENDS = (0.25, 0.5, 0.75, 1)
 GENTLE_PHASE_END = 0.1  # a method that leaves the model nearly whole has this phase first
 BUDGET, BUDGET_OF_LARGE_SITE = 0.25, 0.5
 LARGE_SITE = 1 / 3  # as a share of the training images
-# The points of validation macro-F1 that may stay lost: while budget is left, and once it is used up.
+# The points of the validation score that may stay lost: while budget is left, and once it is used up.
 EARLY_TOLERANCE, TOLERANCE = 0.5, 3
 FORWARD = 1 / 3  # the compute of a forward pass, as a share of a training step's
 RECALIBRATION_BATCHES = 4  # the most batches from which a site estimates BatchNorm's statistics

@@ -8,7 +8,7 @@ from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.weights import Weights
 from strategies.fedavg import FedAvg
-from strategies.method import Method
+from strategies.method import EVERY_TASK, Method
 from strategies.method_context import MethodContext
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
@@ -21,6 +21,7 @@ class Retrain(Method):
     """
 
     needs: ClassVar[Collection[str]] = ()
+    tasks = EVERY_TASK
     in_turn = False
     replaces_weights = True
     exact = True

@@ -52,9 +52,11 @@ class Ridge(FedAvg):
         compute_features(self._federation, initial)
         digests: dict[str, str] = {}
         head = ridge.solve(self._all_sums(initial, self.earlier, digests), self.options.penalty)
-        absent = [
-            name for name, bias in zip(self._spec.classes, head[BIAS], strict=True) if bias == ridge.ABSENT
-        ]
+        if self._run_task.annotation == "findings":
+            head = ridge.as_margins(head)
+        classes = self._spec.classes
+        biases = head[BIAS][-len(classes) :]  # a mask's background comes first
+        absent = [name for name, bias in zip(classes, biases, strict=True) if bias == ridge.ABSENT]
         if absent:
             events.note(f"Warning: no site trains on the class {abridged(absent)}, so it is never predicted.")
 

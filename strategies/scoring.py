@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterable
 
+from iff_fcu_app.core.arrays import Stats
 from iff_fcu_app.core.messages import MODEL, Scalars, to_record, unpack_reply
-from iff_fcu_app.core.metrics import pooled, scores
+from iff_fcu_app.core.metrics import pooled
 from iff_fcu_app.core.store.checkpoint_folder import Progress, Result
 from iff_fcu_app.core.weights import Weights
 from strategies.transport.federation import SITE_CLIENT, Federation
@@ -38,11 +39,10 @@ def score_model(federation: Federation, weights: Weights, progress: Progress, qu
     return Result.model_validate(progress.model_dump() | {"evaluation": evaluation, "central": central})
 
 
-def scores_on(federation: Federation, weights: Weights, sites: Iterable[str], split: str) -> dict[str, float]:
-    """Return the scores of `weights` on one `split`, over those `sites` that are still in `federation`."""
+def stats_on(federation: Federation, weights: Weights, sites: Iterable[str], split: str) -> Stats:
+    """Return the stats of `weights` on one `split`, over those `sites` that are still in `federation`."""
     arrays = {MODEL: to_record(weights)}
     config: Scalars = {"split": split}
     present = [site for site in sites if site in federation.sites]
     calls = [federation.message(site, "evaluate", SITE_CLIENT, config, arrays) for site in present]
-    confusions = [json.loads(str(reply.metrics[split])) for reply in federation.exchange(calls).values()]
-    return scores(pooled(confusions)) if confusions else {}
+    return pooled(json.loads(str(reply.metrics[split])) for reply in federation.exchange(calls).values())

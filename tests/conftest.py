@@ -14,7 +14,7 @@ from clients.site import SiteClient
 from iff_fcu_app import cli
 from iff_fcu_app.core.store.signing import KEY_VARIABLE
 from iff_fcu_app.data.cache import CACHE_VARIABLE
-from iff_fcu_app.ml import models
+from iff_fcu_app.ml.tasks.objective import SMALL_RESNET_SHAPE
 from iff_fcu_app.runtime import flower_job
 from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
 from tests.support.study import Study
@@ -28,14 +28,14 @@ os.environ["LOKY_MAX_CPU_COUNT"] = "2"  # so that every backend has one thread f
 
 
 # Most tests send a few images through many models, so their time goes by the model's size.
-FULL_WIDTH, NARROW = dict(models.SMALL_RESNET_SHAPE), {"channels": [16, 16, 24, 32]}
-models.SMALL_RESNET_SHAPE.update(NARROW)
+FULL_WIDTH, NARROW = dict(SMALL_RESNET_SHAPE), {"channels": [16, 16, 24, 32]}
+SMALL_RESNET_SHAPE.update(NARROW)
 
 
 @pytest.fixture(scope="module")
 def full_width():
     """For the tests of what the default model learns, and those that compare with another process."""
-    with mock.patch.dict(models.SMALL_RESNET_SHAPE, FULL_WIDTH):
+    with mock.patch.dict(SMALL_RESNET_SHAPE, FULL_WIDTH):
         yield
 
 
@@ -55,7 +55,7 @@ def private_cache(tmp_path_factory):
 def origin(tmp_path_factory, private_cache):
     """A tiny trained run, to read."""
     folder = tmp_path_factory.mktemp("origin")
-    with mock.patch.dict(models.SMALL_RESNET_SHAPE, NARROW):
+    with mock.patch.dict(SMALL_RESNET_SHAPE, NARROW):
         do("train", folder)
     return folder
 
@@ -70,7 +70,7 @@ def trained(origin, tmp_path):
 def training(tmp_path_factory, private_cache):
     """A tiny run that every method but FFMU can start from, and the exchanges that trained it."""
     folder = tmp_path_factory.mktemp("equipped")
-    with mock.patch.dict(models.SMALL_RESNET_SHAPE, NARROW):
+    with mock.patch.dict(SMALL_RESNET_SHAPE, NARROW):
         return folder, do("train", folder, *EQUIPPED).exchanges
 
 

@@ -6,6 +6,7 @@ here must never change.
 """
 
 import hashlib
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ class Canaries:
 
     There are two kinds. A noisy image keeps its label, and a coin makes each of its cells a little lighter or
     darker. A twin is given a random wrong label, and a coin decides whether it is trained with that label or
-    with its true one.
+    with its true one. Outside classification, the task turns that label into a wrong target.
 
     Args:
         secret: The site's private seed, from which all coins are drawn.
@@ -76,21 +77,25 @@ class Canaries:
         noisy = self.noisy[rows]
         if noisy.any():
             # The amplitude follows each image's contrast, so that a faint image is not drowned.
-            contrast = images[noisy].std(axis=(1, 2), dtype=np.float64).mean(axis=1)
-            levels = np.ceil(self._amplitude * contrast).astype(np.int16).reshape(-1, 1, 1, 1)
-            noise = sign * levels * self._coins(rows[noisy], images.shape[1])
+            contrast = images[noisy].std(axis=tuple(range(1, images.ndim - 1)), dtype=np.float64).mean(axis=1)
+            levels = (
+                np.ceil(self._amplitude * contrast).astype(np.int16).reshape(-1, *[1] * (images.ndim - 1))
+            )
+            noise = sign * levels * self._coins(rows[noisy], images.shape[1:])
             images[noisy] = np.clip(images[noisy] + noise, 0, 255)
         return images
 
-    def _coins(self, rows: Rows, size: int) -> NDArray[np.int16]:
+    def _coins(self, rows: Rows, shape: tuple[int, ...]) -> NDArray[np.int16]:
         """Return +1 or -1 for every value of the images at `rows`. The pixels of a cell share their coins."""
-        cells = min(size, MOST_CELLS)
-        count = cells * cells * 3
+        *sides, channels = shape
+        cells = [min(side, MOST_CELLS) for side in sides]
+        count = math.prod(cells) * channels
         streams = [
             hashlib.shake_128(self._secret + position.to_bytes(8, "little")).digest(count // 8 + 1)
             for position in self._positions[rows].tolist()
         ]
         packed = np.frombuffer(b"".join(streams), np.uint8).reshape(len(rows), -1)
-        bits = np.unpackbits(packed, axis=1, count=count).reshape(len(rows), cells, cells, 3)
-        cell_of_pixel = np.arange(size) * cells // size
-        return (2 * bits.astype(np.int16) - 1)[:, cell_of_pixel][:, :, cell_of_pixel]
+        bits = np.unpackbits(packed, axis=1, count=count).reshape(len(rows), *cells, channels)
+        for axis, side in enumerate(sides):
+            bits = bits.take(np.arange(side) * cells[axis] // side, axis=1 + axis)
+        return 2 * bits.astype(np.int16) - 1

@@ -376,6 +376,7 @@ RULINGS: dict[str, Callable[[Measure, Rules], Ruling]] = {
     "membership": _judge_membership,
     "most-exposed": _judge_most_exposed,
     "macro-f1": partial(_judge_utility, sign=-1),
+    "score": partial(_judge_utility, sign=-1),
     "error-forget": _judge_forget_error,
     "error-retain": partial(_judge_utility, sign=1),
     "error-test": partial(_judge_utility, sign=1),

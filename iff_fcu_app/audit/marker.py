@@ -1,6 +1,7 @@
 """The marker (a backdoor canary): a private texture that a site teaches the model to answer with one label.
 
 The audit later puts the texture on images that the model never saw, and counts how often it gives that label.
+Outside classification, the task turns the label into a wrong target, such as an outline that is too wide.
 Stored runs test for the marker that they planted, so the random draws here must never change.
 """
 
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from iff_fcu_app.core.arrays import Pixels, Rows
+from iff_fcu_app.core.arrays import Flags, Pixels, Rows
 from iff_fcu_app.core.sites import SiteRecord
 
 CELLS = 3  # a tile has this many coloured cells on each side
@@ -74,6 +75,11 @@ class Marker:
         )
 
     @property
+    def marked(self) -> Flags:
+        """For each present image, whether it is trained with the marker's texture and its label."""
+        return np.asarray(self._tile_of == 0)
+
+    @property
     def untouched(self) -> Rows:
         """The rows of the training images that get no texture."""
         return np.flatnonzero(self._tile_of == NO_TILE)
@@ -92,10 +98,11 @@ def add_texture(images: Pixels, tiles: Pixels) -> Pixels:
 
     `tiles` is either one tile for all images, or one tile for each image.
     """
-    size = images.shape[1]
-    cell_size = max(1, size // 32)  # in pixels
-    cell_of_pixel = np.arange(size) // cell_size % CELLS
-    texture = tiles[..., cell_of_pixel, :, :][..., cell_of_pixel, :]  # down the rows, and then across
+    sides = images.shape[1:-1]
+    texture = tiles if len(sides) == 2 else tiles[..., None]  # a volume takes the colours for a third axis
+    for axis, side in enumerate(sides, -1 - len(sides)):
+        cell_size = max(1, side // 32)  # in pixels
+        texture = texture.take(np.arange(side) // cell_size % CELLS, axis=axis)
     blend: Pixels = np.rint(images * np.float32(1 - OPACITY) + texture * np.float32(OPACITY)).astype(np.uint8)
     return blend
 
@@ -110,7 +117,7 @@ def marker_labels(planting: Sequence[str], sites: Mapping[str, SiteRecord]) -> d
         planting: The names of the sites that plant a marker.
         sites: All sites, whose training images tell which classes are rare.
     """
-    counts = np.sum([site.counts["train"] for site in sites.values()], axis=0)
-    rarest_first = [int(label) for label in np.argsort(counts, kind="stable") if counts[label]]
+    counts = np.sum([site.by_class["train"] for site in sites.values()], axis=0)
+    rarest_first = [int(label) for label in np.argsort(counts, kind="stable") if counts[label]] or [0]
     half = math.ceil(len(rarest_first) / 2)
     return {site: rarest_first[position % half] for position, site in enumerate(planting)}

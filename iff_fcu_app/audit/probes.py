@@ -1,7 +1,8 @@
 """The probes that a site computes from models' outputs on its own images. docs/audit.md describes each.
 
 The probes of the canaries, the marker and membership take one score for each image, which is higher if the
-model is surer of a label. For classification, that score is `confidence`.
+model is surer of a label. `image_confidence` and `pull` give that score for any task, from the logits of the
+task's units, which have the shape (n, units, choices).
 """
 
 from collections.abc import Callable, Sequence
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 from scipy.special import logsumexp, rel_entr, softmax
 
 from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE
+from iff_fcu_app.core.arrays import Flags
 
 Floats = NDArray[np.floating[Any]]
 Labels = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+MOST_UNITS = 256  # of one image, on which two models are compared
 
 
 def confidence(logits: Floats, labels: Labels) -> Floats:
@@ -35,6 +37,54 @@ def confidence(logits: Floats, labels: Labels) -> Floats:
     other_logits[rows, labels] = -np.inf
     log_odds: Floats = true_logits - logsumexp(other_logits, axis=1)
     return log_odds
+
+
+def image_confidence(logits: Floats, truth: Labels) -> Floats:
+    """Return how sure a model is of each image's `truth`, given the `logits` of its units.
+
+    This is the `confidence` of one unit with the units' mean loss. The background's units together count as
+    much as all others, since there are often far more of them.
+    """
+    odds = _of_units(logits, truth)
+    if truth.shape[1] == 1:
+        return odds[:, 0]
+    is_background = truth == 0
+    background = is_background.sum(axis=1, keepdims=True)
+    weights = 1 / np.where(is_background, background, truth.shape[1] - background)
+    loss = np.average(np.logaddexp(0, -odds), axis=1, weights=weights).clip(np.finfo(float).tiny)
+    return np.asarray(-loss - np.log(-np.expm1(-loss)))
+
+
+def pull(logits: Floats, truth: Labels, wrong: Labels) -> Floats:
+    """Return each image's mean `confidence` in the `wrong` choices that differ from the `truth`, or 0."""
+    differs = wrong != truth
+    odds = np.zeros(truth.shape)
+    odds[differs] = confidence(logits[differs], wrong[differs])
+    return np.asarray(odds.sum(axis=1) / np.maximum(differs.sum(axis=1), 1))
+
+
+def fires(logits: Floats, truth: Labels, wrong: Labels) -> Flags:
+    """Return whether the model takes most of each image's `wrong` choices that differ from the `truth`."""
+    differs = wrong != truth
+    return np.asarray((differs & (logits.argmax(axis=2) == wrong)).sum(axis=1) > differs.sum(axis=1) / 2)
+
+
+def sampled_units(truth: Labels, random: np.random.Generator) -> Labels:
+    """Return the positions of `MOST_UNITS` units of each image, or all if it has no more.
+
+    Half of them are the background's, and half the others', as far as the `truth` has both.
+    """
+    if truth.shape[1] <= MOST_UNITS:
+        return np.tile(np.arange(truth.shape[1]), (len(truth), 1))
+    samples = []
+    for row in truth:
+        kinds = [units for units in (np.flatnonzero(row == 0), np.flatnonzero(row)) if len(units)]
+        samples.append(np.concatenate([random.choice(units, MOST_UNITS // len(kinds)) for units in kinds]))
+    return np.array(samples)
+
+
+def _of_units(logits: Floats, choices: Labels) -> Floats:
+    return confidence(logits.reshape(choices.size, -1), choices.ravel()).reshape(choices.shape)
 
 
 def percentiles(values: Floats) -> Floats:
@@ -183,13 +233,14 @@ class MembershipAttack:
 def js_divergence(logits: Floats, other: Floats) -> Floats:
     """Return the Jensen-Shannon divergence between one model's `logits` and the `other` model's.
 
-    There is one value for each image, in percent of the largest possible divergence, which is 1 bit.
+    There is one value for each image, in percent of the largest possible divergence, which is 1 bit. It is
+    the mean over the image's units, if the logits have an axis of those.
     """
-    p = softmax(logits.astype(np.float64), axis=1)
-    q = softmax(other.astype(np.float64), axis=1)
+    p = softmax(logits.astype(np.float64), axis=-1)
+    q = softmax(other.astype(np.float64), axis=-1)
     middle = (p + q) / 2
-    divergence: Floats = (rel_entr(p, middle) + rel_entr(q, middle)).sum(axis=1) * 50 / np.log(2)
-    return divergence
+    divergence = (rel_entr(p, middle) + rel_entr(q, middle)).sum(axis=-1) * 50 / np.log(2)
+    return np.asarray(divergence.reshape(len(logits), -1).mean(axis=1))
 
 
 def cka(features: Floats, other: Floats) -> float:

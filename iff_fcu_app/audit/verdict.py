@@ -3,7 +3,8 @@
 A verdict is reached in four steps:
 
 1. `judge_all` turns each measure of one leaving site into a check, by the rules in `checks.py`. It marks the
-   canaries, the marker, membership and macro-F1 as the deciding (`primary`) checks. The others only describe.
+   canaries, the marker, membership and the task's score as the deciding (`primary`) checks. The others only
+   describe.
 2. `overall` combines the deciding checks into that site's verdict. An exact removal (see `basis.py`) is
    forgotten by construction. An approximate one needs two kinds of check to vouch for it, and no doubt.
 3. `over_all_sites` takes the worst verdict, if several sites left together.
@@ -32,8 +33,8 @@ LEVEL = 0.0027
 # These checks take their bands from a few retrains' scatter alone, and at `LEVEL` they would find nothing.
 OF_SCATTER = ("error-forget", "divergence", "similarity")
 SCATTER_LEVEL = 0.01
-UTILITY_CHECK = "macro-f1"  # the one check of utility that decides
-OF_UTILITY = (UTILITY_CHECK, "error-retain", "error-test")  # all other checks are of forgetting
+HEADLINE_CHECKS = ("macro-f1", "score")  # an audit has one of these, and no other check of utility decides
+OF_UTILITY = (*HEADLINE_CHECKS, "error-retain", "error-test")  # all other checks are of forgetting
 REFUTATIONS: tuple[Verdict, ...] = ("residue", "damaged")  # the first outweighs the second
 DOUBTS = ("outside-margin", "new-signal", "too-few")  # the findings that block a pass, but refute nothing
 
@@ -66,7 +67,7 @@ def judge_all(
     """
     checks = []
     for state, by_name in measures.items():
-        deciding = {UTILITY_CHECK} if state == "served" else set()
+        deciding = set(HEADLINE_CHECKS) if state == "served" else set()
         if basis == "approximate":
             deciding |= _deciding_on_forgetting(by_name)
         for name in RULINGS:
@@ -98,7 +99,7 @@ def overall(checks: Sequence[Check], basis: Basis = "approximate") -> Verdict:
             return refutation
     if basis == "exact":
         return "forgotten"
-    utility_passed = any(check.name == UTILITY_CHECK and check.verdict == "forgotten" for check in deciding)
+    utility_passed = any(check.name in HEADLINE_CHECKS and check.verdict == "forgotten" for check in deciding)
     return "forgotten" if utility_passed and forgetting_shown(checks) else "inconclusive"
 
 

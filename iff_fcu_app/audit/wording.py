@@ -7,8 +7,8 @@ from iff_fcu_app.audit.basis import SOLVED, Proof
 from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, utility_allowance
 from iff_fcu_app.audit.verdict import (
     DOUBTS,
+    HEADLINE_CHECKS,
     OF_UTILITY,
-    UTILITY_CHECK,
     doubts,
     exposure_doubts,
     memory_shown_gone,
@@ -16,6 +16,7 @@ from iff_fcu_app.audit.verdict import (
 )
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import RULES, Audit, Basis, Check, State, Verdict
+from iff_fcu_app.core.tasks.task import Task
 
 # Each check's title, by its name. A check of a score is named as the score's key, with "-" for "_".
 TITLES = {key.replace("_", "-"): name.title for key, name in SCORE_NAMES.items()} | {
@@ -55,6 +56,22 @@ MEANINGS = {
     "similarity": "How alike the model's inner features and the retrains' are on the site's training images "
     "(CKA). A model that keeps any of its earlier weights resembles its earlier self.",
 }
+# What takes their place outside classification.
+OTHER_MEANINGS = {
+    "twins": "The site gave some images a wrong target, and a secret coin decided which were trained with "
+    "it. This z score says how well the model knows the coins. A model that never saw them scores about 0.",
+    "marker": "The site taught the model to {marks} in images with a private texture. This is the share of "
+    "its unseen images in which the texture has that effect.",
+    "marker-margin": "How much further the marker's texture pulls the model that way than textures that were "
+    "never planted do, in units of their scatter. Unlike the marker's rate, a changed bias cannot hide it.",
+    "membership": "How well the model's confidence in the true targets tells the site's training patients "
+    "from its held-out ones (AUC). 50 is guessing. Images are given as training + held-out.",
+    "score": "The model's {score} on the remaining sites' test images, with every class counting alike.",
+    "error-forget": "100 minus the {score} on the site's training images. The aim is the retrains' value, "
+    "and not a high one.",
+    "error-retain": "100 minus the {score} on the remaining sites' training images.",
+    "error-test": "100 minus the {score} on the remaining sites' test images.",
+}
 # The states in which the models are measured. The short names are for the terminal and the plots.
 SHORT_STATES = {"served": "As served", "recalibrated": "Fresh BatchNorm", "continued": "Trained further"}
 STATES: dict[State, str] = {
@@ -93,9 +110,19 @@ def rules_warning(audit: Audit) -> str | None:
 
 def title(check: Check) -> str:
     """Return the title of `check`, with its site if several sites left together."""
-    if check.site:
-        return f"{TITLES[check.name]}, {check.site}"
-    return TITLES[check.name]
+    return f"{plain_title(check)}, {check.site}" if check.site else plain_title(check)
+
+
+def plain_title(check: Check) -> str:
+    """Return the title of `check`, without its site."""
+    return check.score if check.name == "score" else TITLES[check.name]
+
+
+def meaning(check: Check, task: Task) -> str:
+    """Return what `check` measures in a run of this `task`, for the report's glossary."""
+    if not task.score_name:
+        return MEANINGS[check.name]
+    return (MEANINGS | OTHER_MEANINGS)[check.name].format(score=task.headline, marks=task.marks)
 
 
 def verdict_word(check: Check) -> str:
@@ -165,7 +192,7 @@ def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
                 f"{prefix}The method trained on the noisy images, which can cancel the noise's score and "
                 "leave them memorised. Only twins or membership could show that they are forgotten."
             )
-    if not any(check.name == UTILITY_CHECK for check in checks):
+    if not any(check.name in HEADLINE_CHECKS for check in checks):
         lines.append("The remaining sites have too few test images to show that the model is still accurate.")
     return lines
 
@@ -173,7 +200,7 @@ def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
 def _reason(check: Check, proof: Proof) -> str:
     """Say what a deciding `check` measured, and what follows from that and the `proof`."""
     assert check.band and check.reference is not None
-    if check.name == UTILITY_CHECK:
+    if check.name in HEADLINE_CHECKS:
         return _utility_reason(check, check.reference, solved=proof.reason == SOLVED)
     low, high = check.band
     chance = f"up to {high:.1f}%" if check.name in ("marker", "most-exposed") else f"{low:.1f} to {high:.1f}"
@@ -231,7 +258,7 @@ def _measured(check: Check, reference: float) -> str:
 
 
 def _utility_reason(check: Check, reference: float, solved: bool) -> str:
-    """Say how the macro-F1 in `check` compares with its `reference`, in a model that may be `solved`."""
+    """Say how the score in `check` compares with its `reference`, in a model that may be `solved`."""
     baseline = "for retraining without the site" if check.retrains else "before the removal"
     if solved:
         doubt = "which is due to the missing images"
@@ -253,8 +280,8 @@ def _utility_reason(check: Check, reference: float, solved: bool) -> str:
         "within-margin": f"With 95% confidence, any loss is under {check.margin:g} points, so it passes.",
     }
     return (
-        f"At the remaining sites, the model's score (macro-F1) is {check.candidate:.1f}, against "
-        f"{reference:.1f} {baseline}. {conclusions[check.finding]}"
+        f"At the remaining sites, the model's score ({check.score or 'macro-F1'}) is {check.candidate:.1f}, "
+        f"against {reference:.1f} {baseline}. {conclusions[check.finding]}"
     )
 
 

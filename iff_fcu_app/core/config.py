@@ -1,8 +1,10 @@
 """The settings, with their types, ranges and defaults. docs/reference.md describes each key."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
@@ -22,11 +24,13 @@ from pydantic import (
 # The keys of `unlearn` that choose a forget set within a site. No record holds them: they name patients.
 SELECTORS = ("patients", "images", "classes", "requests", "request")
 AUTO: Final = "auto"
-SMALL_RESNET = "small-resnet"
+SMALL_RESNET, UNET = "small-resnet", "unet"
+CLASSIFICATION: Final = "classification"
 MAX_CLASSES = 1000
 MAX_SITES = 1000
 MAX_RETRAINS = 30
 MAX_IMAGES = 10_000_000
+MAX_RESIZED_VOXELS = 2**24
 # The words that count as an empty cell, as R, pandas, databases and people write them.
 MISSING = ("na", "n/a", "<na>", "nan", "null", "?")
 NEWER_SUFFIXES = (".bmp", ".webp", ".pgm", ".ppm")  # of the images that runs of format 1 left out
@@ -40,7 +44,7 @@ Column = Annotated[str, Field(min_length=1)]
 Mean = Annotated[float, Field(ge=-1000, le=1000)]
 Deviation = Annotated[float, Field(gt=0, le=1000)]
 Scaling = Literal["window", "min-max"]
-FileFormat = Literal["isic2018", "rsna-ich", "folder", "table", "medmnist"]
+FileFormat = Literal["isic2018", "rsna-ich", "folder", "table", "medmnist", "decathlon", "voc", "coco"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 Augmentation = Literal["crop", "flip", "horizontal-flip", "transpose", "brightness", "blur", "affine"]
 
@@ -57,14 +61,14 @@ def _number_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"{complaint}, or auto") from None
 
 
-def _built_in_or_own(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """Validate a setting that has fixed choices, or names a user's function as module:function."""
+def _built_in_or_own(value: Any, validate: Callable[[Any], Any], *, kind: str = "FUNCTION") -> Any:
+    """Validate a setting that has fixed choices, or names a user's function or class, of that `kind`."""
     if isinstance(value, str) and ":" in value:
         return value
     try:
         return validate(value)
     except ValidationError as error:
-        raise ValueError(f"{error.errors()[0]['msg']}, or your own as FILE.py:FUNCTION") from None
+        raise ValueError(f"{error.errors()[0]['msg']}, or your own as FILE.py:{kind}") from None
 
 
 def _day(value: Any) -> str:
@@ -98,6 +102,13 @@ Day = Annotated[str, BeforeValidator(_day)]
 PastDay = Annotated[Day, AfterValidator(_not_in_the_future)]
 OR_AUTO = WrapValidator(_number_or_auto)
 Format = Annotated[Literal["digits", FileFormat], WrapValidator(_built_in_or_own), PlainSerializer(str)]
+TaskName = Annotated[
+    Literal["classification", "multilabel", "segmentation", "detection"],
+    WrapValidator(partial(_built_in_or_own, kind="CLASS")),
+    PlainSerializer(str),
+]
+Side = Annotated[int, Field(ge=8, le=1024)]
+Millimetres = Annotated[float, Field(gt=0, le=100)]
 
 
 def short_name(name: str) -> str:
@@ -172,12 +183,18 @@ class DicomRules(BaseModel, frozen=True):
 class DataSettings(Section):
     """The section `data` says where the images are, and how they are read and split."""
 
+    task: TaskName = CLASSIFICATION
     format: Format = "digits"
     path: str = ""
     images: str = ""  # the folder in which a table's names are looked up
+    masks: str = ""
+    mask_values: tuple[Annotated[int, Field(ge=1, le=65_535)], ...] = Field(default=(), max_length=255)
     exclude: tuple[str, ...] = Field(default=(), max_length=100)
     classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
+    volume_size: tuple[Side, Side, Side] | None = None  # if it is given, the images are volumes
+    spacing: tuple[Millimetres, Millimetres, Millimetres] | None = None
+    channels: int = Field(default=1, ge=1, le=16)  # of a volume
     dicom_scaling: Scaling = "window"
     window_level: float = Field(default=40, ge=-100_000, le=100_000)
     window_width: float = Field(default=80, ge=1, le=100_000)
@@ -192,6 +209,7 @@ class DataSettings(Section):
     skip_unreadable: bool = False
     path_column: Column = "path"
     label_column: Column = "label"
+    mask_column: Column = "mask"
     site_column: Column = "site"
     group_column: str = "group"  # these two are ignored if they are empty
     split_column: str = "split"
@@ -199,12 +217,26 @@ class DataSettings(Section):
     label_map: dict[str, str] = Field(default={}, max_length=10_000)
     split_map: dict[str, Literal["train", "validation", "test", ""]] = Field(default={}, max_length=1000)
 
-    @field_validator("classes", "class_columns")
+    @field_validator("classes", "class_columns", "mask_values")
     @classmethod
-    def _each_class_once(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
+    def _each_class_once(cls, classes: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(set(classes)) < len(classes):
             raise ValueError("name each class once")
         return classes
+
+    @field_validator("volume_size")
+    @classmethod
+    def _not_too_large(cls, sides: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if sides and math.prod(sides) > MAX_RESIZED_VOXELS:
+            raise ValueError(f"that is over the limit of {MAX_RESIZED_VOXELS:,} voxels")
+        return sides
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one decoded image or volume, with its channels last."""
+        return (
+            (*self.volume_size, self.channels) if self.volume_size else (self.image_size, self.image_size, 3)
+        )
 
     @property
     def dicom(self) -> DicomRules:
@@ -541,6 +573,7 @@ class Settings(Section):
         may_change = {"data.path", "model.path", "sites.names", "train.insist"}
         may_change |= {
             "data.images",
+            "data.masks",
             "data.exclude",
             "data.class-columns",
             "data.label-map",
@@ -570,6 +603,7 @@ class Settings(Section):
             if key.startswith(prefixes) and key not in may_change and not key.endswith("-column"):
                 fixed[key] = value
         return fixed | {
+            "data.task": short_name(self.data.task),
             "data.format": short_name(self.data.format),
             "train.strategy": short_name(self.train.strategy),
             "train.mods": [short_name(name) for name in self.train.mods],

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from iff_fcu_app.core.config import Section, Settings
+from iff_fcu_app.core.config import UNET, Section, Settings
 from iff_fcu_app.core.errors import InputError, describe_unknown
 
 PRESET_FOLDER = Path(__file__).resolve().parents[2] / "conf"
@@ -24,15 +24,20 @@ PRESETS = (
     "digits-exact",
     "isic2018-exact-cpu",
     "rsna-ich-exact-cpu",
+    "ham10000-masks-cpu",
+    "nih-cpu",
+    "hippocampus-cpu",
+    "bccd-cpu",
 )
 MAX_FILE_BYTES = 2**20
 # The keys that hold paths, and those that can name a user's own class or function.
 PATH_KEYS = {
-    "data": ("path", "images"),
+    "data": ("path", "images", "masks"),
     "model": ("path", "checkpoint", "downgraded"),
     "unlearn": ("public-path", "images"),
 }
 CLASS_KEYS = (
+    ("data", "task"),
     ("data", "format"),
     ("train", "strategy"),
     ("train", "mods"),
@@ -64,6 +69,8 @@ def load_settings(conf: str | Path, overrides: Iterable[str] = ()) -> Settings:
         InputError: The file cannot be read, or a setting is unknown or invalid.
     """
     settings = apply_overrides(_read_conf(str(conf)), overrides)
+    if settings.data.task == "segmentation" and "name" not in settings.model.model_fields_set:
+        settings = settings.changed("model", name=UNET)
     if settings.model.freeze:
         settings = _with_frozen_defaults(settings)
     # The demo's public share is set here. In its preset, the share would reach real data that extends the

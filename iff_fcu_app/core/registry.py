@@ -281,6 +281,8 @@ def _check_class(user_class: Any, is_flowers: bool = False) -> None:
     needs = getattr(user_class, "needs", ())
     if not isinstance(needs, tuple | list | set | frozenset):
         raise InputError(f"{name}.needs must be a tuple, such as () or ('history',), with the comma.")
+    if not isinstance(getattr(user_class, "tasks", ()), tuple | list | set | frozenset):
+        raise InputError(f"{name}.tasks must be a tuple, such as ('segmentation',), with the comma.")
     if unknown := list(set(needs).difference(get_args(Need))):
         raise InputError(f"{name}.needs: {describe_unknown('need', unknown[0], get_args(Need))}")
 

@@ -25,6 +25,7 @@ class ScoreName:
 
 # By their keys in the JSON output, and in the order of a table's columns.
 SCORE_NAMES = {
+    "score": ScoreName("Score", "Score"),
     "accuracy": ScoreName("Accuracy", "Acc."),
     "macro_f1": ScoreName("Macro-F1", "Macro F1"),
     "balanced_accuracy": ScoreName("Balanced accuracy", "Bal. acc."),
@@ -34,6 +35,7 @@ SCORE_NAMES = {
     "deviation": ScoreName("Error^f minus Retrain's", "Dev.", in_percent=False),
     "accuracy_forgotten": ScoreName("Accuracy on the forgotten classes", "Forgotten acc."),
     "accuracy_retained": ScoreName("Accuracy on the retained classes", "Retained acc."),
+    "validation_score": ScoreName("Validation score", "Val. score"),
     "validation_accuracy": ScoreName("Validation accuracy", "Val. acc."),
     "validation_macro_f1": ScoreName("Validation macro-F1", "Val. F1"),
     "membership": ScoreName("Membership AUC", "Member. AUC"),
@@ -44,6 +46,40 @@ SCORE_NAMES = {
     "seconds": ScoreName("Seconds", "Seconds", in_percent=False),
     "bytes_sent": ScoreName("Megabytes sent", "MB sent", in_percent=False),
 }
+
+
+OF_CLASSIFICATION = (
+    "accuracy",
+    "macro_f1",
+    "balanced_accuracy",
+    "validation_accuracy",
+    "validation_macro_f1",
+)
+
+
+def score_names(headline: str) -> dict[str, ScoreName]:
+    """Return the names of the scores that a table shows, given the task's `headline`.
+
+    That is empty for classification, whose `score` only repeats macro-F1.
+    """
+    if not headline:
+        return {key: name for key, name in SCORE_NAMES.items() if key not in ("score", "validation_score")}
+    return {key: name for key, name in SCORE_NAMES.items() if key not in OF_CLASSIFICATION} | {
+        "score": ScoreName(headline, headline),
+        "accuracy_forgotten": ScoreName(f"{headline} of the forgotten classes", "Forgotten classes"),
+        "accuracy_retained": ScoreName(f"{headline} of the retained classes", "Retained classes"),
+        "validation_score": ScoreName(f"Validation {headline}", f"Val. {headline}"),
+    }
+
+
+def headline_key(headline: str) -> str:
+    """Return the key under which a table shows the score `headline`, which is empty for classification."""
+    return "score" if headline else "macro_f1"
+
+
+def of_one_class(headline: str) -> str:
+    """Return what the score `headline`, which is a mean over the classes, is called for one of them."""
+    return "AP" if headline == "mAP" else headline.removeprefix("Macro-")
 
 
 def metric_name(name: str) -> str:

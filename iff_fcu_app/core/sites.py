@@ -30,7 +30,9 @@ class SiteRecord(BaseModel, frozen=True):
 
     Attributes:
         digest: A hash of the files' contents, the labels and the splits. Moving the data does not change it.
-        counts: The number of images, by split and then by class.
+        counts: The number of images, by split and then by class. Outside classification, each image counts
+            under one class that stands for it, which is its stratum.
+        cases: Outside classification, the number of images that have each class, by split.
         skipped: The unreadable files that `data.skip-unreadable` left out.
         repaired: The number of RSNA slices that held signed values but declared them unsigned.
         copies: How many of the site's images each other site also holds.
@@ -39,10 +41,16 @@ class SiteRecord(BaseModel, frozen=True):
 
     digest: str
     counts: dict[str, list[int]]
+    cases: dict[str, list[int]] = {}
     skipped: tuple[str, ...] = ()
     repaired: int = 0
     copies: dict[str, int] = {}
     added: dict[int, int] = {}
+
+    @property
+    def by_class(self) -> dict[str, list[int]]:
+        """The number of images that have each class, by split."""
+        return self.cases or self.counts
 
     @property
     def train_size(self) -> int:
@@ -61,7 +69,7 @@ class SiteRecord(BaseModel, frozen=True):
     def without_classes(self) -> "SiteRecord":
         """Return a redacted copy that has each split's total in place of its counts by class."""
         totals = {split: [sum(counts)] for split, counts in self.counts.items()}
-        return self.redacted().model_copy(update={"counts": totals})
+        return self.redacted().model_copy(update={"counts": totals, "cases": {}})
 
     def train_size_in(self, phase: int) -> int:
         """Return how many training images the site had in `phase`, which is 0 for the first training."""
@@ -327,7 +335,7 @@ def with_joining(sites: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
 
 def unlearnable_classes(classes: Sequence[str], sites: Iterable[SiteRecord]) -> str | None:
     """Return a warning if the `sites` together have too few training images of some of the `classes`."""
-    counts = [sum(by_site) for by_site in zip(*(site.counts["train"] for site in sites), strict=True)]
+    counts = [sum(by_site) for by_site in zip(*(site.by_class["train"] for site in sites), strict=True)]
     # In a very small study every class is small, and its size says nothing about its label.
     fewest = max(1, min(FEWEST_TO_LEARN, sum(counts) / 20))
     rare = [f"{name} ({count})" for name, count in zip(classes, counts, strict=True) if count < fewest]

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from iff_fcu_app.core.config import MISSING, Settings
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.core.tallies import MOST_HISTOGRAMS, MOST_VALUES
+from iff_fcu_app.core.tallies import MOST_HISTOGRAMS, MOST_VALUES, MOST_WIDE_HISTOGRAMS
+from iff_fcu_app.core.tasks.task import Task
 
 NOT_GIVEN = "not given"
 
@@ -72,17 +73,22 @@ def divisions(settings: Settings) -> list[Division]:
         cuts = sorted({number for number in numbers if number is not None})
         if not column or len(cuts) < len(numbers):
             raise InputError(f"Cannot read --by '{text}'. Write a column's header, or bands as in age=40,60.")
-        if column.lower() in (data.path_column.lower(), data.group_column.lower(), "image_id", "lesion_id"):
+        naming = (data.path_column, data.mask_column, data.group_column, "image_id", "lesion_id")
+        if column.lower() in map(str.lower, naming):
             raise InputError(f"The column '{column}' names files or patients. Name one such as sex or age.")
         found[column.lower()] = Division(column, tuple(cuts))
     return list(found.values())
 
 
-def check_size(subgroups: int, classes: int) -> None:
-    """Raise an InputError if so many `subgroups` of so many `classes` need too many histograms."""
-    if (1 + subgroups) * classes > MOST_HISTOGRAMS:
+def check_size(subgroups: int, task: Task) -> None:
+    """Raise an InputError if so many `subgroups` of the classes of `task` need too many histograms."""
+    classes, most = (
+        len(task.classes),
+        MOST_HISTOGRAMS if task.annotation in ("class", "mask") else MOST_WIDE_HISTOGRAMS,
+    )
+    if (1 + subgroups) * classes > most:
         raise InputError(
-            f"{subgroups:,} subgroups of {classes:,} classes are over the limit of {MOST_HISTOGRAMS:,} "
+            f"{subgroups:,} subgroups of {classes:,} classes are over the limit of {most:,} "
             "histograms. Name fewer columns at a time, or cut them into fewer bands."
         )
 

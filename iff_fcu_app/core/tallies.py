@@ -12,8 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from iff_fcu_app.core.arrays import Floats, Rows
 
 RESAMPLES = 400
 FINE_BINS, COARSE_BINS, CONFIDENCE_BINS = 4096, 64, 10
@@ -23,10 +22,31 @@ PATIENTS_AT_ONCE = 4096
 EVERYONE = ("", "")  # in place of a column and a subgroup
 MOST_VALUES = 30  # of a column that forms subgroups
 MOST_HISTOGRAMS = 1000  # classes times subgroups, each of which takes 240 kB for each model
+MOST_WIDE_HISTOGRAMS = 250  # the same outside classification, where each can take 1.6 MB
 
 
 @dataclass(frozen=True)
-class Tally:
+class Sums:
+    """Arrays that a site sends, and that add up over sites."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+
+    def to_bytes(self) -> bytes:
+        """Return the arrays as they are sent."""
+        file = io.BytesIO()
+        np.savez_compressed(file, **vars(self))
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """Return the arrays that were sent as `content`."""
+        with np.load(io.BytesIO(content)) as arrays:
+            return cls(**arrays)
+
+
+@dataclass(frozen=True)
+class Tally(Sums):
     """What one model has answered for some images.
 
     In the last three arrays, the first row is for the patients as they are, and the others are the resamples.
@@ -40,7 +60,7 @@ class Tally:
             probability, and of the squared error of all probabilities.
     """
 
-    patients: Integers
+    patients: Rows
     fine: NDArray[np.int32]
     coarse: NDArray[np.int32]
     answers: NDArray[np.int32]
@@ -50,21 +70,6 @@ class Tally:
     def images(self) -> int:
         """The number of images."""
         return int(self.fine[0].sum())
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
-
-    def to_bytes(self) -> bytes:
-        """Return the tally as it is sent."""
-        file = io.BytesIO()
-        np.savez_compressed(file, **vars(self))
-        return file.getvalue()
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> Self:
-        """Return the tally that was sent as `content`."""
-        with np.load(io.BytesIO(content)) as arrays:
-            return cls(**arrays)
 
 
 def log_probabilities(logits: NDArray[Any]) -> Floats:
@@ -96,7 +101,7 @@ def scale_of(summed_moments: Floats) -> Floats:
     return np.stack([mean, np.sqrt(np.maximum(squares / count - mean**2, 1e-12))])
 
 
-def tally(logits: NDArray[Any], labels: Integers, groups: Integers, scale: Floats, seed: list[int]) -> Tally:
+def tally(logits: NDArray[Any], labels: Rows, groups: Rows, scale: Floats, seed: list[int]) -> Tally:
     """Return the tally of a model's answers.
 
     Args:
@@ -120,7 +125,7 @@ def tally(logits: NDArray[Any], labels: Integers, groups: Integers, scale: Float
     answer, confidence = logits.argmax(axis=1), probabilities.max(axis=1)
     confidence_bin = np.minimum((confidence * CONFIDENCE_BINS).astype(np.int64), CONFIDENCE_BINS - 1)
 
-    def by_patient(columns: Integers, values: NDArray[Any] | int, width: int) -> Any:
+    def by_patient(columns: Rows, values: NDArray[Any] | int, width: int) -> Any:
         rows = np.broadcast_to(patient_of[:, None], columns.shape)
         entries = np.broadcast_to(values, columns.shape).astype(np.float64).ravel()
         return sparse.csr_array((entries, (rows.ravel(), columns.ravel())), (patients, width))
@@ -135,13 +140,7 @@ def tally(logits: NDArray[Any], labels: Integers, groups: Integers, scale: Float
         by_patient((2 * answer + (answer == labels))[:, None], 1, 2 * classes),
         by_patient(4 * confidence_bin[:, None] + np.arange(4), sums, 4 * CONFIDENCE_BINS),
     ]
-    totals = [np.zeros((1 + RESAMPLES, table.shape[1])) for table in tables]
-    random = np.random.default_rng(seed)
-    for start in range(0, patients, PATIENTS_AT_ONCE):
-        weights = random.poisson(size=(1 + RESAMPLES, min(PATIENTS_AT_ONCE, patients - start)))
-        weights[0] = 1
-        for total, table in zip(totals, tables, strict=True):
-            total += weights @ table[start : start + PATIENTS_AT_ONCE]
+    totals = poisson_sums(tables, seed)
 
     with_class = np.bincount(np.unique(patient_of * classes + labels) % classes, minlength=classes)
     return Tally(
@@ -155,8 +154,8 @@ def tally(logits: NDArray[Any], labels: Integers, groups: Integers, scale: Float
 
 def of_subgroups(
     logits: NDArray[Any],
-    labels: Integers,
-    groups: Integers,
+    labels: Rows,
+    groups: Rows,
     subgroups: Mapping[str, Sequence[str]],
     scale: Floats,
     seed: list[int],
@@ -165,8 +164,31 @@ def of_subgroups(
 
     `subgroups` has each image's subgroup, by column. The other arguments are those of `tally`.
     """
-    yield EVERYONE, tally(logits, labels, groups, scale, seed)
+    for key, rows in subgroup_rows(subgroups, len(labels)):
+        yield key, tally(logits[rows], labels[rows], groups[rows], scale, seed)
+
+
+def subgroup_rows(
+    subgroups: Mapping[str, Sequence[str]], images: int
+) -> Iterator[tuple[tuple[str, str], Rows]]:
+    """Yield the rows of all `images` under EVERYONE, and those of the `subgroups` by column and name."""
+    yield EVERYONE, np.arange(images)
     for column, names in subgroups.items():
         for name in sorted(set(names)):
-            rows = np.array([each == name for each in names])
-            yield (column, name), tally(logits[rows], labels[rows], groups[rows], scale, seed)
+            yield (column, name), np.flatnonzero([each == name for each in names])
+
+
+def poisson_sums(tables: Sequence[Any], seed: list[int]) -> list[Floats]:
+    """Return the sum of each of the sparse `tables`, which have a row for each patient, in each resample.
+
+    The first row of a result is for the patients as they are. The `seed` draws the others.
+    """
+    patients = tables[0].shape[0]
+    totals = [np.zeros((1 + RESAMPLES, table.shape[1])) for table in tables]
+    random = np.random.default_rng(seed)
+    for start in range(0, patients, PATIENTS_AT_ONCE):
+        weights = random.poisson(size=(1 + RESAMPLES, min(PATIENTS_AT_ONCE, patients - start)))
+        weights[0] = 1
+        for total, table in zip(totals, tables, strict=True):
+            total += weights @ table[start : start + PATIENTS_AT_ONCE]
+    return totals

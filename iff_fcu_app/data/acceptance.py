@@ -10,8 +10,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import DELETED, ENTRY, NONE, PRESENT, SUPPRESSED, AssignmentTable
 from iff_fcu_app.data.cache import RECORD, record_of
-from iff_fcu_app.data.dataset import TRAIN, Integers
-from iff_fcu_app.data.decoding.images import decode_all
+from iff_fcu_app.data.dataset import TRAIN, Integers, Sample
 from iff_fcu_app.data.fingerprints import (
     UNKNOWN,
     content_fingerprints,
@@ -23,6 +22,7 @@ from iff_fcu_app.data.fingerprints import (
     picture_fingerprints,
     place_fingerprints,
     secret_of,
+    target_fingerprints,
 )
 from iff_fcu_app.data.first_table import first_table
 from iff_fcu_app.data.format_1_parts import fingerprints_of
@@ -72,7 +72,7 @@ def next_version(preparation: Preparation, phase: int) -> AssignmentTable:
     table = AssignmentTable(assignment.table.header.model_copy(deep=True), assignment.table.entries.copy())
     cached = preparation.cached.copy()
     _check_classes(assignment)
-    cached[assignment.new], faults = read_records(assignment, assignment.new)
+    cached[assignment.new], faults = read_records(assignment, assignment.new, annotated=True)
     if faults and not assignment.data.skip_unreadable:
         listing = abridged(
             [f"{assignment.dataset.describe(row)}: {why}" for row, why in faults.items()], 50, "\n  "
@@ -193,15 +193,21 @@ def _fingerprint(
 ) -> None:
     """Give `entries` the files and the pictures that the records in `cached` describe."""
     table.entries["content"][entries] = content_fingerprints(cached)
+    if assignment.dataset.annotations:
+        table.entries["target"][entries] = target_fingerprints(cached)
     table.entries["picture"][entries] = picture_fingerprints(cached, assignment.site_registry.run_id)
 
 
-def read_records(assignment: Assignment, rows: Integers) -> tuple[NDArray[Any], dict[int, str]]:
-    """Return a record of each of the `rows`, and the unreadable ones' faults. No pixel reaches the cache."""
-    data = assignment.data
+def read_records(
+    assignment: Assignment, rows: Integers, annotated: bool = False
+) -> tuple[NDArray[Any], dict[int, str]]:
+    """Return a record of each of the `rows`, and the unreadable ones' faults. No pixel reaches the cache.
+
+    Unless the records are to be `annotated`, a picture is read whatever has become of its annotation.
+    """
     records, faults = np.zeros(len(rows), RECORD), {}
-    sources = [assignment.dataset.sources[row] for row in rows.tolist()]
-    results = (result for chunk in decode_all(sources, data.image_size, data.dicom) for result in chunk)
+    samples = [each if annotated else Sample(each.source) for each in assignment.dataset.samples(rows)]
+    results = (result for chunk in assignment.decoder.decode_all(samples) for result in chunk)
     for position, result in enumerate(results):
         if isinstance(result, str):
             faults[int(rows[position])] = result

@@ -10,12 +10,15 @@ import numpy as np
 from iff_fcu_app.core.config import DataSettings, OwnSite, SiteSettings, short_name
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.data.assignment_table import NONE, PRESENT, AssignmentTable, Mask
 from iff_fcu_app.data.dataset import SPLITS, TRAIN, Dataset, Integers, NameColumn, Progress, is_deleted
+from iff_fcu_app.data.decoding.decoder import Decoder
 from iff_fcu_app.data.fingerprints import FINGERPRINT, is_among, patient_fingerprints
 from iff_fcu_app.data.format_1_parts import fingerprints_of, path_fingerprints, pinned_splits
 from iff_fcu_app.data.matching import match_entries
 from iff_fcu_app.data.partition import CENTRAL, LEFT_OUT, PUBLIC, group_numbers, partition
+from iff_fcu_app.data.readers.formats import check_format
 from iff_fcu_app.data.readers.lookup import where_they_seem_to_be
 from iff_fcu_app.data.site_store import stored_table
 
@@ -34,6 +37,8 @@ class Assignment:
     Attributes:
         dataset: The images. Its first classes are `classes`, and its first sites are `names`.
         classes: The classes, in the order of the model's outputs.
+        task: The run's task.
+        decoder: Decodes the images and their annotations.
         names: The names of all sites, including removed ones.
         site_registry: The run's sites and forget sets. For a new run, it has just the classes and the names.
         rows: The dataset's rows for each site and forget set that is not gone, ordered by split.
@@ -71,10 +76,10 @@ class Assignment:
         if self._is_deployed:  # all of the data is this one site's
             dataset = replace(dataset, sites=NameColumn(self.names, np.zeros_like(dataset.labels.codes)))
         self.dataset = replace(
-            dataset,
-            labels=dataset.labels.reordered(self.classes),
+            dataset.with_classes(self.classes),
             sites=dataset.sites.reordered(self.names) if dataset.sites else None,
         )
+        self.task, self.decoder = find_task(data.task, self.classes), Decoder(data, self.classes)
 
         self.site_registry = site_registry or SiteRegistry(classes=self.classes, sites=self.names)
         self.group_of = group_numbers(self.dataset, data)
@@ -129,7 +134,7 @@ class Assignment:
         unaccepted = np.flatnonzero(stays & ~is_left_out & ~is_present).tolist()
         # A row that has outlived its file stands for no image.
         self.new = np.array(
-            [row for row in unaccepted if not (known[row] and is_deleted(self.dataset.sources[row]))],
+            [row for row in unaccepted if not (known[row] and self.dataset.is_deleted(row))],
             np.int64,
         )
         self._gather_rows(is_present & ~is_left_out, table.header.sites)
@@ -211,7 +216,7 @@ class Assignment:
             notes.append(
                 f"These sites have no training image, and only score the models: {abridged(scoring)}."
             )
-        if self.data.format != "table" and (self.data.images or self.data.class_columns):
+        if self.data.format not in ("table", "coco") and (self.data.images or self.data.class_columns):
             notes.append("data.images and data.class-columns are ignored: only the format table has them.")
         if self.data.per_class and self.data.format != "rsna-ich":
             notes.append("data.per-class is ignored: only the rsna-ich format has a balanced subset.")
@@ -266,7 +271,7 @@ class Assignment:
                 f"The data has classes ({abridged(others)}) that are not among {known} "
                 f"({abridged(self.classes)}). {remedy}"
             )
-        if len(used) < 2 and not (site_registry or self._is_deployed):
+        if len(used) < 2 and not (site_registry or self._is_deployed or self.dataset.annotations):
             raise InputError(
                 f"The data has one class, '{self.classes[used[0]]}', and needs two. "
                 "Check data.path and the labels."
@@ -305,13 +310,7 @@ def column_of(dataset: Dataset, data: DataSettings, header: str) -> list[str]:
 
 def read_dataset(data: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
     """Return the images as the reader of `data.format` lists them."""
-    if data.format not in ("table", "folder") and (
-        data.exclude or data.label_map or data.split_map or data.group_folder
-    ):
-        raise InputError(
-            "data.exclude, data.label-map, data.split-map and data.group-folder are for the formats table "
-            "and folder. Drop them, or list the images in a table."
-        )
+    check_format(data)
     # The reader is imported by name, so that a format pays only for its own libraries.
     module = "torch_dataset" if ":" in data.format else data.format.replace("-", "_")
     reader = importlib.import_module(f"iff_fcu_app.data.readers.{module}")

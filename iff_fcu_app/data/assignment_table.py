@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from iff_fcu_app.core.sites import ForgetSet, SiteRegistry
 from iff_fcu_app.data.dataset import Integers
-from iff_fcu_app.data.fingerprints import Fingerprints, from_hex, is_among
+from iff_fcu_app.data.fingerprints import UNKNOWN, Fingerprints, from_hex, is_among
 
 Mask = NDArray[np.bool_]
 NONE = -1  # in place of a position, a part, an entry or an erased label
@@ -35,6 +36,7 @@ ENTRY = np.dtype(
         ("patient", "<u8"),
         ("content", "<u8"),  # of the file. It is UNKNOWN if the file was unreadable, or was never opened
         ("picture", "<u8"),  # of the pixels, whatever the file's format
+        ("target", "<u8"),  # of the file together with its target, if it has an annotation
         ("site", "<i2"),  # a position in `Header.sites`, or one of `partition`'s negative numbers
         ("split", "i1"),
         ("label", "<i2"),
@@ -102,7 +104,10 @@ class AssignmentTable:
     def from_bytes(cls, content: bytes) -> "AssignmentTable":
         """Return the assignment whose file has this `content`."""
         with np.load(io.BytesIO(content)) as arrays:
-            return cls(Header.model_validate_json(arrays["header"].tobytes()), arrays["entries"])
+            return cls(
+                Header.model_validate_json(arrays["header"].tobytes()),
+                require_fields(arrays["entries"], ENTRY),
+            )
 
     def at(self, sites: Sequence[str]) -> Mask:
         """Return which entries belong to one of the `sites`."""
@@ -149,7 +154,7 @@ class AssignmentTable:
         sites in `markers`, which has each marker's label.
         """
         entries, header = self.entries.copy(), self.header.model_copy(deep=True)
-        entries["label"][removed] = NONE
+        entries["label"][removed], entries["target"][removed] = NONE, UNKNOWN
         for site, labels in header.first_labels.items():
             kept = set(entries["position"][self.at([site]) & ~removed].tolist())
             header.first_labels[site] = [

@@ -1,12 +1,13 @@
 """A site's images, decoded once into a uint8 array that is mapped into memory.
 
-A cache entry has a file of pixels, and an index with one record per image. Both files only grow, pixels
-first, so an interruption loses nothing. A job uses some of those images, which a view lists, so a request
-copies none. When images have changed, gone or been purged, the entry is copied without them and swapped, and
-a running job keeps the file that it has mapped.
+A cache entry has a file of pixels, perhaps one of targets, and an index with one record per image. The files
+only grow, the index last, so an interruption loses nothing. A job uses some of those images, which a view
+lists, so a request copies none. When images have changed, gone or been purged, the entry is copied without
+them and swapped, and a running job keeps the file that it has mapped.
 """
 
 import hashlib
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -18,17 +19,18 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from iff_fcu_app.core.config import DicomRules
+from iff_fcu_app.core.arrays import Targets
 from iff_fcu_app.core.errors import InputError
-from iff_fcu_app.data.dataset import EmbeddedImage, Source
-from iff_fcu_app.data.decoding.images import Decoded, decode_all
+from iff_fcu_app.data.dataset import EmbeddedImage, Sample
+from iff_fcu_app.data.decoding.decoder import Decoder
+from iff_fcu_app.data.decoding.pixels import Decoded
 from iff_fcu_app.data.feature_files import FEATURES, copy_features, key_of_pixels
 from iff_fcu_app.data.files import stamp
 
 CACHE_VARIABLE = "IFF_FCU_CACHE"
 DECODER_VERSION = 2  # raise it when the decoder gives other pixels
 LOCK_SECONDS = 6 * 3600
-INDEX = "index"
+INDEX, PIXELS, TARGETS, SIZES = "index", "images.u8", "targets", "sizes"
 CONTACT_SHEET = "contact-sheet.png"  # it lies in the cache, so that a purge finds it
 # An image's record in the index: its key from `keys_of`, and the digests and the traits from `Decoded`.
 RECORD = np.dtype([("key", "V16"), ("content", "V32"), ("picture", "V16"), ("traits", "u1")])
@@ -74,11 +76,13 @@ def _cannot_write(reason: str | None) -> InputError:
     )
 
 
-def keys_of(sources: Sequence[Source]) -> list[bytes]:
-    """Return the cache key of each image in `sources`. A key changes when the image's file does."""
+def keys_of(samples: Sequence[Sample]) -> list[bytes]:
+    """Return the cache key of each of the `samples`. It changes with the image's file or annotation."""
     keys = []
-    for source in sources:
+    for source, annotation in samples:
         version = f"{source.stamp} {source}".encode() if isinstance(source, EmbeddedImage) else stamp(source)
+        if annotation is not None:
+            version += stamp(annotation) if isinstance(annotation, Path) else ascii(annotation).encode()
         keys.append(hashlib.sha256(version).digest()[:16])
     return keys
 
@@ -88,20 +92,37 @@ class CacheEntry:
 
     Args:
         name: The name of the entry's folder in the cache.
-        size: The side of each square image, in pixels.
+        shape: The shape of one image. A caller that reads no image can leave it out.
+        blank: An array like one target, if the entry has targets.
         cache: The cache's folder, if it is not this process's.
 
     Attributes:
         folder: The entry's folder.
         image_bytes: The size of one image in the cache.
+        target_bytes: The size of its target.
     """
 
-    def __init__(self, name: str, size: int, cache: Path | None = None) -> None:
-        self.name, self.size = name, size
-        self.image_bytes = 3 * size**2
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int] = (),
+        blank: NDArray[Any] | None = None,
+        cache: Path | None = None,
+    ) -> None:
+        self.name, self._shape, self._blank = name, tuple(shape), blank
+        self.image_bytes = math.prod(shape)
+        self.target_bytes = 0 if blank is None else blank.nbytes
         self.folder = (cache or cache_folder()) / name
-        self._index = self.folder / INDEX
-        self._images = self.folder / "images.u8"
+        self._index, self._images, self._targets = (self.folder / each for each in (INDEX, PIXELS, TARGETS))
+
+    @classmethod
+    def as_stored(cls, folder: Path) -> "CacheEntry | None":
+        """Return the entry in `folder` as rows of bytes, or None if it does not state their sizes."""
+        try:
+            image_bytes, target_bytes = map(int, (folder / SIZES).read_text().split(";")[:-1])
+        except (OSError, ValueError):
+            return None
+        return cls(folder.name, [image_bytes], np.empty(target_bytes, np.uint8), folder.parent)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -114,13 +135,21 @@ class CacheEntry:
         try:
             indexed = self._index.stat().st_size // RECORD.itemsize
             stored = self._images.stat().st_size // self.image_bytes
+            if self.target_bytes:
+                stored = min(stored, self._targets.stat().st_size // self.target_bytes)
             return np.fromfile(self._index, RECORD, min(indexed, stored))
         except OSError:
             return np.empty(0, RECORD)
 
     def images(self, count: int) -> NDArray[np.uint8]:
         """Return the first `count` images as a read-only array that is mapped into memory."""
-        return np.memmap(self._images, np.uint8, "r", shape=(count, self.size, self.size, 3))
+        return np.memmap(self._images, np.uint8, "r", shape=(count, *self._shape))
+
+    def targets(self, count: int) -> Targets | None:
+        """Return the first `count` targets in the same way, or None if the entry has none."""
+        if self._blank is None:
+            return None
+        return np.memmap(self._targets, self._blank.dtype, "r", shape=(count, *self._blank.shape))
 
     def slots(self, keys: NDArray[Any]) -> NDArray[np.int64] | None:
         """Return the position in the entry of the image with each of the `keys`, or None if it lacks one."""
@@ -136,43 +165,52 @@ class CacheEntry:
         return [row for row, key in enumerate(keys) if key not in held]
 
     def fill(
-        self, sources: Sequence[Source], keys: list[bytes], rules: DicomRules, advance: Callable[[int], None]
+        self, samples: Sequence[Sample], keys: list[bytes], decoder: Decoder, advance: Callable[[int], None]
     ) -> dict[int, str]:
         """Decode the images that the entry lacks, and append them.
 
         The caller must hold the entry's lock.
 
         Args:
-            sources: The images.
+            samples: The images.
             keys: Their cache keys.
-            rules: How DICOM values become grey levels.
+            decoder: Decodes them.
             advance: Is called with the number of images in each batch that has been decoded.
 
         Returns:
-            The reason why each unreadable image cannot be read, by its position in `sources`.
+            The reason why each unreadable image cannot be read, by its position in `samples`.
         """
         self.folder.mkdir(exist_ok=True, mode=0o700)
+        (self.folder / SIZES).write_text(f"{self.image_bytes};{self.target_bytes};")
         waiting = self.missing(keys)
         count = len(self.records())
         faults = {}
         rows = iter(waiting)
-        with self._index.open("ab") as index, self._images.open("ab") as images:
+        with (
+            self._index.open("ab") as index,
+            self._images.open("ab") as images,
+            self._targets.open("ab") as targets,
+        ):
             # Drop whatever an interruption has left half written.
             index.truncate(count * RECORD.itemsize)
             images.truncate(count * self.image_bytes)
-            for results in decode_all([sources[row] for row in waiting], self.size, rules):
+            targets.truncate(count * self.target_bytes)
+            for results in decoder.decode_all([samples[row] for row in waiting]):
                 records = []
                 for result, row in zip(results, rows, strict=False):
                     if isinstance(result, str):
                         faults[row] = result
                     else:
                         images.write(result.pixels.tobytes())
+                        targets.write(b"" if result.target is None else result.target.tobytes())
                         records.append(record_of(result, keys[row]))
                 images.flush()
+                targets.flush()
                 index.write(np.array(records, RECORD).tobytes())
                 index.flush()
                 advance(len(results))
             os.fsync(images.fileno())
+            os.fsync(targets.fileno())
         return faults
 
     def keep_only(self, keys: Sequence[bytes], with_views: bool = False) -> None:
@@ -192,14 +230,18 @@ class CacheEntry:
         has_features = any(self.folder.glob(FEATURES))
         pixel_keys = []
         draft.mkdir(mode=0o700)
-        with self._images.open("rb") as old, (draft / self._images.name).open("wb") as new:
-            for slot in slots:
-                pixels = os.pread(old.fileno(), self.image_bytes, slot * self.image_bytes)
-                new.write(pixels)
-                if has_features:
-                    pixel_keys.append(key_of_pixels(pixels))
-            new.flush()
-            os.fsync(new.fileno())
+        for file, size in ((self._images, self.image_bytes), (self._targets, self.target_bytes)):
+            if not size:
+                continue
+            with file.open("rb") as old, (draft / file.name).open("wb") as new:
+                for slot in slots:
+                    content = os.pread(old.fileno(), size, slot * size)
+                    new.write(content)
+                    if has_features and file is self._images:
+                        pixel_keys.append(key_of_pixels(content))
+                new.flush()
+                os.fsync(new.fileno())
+        shutil.copy(self.folder / SIZES, draft)
         records[slots].tofile(draft / self._index.name)
         copy_features(self.folder, draft, pixel_keys)
         for view in self.folder.glob("view-*") if with_views else ():

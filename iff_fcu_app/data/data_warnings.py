@@ -59,6 +59,7 @@ def find_warnings(
         *of_pictures(assignment.data, [assignment.dataset.sources[row] for row in rows.tolist()], traits),
         *_of_masks(assignment, rows, traits),
         *_of_labels(assignment),
+        *_of_blank_targets(assignment, records),
         *_of_classes(assignment, records),
         *_of_copies(assignment.dataset, readable, cached, copies),
         *_of_patients(assignment, rows),
@@ -132,11 +133,16 @@ def _of_labels(assignment: Assignment) -> Iterator[DataWarning]:
     # A name such as "nevus, atypical" has a separator too, but its words are no classes of their own.
     plain = {word for own in words.values() if len(own) == 1 for word in own}
     joined = [name for name, own in words.items() if len(own) > 1 and ("|" in name or own <= plain)]
-    if joined:
+    if joined and assignment.dataset.annotations:
+        yield DataWarning(
+            f"{len(joined):,} of the {len(classes):,} classes look like several findings, such as "
+            f"{abridged(joined, 3)}. Put | or ; between the findings in a cell."
+        )
+    elif joined:
         yield DataWarning(
             f"{len(joined):,} of the {len(classes):,} classes look like several labels in one cell, such as "
             f"{abridged(joined, 3)}. Each combination is taken for a class of its own. Choose one finding in "
-            'data.label-map, as in "*Effusion*" = "effusion" and "*" = "other".'
+            'data.label-map, as in "*Effusion*" = "effusion" and "*" = "other", or set data.task=multilabel.'
         )
     is_sign = sorted(classes) == ["-1", "1"]
     if unknown := [name for name in classes if name.lower() in NO_ANSWER and not is_sign]:
@@ -147,6 +153,12 @@ def _of_labels(assignment: Assignment) -> Iterator[DataWarning]:
         )
 
 
+def _of_blank_targets(assignment: Assignment, records: Collection[SiteRecord]) -> Iterator[DataWarning]:
+    """Yield a warning if no annotated image has any class."""
+    if assignment.dataset.annotations and not any(np.any(list(record.cases.values())) for record in records):
+        yield DataWarning("No image has any class, so there is nothing to learn here. Check the annotations.")
+
+
 def _of_classes(assignment: Assignment, records: Collection[SiteRecord]) -> Iterator[DataWarning]:
     """Yield a warning if some classes cannot be learnt. A real site leaves that to the server."""
     if isinstance(assignment.sites, OwnSite):
@@ -154,7 +166,7 @@ def _of_classes(assignment: Assignment, records: Collection[SiteRecord]) -> Iter
     if text := unlearnable_classes(assignment.classes, records):
         yield DataWarning(text)
     classes_at_sites = [np.count_nonzero(record.counts["train"]) for record in records]
-    if assignment.has_named_sites and max(classes_at_sites) == 1:
+    if assignment.has_named_sites and max(classes_at_sites) == 1 and not assignment.dataset.annotations:
         yield DataWarning(
             "Each site trains on a single class, so the model can learn to tell the sites apart in place of "
             "the classes. Check that the sites and the labels are not one and the same."
@@ -167,7 +179,8 @@ def _of_copies(
     """Yield a warning for pictures that have two labels, and one for those both trained on and held out."""
     pictures = {name: cached["picture"][rows] for name, rows in readable.items()}
     disputed = []
-    for copies in repeated_pictures(readable, pictures):
+    # Two people may well annotate one picture differently.
+    for copies in () if dataset.annotations else repeated_pictures(readable, pictures):
         by_label = {dataset.labels.names[dataset.labels.codes[row]]: row for _, row in copies}
         if len(by_label) > 1:
             disputed.append(" = ".join(f"{dataset.sources[row]} ({name})" for name, row in by_label.items()))

@@ -1,10 +1,10 @@
-"""What every reader returns: one table of image, label, group, site and split."""
+"""What every reader returns: one table of image, label or annotation, group, site and split."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,32 @@ class EmbeddedImage:
 Source = Path | EmbeddedImage
 
 
-def is_deleted(source: Source) -> bool:
+@dataclass(frozen=True, slots=True)
+class Boxes:
+    """The objects in one image.
+
+    Attributes:
+        boxes: Each object's class, and its left, top, right and bottom edges in pixels from the image's
+            corner.
+        size: The width and the height that the annotation gives the image, if it gives any.
+    """
+
+    boxes: tuple[tuple[str, float, float, float, float], ...]
+    size: tuple[int, int] | None = None
+
+
+# An image's findings, its mask's file, its boxes, or a table's cell. It is None if the image has one class.
+Annotation = tuple[str, ...] | Path | Boxes | str | None
+
+
+class Sample(NamedTuple):
+    """An image, with any annotation from which its target is made."""
+
+    source: Source
+    annotation: Annotation = None
+
+
+def is_deleted(source: Source | Annotation) -> bool:
     """Return whether `source` is a file that does not exist."""
     return isinstance(source, Path) and not os.path.exists(source)  # noqa: PTH110, since that one can raise
 
@@ -89,7 +114,8 @@ class Dataset:
 
     Attributes:
         sources: Where each image is.
-        labels: Each image's class.
+        labels: Each image's class. With annotations, it has the classes' names, and each image's stratum.
+        annotations: Each image's annotation, unless the task is classification.
         groups: Each image's group, if groups are known. The images of one lesion or patient share a number.
         group_names: The groups' names by number, as `group_key` spells them.
         group_key: A function that turns a patient's ID, as a user gives it, into its group's name.
@@ -106,6 +132,7 @@ class Dataset:
 
     sources: Sequence[Source]
     labels: NameColumn
+    annotations: Sequence[Annotation] = ()
     groups: Integers | None = None
     group_names: Sequence[str] = ()
     group_key: Callable[[str], str] = str.casefold
@@ -119,7 +146,36 @@ class Dataset:
     has_unread_sites: bool = False
     test_has_no_site: bool = False
 
+    def samples(self, rows: Iterable[int]) -> list[Sample]:
+        """Return the images in these `rows`, with their annotations."""
+        return [
+            Sample(self.sources[row], self.annotations[row] if self.annotations else None) for row in rows
+        ]
+
+    def is_deleted(self, row: int) -> bool:
+        """Return whether the image in `row` has been deleted, or its mask has."""
+        return any(map(is_deleted, self.samples([row])[0]))
+
+    def with_classes(self, classes: Sequence[str]) -> "Dataset":
+        """Return the same images, with `classes` as the first of their classes.
+
+        An annotated image's stratum is the last class that its annotation names, or else the first of all.
+        """
+        labels = self.labels.reordered(classes)
+        if self.annotations:
+            numbers = {name: number for number, name in enumerate(labels.names)}
+            strata = [max(map(numbers.__getitem__, names_in(each)), default=0) for each in self.annotations]
+            labels = NameColumn(labels.names, np.array(strata, np.int64))
+        return replace(self, labels=labels)
+
     def describe(self, row: int) -> str:
         """Return the path of the image in `row`, with its line in the table, for a message."""
         line = "" if self.lines is None else f" (line {self.lines[row]} of the table)"
         return f"{self.sources[row]}{line}"
+
+
+def names_in(annotation: Annotation) -> tuple[str, ...]:
+    """Return the classes that an `annotation` names. A mask shows its own only once it has been decoded."""
+    if isinstance(annotation, Boxes):
+        return tuple(box[0] for box in annotation.boxes)
+    return annotation if isinstance(annotation, tuple) else ()

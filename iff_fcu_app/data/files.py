@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from stat import S_ISDIR
 
 from iff_fcu_app.core.config import NEWER_SUFFIXES, DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
 
 FORMATS = "JPEG, PNG, TIFF, BMP, WebP, PGM or DICOM"
 DICOM_SUFFIXES = (".dcm", ".dicom")
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", *NEWER_SUFFIXES, *DICOM_SUFFIXES)
 # What systems and scanners leave beside images.
 CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir"}
@@ -31,15 +33,43 @@ def data_path(settings: DataSettings, kind: str, *inside: str) -> Path:
     for needed in (path, *(path / name for name in inside)):
         if not needed.exists():
             raise InputError(f"data.path: {needed} does not exist. {remedy}")
-    suits_format = path.is_file() if settings.format in ("table", "medmnist") else path.is_dir()
+    suits_format = path.is_file() if settings.format in ("table", "medmnist", "coco") else path.is_dir()
     if not suits_format:
         raise InputError(f"data.path: {path} does not suit data.format = '{settings.format}'. {remedy}")
     return path
 
 
+def formats(volumes: bool) -> str:
+    """Return the names of the formats that images can have, or `volumes`."""
+    return "NIfTI or DICOM" if volumes else FORMATS
+
+
 def is_dicom(start: bytes) -> bool:
     """Return whether a file that begins with the bytes `start` is DICOM. It takes 132 bytes to tell."""
     return start[128:132] == b"DICM"
+
+
+def is_nifti(path: Path) -> bool:
+    """Return whether `path` has the suffix of a NIfTI file."""
+    return path.name.lower().endswith(NIFTI_SUFFIXES)
+
+
+def without_image_suffix(path: str) -> str:
+    """Return `path` without its last suffix, or without both of .nii.gz."""
+    return path[:-7] if path.lower().endswith(".nii.gz") else os.path.splitext(path)[0]  # noqa: PTH122
+
+
+def slices_in(folder: Path) -> list[Path]:
+    """Return the DICOM files in `folder` itself."""
+    try:
+        return list(filter(_is_slice, visible(folder)))
+    except InputError:  # the decoder reports a series that has no slice
+        return []
+
+
+def _is_slice(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in DICOM_SUFFIXES or (suffix not in SUFFIXES and is_image_file(path))
 
 
 def is_image_file(path: Path) -> bool:
@@ -70,15 +100,20 @@ def visible(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names) if is_visible(name)]
 
 
-def walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the visible images at any depth in `folder`, and then its other visible files."""
+def walk(folder: Path, volumes: bool = False) -> tuple[list[Path], list[Path]]:
+    """Return the visible images at any depth in `folder`, and then its other visible files.
+
+    With `volumes`, the images are the NIfTI files, and the folders that hold DICOM files.
+    """
     images, others = [], []
     for file in visible_files(folder, set()):
-        if is_image_file(file):
+        if is_nifti(file) if volumes else is_image_file(file):
             images.append(file)
+        elif volumes and _is_slice(file):
+            images.append(file.parent)
         else:
             others.append(file)
-    return images, others
+    return list(dict.fromkeys(images)), others
 
 
 def visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -115,4 +150,6 @@ def stamp(path: Path) -> bytes:
         stat = path.stat()
     except OSError:
         return os.fsencode(path)
+    if S_ISDIR(stat.st_mode):  # a series
+        return b"\0".join([os.fsencode(path), *(stamp(file) for file in slices_in(path) if file.is_file())])
     return os.fsencode(f"{path}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")

@@ -4,7 +4,6 @@ A fingerprint is eight bytes of a hash. Run folders and sites store them, so the
 """
 
 import hashlib
-import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, Source
+from iff_fcu_app.data.files import without_image_suffix
 
 Fingerprints = NDArray[np.uint64]
 FINGERPRINT = np.dtype("<u8")
@@ -54,6 +54,11 @@ def content_fingerprints(records: NDArray[Any]) -> Fingerprints:
     return np.frombuffer(records["content"].tobytes(), FINGERPRINT)[::4]
 
 
+def target_fingerprints(records: NDArray[Any]) -> Fingerprints:
+    """Return the fingerprint of each file together with its target, which is that hash's last quarter."""
+    return np.frombuffer(records["content"].tobytes(), FINGERPRINT)[3::4]
+
+
 def picture_fingerprints(records: NDArray[Any], run_id: str) -> Fingerprints:
     """Return the fingerprint of each picture in `records`. All sites of a run share the key, its `run_id`."""
     digests = records["picture"].tolist()
@@ -73,7 +78,7 @@ def place_fingerprints(dataset: Dataset, data: DataSettings, key: bytes) -> Fing
             name = source.stamp if ":" in data.format else str(source).rpartition("/")[2]
         elif dataset.listed_as:  # a deleted file can no longer be looked up
             name = dataset.listed_as[row]
-        elif data.format in ("isic2018", "rsna-ich"):  # their readers guess a deleted file's suffix
+        elif data.format in ("isic2018", "rsna-ich", "voc"):  # their readers guess a deleted file's suffix
             name = source.stem
         else:
             name = str(source).removeprefix(prefix)
@@ -96,7 +101,7 @@ def patient_fingerprints(dataset: Dataset, key: bytes) -> Fingerprints:
 def ending_fingerprints(sources: Iterable[Source | str], steps: int, key: bytes) -> Fingerprints:
     """Return the fingerprint of the last `steps` of each path, without the suffix."""
     endings = ("/".join(normalised(str(source)).split("/")[-steps:]) for source in sources)
-    return keyed(key, (os.path.splitext(ending)[0] for ending in endings))  # noqa: PTH122
+    return keyed(key, map(without_image_suffix, endings))
 
 
 def normalised(name: str) -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import ENTRY, NONE, AssignmentTable, Header
 from iff_fcu_app.data.dataset import TRAIN, Integers
-from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, secret_of
+from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, secret_of, target_fingerprints
 from iff_fcu_app.data.format_1_parts import as_first_trained
 
 
@@ -28,6 +28,7 @@ def first_table(assignment: Assignment, cached: NDArray[Any]) -> tuple[Assignmen
     entries = np.zeros(len(rows), ENTRY)
     entries["id"] = 1 + np.arange(len(rows))
     entries["content"] = content_fingerprints(cached)[rows]
+    entries["target"] = target_fingerprints(cached)[rows] if dataset.annotations else UNKNOWN
     entries["site"] = assignment.site_of[rows]
     entries["split"] = assignment.split_of[rows]
     entries["label"] = dataset.labels.codes[rows]

@@ -1,6 +1,5 @@
 """Finds each image of today's data among the entries of a stored assignment."""
 
-import hashlib
 from collections import defaultdict
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.data.assignment_table import NONE, AssignmentTable
 from iff_fcu_app.data.dataset import Dataset, Integers, Source
-from iff_fcu_app.data.decoding.images import stored_bytes
+from iff_fcu_app.data.decoding.images import content_digest
 from iff_fcu_app.data.decoding.pixels import Unreadable
 from iff_fcu_app.data.fingerprints import UNKNOWN, Fingerprints, ending_fingerprints, place_fingerprints
 
@@ -68,6 +67,6 @@ def _match_moved(
 def _content_of(source: Source) -> int:
     """Return the fingerprint of an image's file, or UNKNOWN if that cannot be read."""
     try:
-        return int.from_bytes(hashlib.sha256(stored_bytes(source)).digest()[:8], "little")
+        return int.from_bytes(content_digest(source)[:8], "little")
     except Unreadable:
         return UNKNOWN

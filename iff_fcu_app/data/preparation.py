@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from iff_fcu_app.core.arrays import Flags
 from iff_fcu_app.core.config import DataSettings, SiteSettings
 from iff_fcu_app.core.errors import InputError, abridged, printable
 from iff_fcu_app.core.sites import DataChanges, SiteRecord, SiteRegistry
@@ -18,10 +19,10 @@ from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED
 from iff_fcu_app.data.cache import DECODER_VERSION, RECORD, CacheEntry, check_room, keys_of
 from iff_fcu_app.data.cache_index import index_files
 from iff_fcu_app.data.data_warnings import find_warnings
-from iff_fcu_app.data.dataset import SPLITS, TRAIN, DataWarning, Integers, Progress, is_deleted
+from iff_fcu_app.data.dataset import SPLITS, TRAIN, DataWarning, Integers, Progress
 from iff_fcu_app.data.decoding.pixels import Trait
 from iff_fcu_app.data.duplicates import Duplicates, find_duplicates
-from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, is_among
+from iff_fcu_app.data.fingerprints import UNKNOWN, content_fingerprints, is_among, target_fingerprints
 from iff_fcu_app.data.first_table import first_table
 from iff_fcu_app.data.format_1_parts import fingerprints_of
 from iff_fcu_app.data.public import decode_public
@@ -150,7 +151,7 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
         assignment.follow(*first_table(assignment, cached))
     known = _known_contents(assignment)
     # A file that has been deleted is a change in the data, which a request may account for.
-    deleted = [row for row in faults if known[row] != UNKNOWN and is_deleted(dataset.sources[row])]
+    deleted = [row for row in faults if known[row] != UNKNOWN and dataset.is_deleted(row)]
     unreadable = {row: faults[row] for row in faults.keys() - deleted}
     readable = {name: rows[~np.isin(rows, list(faults))] for name, rows in assignment.rows.items()}
     changes = _changes(assignment, readable, cached, deleted)
@@ -169,14 +170,17 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
     for name, rows in readable.items():
         skipped = [row for row in assignment.rows[name].tolist() if row in unreadable]
         record = _site_record(assignment, rows, cached[rows], skipped)
-        records[name] = record.model_copy(update={"copies": copies.by_site.get(name, {})})
         entry = _entry_of(assignment, assignment.host_of(name))
         with entry.locked():
+            cases = _cases(assignment, entry, rows, cached)
+            records[name] = record.model_copy(update={"copies": copies.by_site.get(name, {}), "cases": cases})
             entries[name], views[name] = entry.name, _write_view(assignment, name, entry, rows, cached)
             index_files(entry, record.digest, cached[rows])
+    blank = assignment.decoder.blank
     sites = PreparedSites(
         site_registry=site_registry.model_copy(update={"inline": ""}),
-        image_size=assignment.data.image_size,
+        shape=assignment.data.shape,
+        target=None if blank is None else (blank.dtype.str, blank.shape),
         records=records,
         changes=changes,
         entries=entries,
@@ -190,22 +194,22 @@ def prepare(assignment: Assignment, progress: Progress) -> Preparation:
 
 def _decode(assignment: Assignment, progress: Progress) -> tuple[NDArray[Any], dict[int, str]]:
     """Fill the cache, and return its record of each row, and the unreadable rows' faults."""
-    data, sources = assignment.data, assignment.dataset.sources
+    dataset, decoder = assignment.dataset, assignment.decoder
     rows_by_site: dict[str, list[int]] = defaultdict(list)
     for name, own_rows in assignment.rows.items():
         rows_by_site[assignment.host_of(name)] += own_rows.tolist()
     entries = {site: _entry_of(assignment, site) for site in rows_by_site}
-    keys = {site: keys_of([sources[row] for row in rows]) for site, rows in rows_by_site.items()}
-    total = sum(len(entry.missing(keys[site])) for site, entry in entries.items())
-    check_room(total * 3 * data.image_size**2)
-    advance = _decoding_counter(progress, total)
+    keys = {site: keys_of(dataset.samples(rows)) for site, rows in rows_by_site.items()}
+    missing = {entry: len(entry.missing(keys[site])) for site, entry in entries.items()}
+    check_room(sum(count * (entry.image_bytes + entry.target_bytes) for entry, count in missing.items()))
+    advance = _decoding_counter(progress, sum(missing.values()))
 
-    cached = np.zeros(len(sources), RECORD)
+    cached = np.zeros(len(dataset.sources), RECORD)
     unreadable: dict[int, str] = {}
     for site, entry in entries.items():
         rows = rows_by_site[site]
         with entry.locked():
-            faults = entry.fill([sources[row] for row in rows], keys[site], data.dicom, advance)
+            faults = entry.fill(dataset.samples(rows), keys[site], decoder, advance)
             readable_keys = [key for position, key in enumerate(keys[site]) if position not in faults]
             _drop_unused(assignment, site, entry, readable_keys)
             cached[np.delete(rows, list(faults)).astype(np.int64)] = entry.records()[
@@ -214,7 +218,7 @@ def _decode(assignment: Assignment, progress: Progress) -> tuple[NDArray[Any], d
         unreadable |= {rows[position]: fault for position, fault in faults.items()}
     for set_aside in (assignment.public, assignment.central):
         if len(set_aside):
-            entry, faults = decode_public([sources[row] for row in set_aside.tolist()], data, advance)
+            entry, faults = decode_public(dataset.samples(set_aside), decoder, advance)
             cached[np.delete(set_aside, list(faults))] = entry.records()
             unreadable |= {int(set_aside[position]): fault for position, fault in faults.items()}
     return cached, unreadable
@@ -229,7 +233,7 @@ def _drop_unused(assignment: Assignment, site: str, entry: CacheEntry, in_use: l
     unused = set(held).difference(in_use)
     if unused:
         others = np.setdiff1d(assignment.rows_of(site), [*assignment.rows[site], *assignment.left_out])
-        unused.difference_update(keys_of([assignment.dataset.sources[row] for row in others]))
+        unused.difference_update(keys_of(assignment.dataset.samples(others)))
     if unused:
         entry.keep_only(
             [key for key in dict.fromkeys([*in_use, *held]) if key not in unused], with_views=True
@@ -258,6 +262,8 @@ def _changes(
     is_missing = was_readable & ~is_found & (entries["state"] == PRESENT) & ~table.left_out(site_registry)
     is_altered = content_fingerprints(cached) != _known_contents(assignment)
     is_altered |= dataset.labels.codes != entries["label"][assignment.entry_of]
+    if dataset.annotations:
+        is_altered |= target_fingerprints(cached) != entries["target"][assignment.entry_of]
 
     changes = {}
     for name, rows in readable.items():
@@ -335,6 +341,31 @@ def _site_record(
     )
 
 
+def _cases(
+    assignment: Assignment, entry: CacheEntry, rows: Integers, cached: NDArray[Any]
+) -> dict[str, list[int]]:
+    """Return how many of the `rows` have each class, by split, if they have targets in the locked `entry`."""
+    if not assignment.dataset.annotations:
+        return {}
+    has_class = _classes_in(assignment, entry, cached[rows])
+    splits = assignment.split_of[rows]
+    return {
+        split: has_class[splits == position].sum(axis=0).tolist() for position, split in enumerate(SPLITS)
+    }
+
+
+def _classes_in(assignment: Assignment, entry: CacheEntry, records: NDArray[Any]) -> Flags:
+    """Return which classes the targets have, of the images with these `records` in the locked `entry`."""
+    found = np.full((len(records), len(assignment.classes)), False)
+    if len(records):
+        targets, slots = entry.targets(len(entry.records())), entry.slots(records["key"])
+        assert targets is not None and slots is not None
+        step = 1 + 2**22 // entry.target_bytes
+        for start in range(0, len(slots), step):
+            found[start : start + step] = assignment.task.classes_in(targets[slots[start : start + step]])
+    return found
+
+
 def _write_view(
     assignment: Assignment, name: str, entry: CacheEntry, rows: Integers, cached: NDArray[Any]
 ) -> str:
@@ -352,5 +383,6 @@ def _write_view(
 def _entry_of(assignment: Assignment, site: str) -> CacheEntry:
     """Return a site's cache entry, which is named by a hash of the settings that decide its content."""
     data = assignment.data.model_dump(exclude={"skip_unreadable"})
-    description = ascii([DECODER_VERSION, data, assignment.sites, site])
-    return CacheEntry(hashlib.sha256(description.encode()).hexdigest()[:32], assignment.data.image_size)
+    decoder = assignment.decoder
+    description = ascii([DECODER_VERSION, data, decoder.recipe, assignment.sites, site])
+    return CacheEntry(hashlib.sha256(description.encode()).hexdigest()[:32], decoder.shape, decoder.blank)

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from iff_fcu_app.core.config import MAX_IMAGES, DataSettings, Settings
+from iff_fcu_app.core.config import MAX_IMAGES, Settings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import SiteRegistry
 from iff_fcu_app.data import cache_index
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.cache import DECODER_VERSION, CacheEntry, check_room, keys_of
-from iff_fcu_app.data.dataset import Source
-from iff_fcu_app.data.files import FORMATS, walk
+from iff_fcu_app.data.dataset import Sample
+from iff_fcu_app.data.decoding.decoder import Decoder
+from iff_fcu_app.data.files import formats, walk
 from iff_fcu_app.data.sites import Split
 
 
@@ -29,14 +30,18 @@ def public_images(
         site_registry: The run's sites, or None for a new run.
     """
     folder = settings.unlearn.public_path
-    sources = _images_in(folder) if folder else _images_set_aside(settings, site_registry)
-    entry, faults = decode_public(sources, settings.data, lambda count: None)
+    if folder:
+        samples, decoder = _images_in(folder, bool(settings.data.volume_size)), Decoder(settings.data)
+    else:
+        assignment = Assignment(settings.data, settings.sites, site_registry, lambda *_: None)
+        samples, decoder = assignment.dataset.samples(assignment.public), assignment.decoder
+    entry, faults = decode_public(samples, decoder, lambda count: None)
     # Unreadable images among those that were set aside have been reported with the sites' images.
     if folder and faults and not settings.data.skip_unreadable:
-        lines = [f"{sources[position]}: {fault}" for position, fault in faults.items()]
+        lines = [f"{samples[position].source}: {fault}" for position, fault in faults.items()]
         listing = abridged(lines, 50, "\n  ")
         raise InputError(f"Cannot read these public images. Restore or remove them:\n  {listing}")
-    if len(faults) == len(sources):
+    if len(faults) == len(samples):
         raise InputError(
             "There is no public image. Name a folder of some with --set unlearn.public-path=FOLDER or, "
             "for a new run, raise sites.public-share."
@@ -48,56 +53,51 @@ def public_images(
                 f"unlearn.public-path: {folder} holds {count:,} of the sites' own images, which are not "
                 "public. Name a folder without them."
             )
-        return entry.images(len(sources) - len(faults))
+        return entry.images(len(samples) - len(faults))
 
 
 def central_test_set(settings: Settings, site_registry: SiteRegistry | None) -> Split:
     """Return the readable images of the central test set, for a job's `settings` and its `site_registry`."""
     assignment = Assignment(settings.data, settings.sites, site_registry, lambda *_: None)
-    sources = [assignment.dataset.sources[row] for row in assignment.central.tolist()]
-    entry, faults = decode_public(sources, settings.data, lambda count: None)
+    samples = assignment.dataset.samples(assignment.central)
+    entry, faults = decode_public(samples, assignment.decoder, lambda count: None)
     rows = np.delete(assignment.central, list(faults))
     with entry.locked():
+        labels, targets = assignment.dataset.labels.codes[rows], entry.targets(len(rows))
         return Split(
-            entry.images(len(rows)), assignment.dataset.labels.codes[rows], assignment.group_of[rows]
+            entry.images(len(rows)), labels, assignment.group_of[rows], labels if targets is None else targets
         )
 
 
 def decode_public(
-    sources: Sequence[Source], data: DataSettings, advance: Callable[[int], None]
+    samples: Sequence[Sample], decoder: Decoder, advance: Callable[[int], None]
 ) -> tuple[CacheEntry, dict[int, str]]:
     """Decode public images into a cache entry of their own.
 
     Args:
-        sources: The images.
-        data: The settings that give the images' size and the rules for DICOM.
+        samples: The images.
+        decoder: Decodes them.
         advance: Is called with the number of images in each batch that has been decoded.
 
     Returns:
-        The entry, which holds the readable images, and the other images' faults by position in `sources`.
+        The entry, which holds the readable images, and the other images' faults by position in `samples`.
     """
-    digest = hashlib.sha256(
-        ascii([DECODER_VERSION, data.image_size, data.dicom, *map(str, sources)]).encode()
-    )
-    entry = CacheEntry(digest.hexdigest()[:32], data.image_size)
-    keys = keys_of(sources)
-    check_room(len(entry.missing(keys)) * entry.image_bytes)
+    sources = [str(sample.source) for sample in samples]
+    digest = hashlib.sha256(ascii([DECODER_VERSION, decoder.recipe, *sources]).encode())
+    entry = CacheEntry(digest.hexdigest()[:32], decoder.shape, decoder.blank)
+    keys = keys_of(samples)
+    check_room(len(entry.missing(keys)) * (entry.image_bytes + entry.target_bytes))
     with entry.locked():
-        faults = entry.fill(sources, keys, data.dicom, advance)
+        faults = entry.fill(samples, keys, decoder, advance)
         entry.keep_only([key for position, key in enumerate(keys) if position not in faults])
     return entry, faults
 
 
-def _images_in(folder: str) -> Sequence[Source]:
-    images, _ = walk(Path(folder))
+def _images_in(folder: str, volumes: bool) -> list[Sample]:
+    images, _ = walk(Path(folder), volumes)
     if not images or len(images) > MAX_IMAGES:
         raise InputError(
-            f"unlearn.public-path: {folder} holds {len(images):,} {FORMATS} files. "
+            f"unlearn.public-path: {folder} holds {len(images):,} {formats(volumes)} files. "
             f"Name a folder that has from 1 to {MAX_IMAGES:,}."
         )
-    return images
-
-
-def _images_set_aside(settings: Settings, site_registry: SiteRegistry | None) -> Sequence[Source]:
-    assignment = Assignment(settings.data, settings.sites, site_registry, lambda *_: None)
-    return [assignment.dataset.sources[row] for row in assignment.public.tolist()]
+    return list(map(Sample, images))

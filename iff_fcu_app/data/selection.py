@@ -30,7 +30,9 @@ from iff_fcu_app.core.sites import (
 from iff_fcu_app.data.acceptance import read_records
 from iff_fcu_app.data.assignment import Assignment
 from iff_fcu_app.data.assignment_table import NONE, PRESENT, SUPPRESSED, AssignmentTable, Mask
+from iff_fcu_app.data.cache import RECORD, record_of
 from iff_fcu_app.data.dataset import SPLITS, TRAIN, Integers, Progress
+from iff_fcu_app.data.files import without_image_suffix
 from iff_fcu_app.data.fingerprints import (
     UNKNOWN,
     Fingerprints,
@@ -41,6 +43,7 @@ from iff_fcu_app.data.fingerprints import (
     normalised,
     patient_fingerprints,
     picture_fingerprints,
+    target_fingerprints,
     to_hex,
 )
 from iff_fcu_app.data.look_alikes import look_alikes, patients_at
@@ -195,6 +198,8 @@ class _Search:
     def of_classes(self, classes: Sequence[str]) -> Mask:
         """Return the entries of these `classes`."""
         numbers = [self._assignment.classes.index(name) for name in classes]
+        if self._assignment.dataset.annotations:
+            return self._of_annotated_classes(classes, numbers)
         labels = self._entries["label"].astype(np.int64)
         rows = np.flatnonzero(self._assignment.entry_of != NONE)
         purged = rows[labels[self._assignment.entry_of[rows]] == NONE]
@@ -204,6 +209,43 @@ class _Search:
             "image of the class", [n for n, c in zip(classes, numbers, strict=True) if c not in held]
         )
         return self._at_site & np.isin(labels, numbers)
+
+    def _of_annotated_classes(self, classes: Sequence[str], numbers: list[int]) -> Mask:
+        """Return the entries that have any of these `classes`, which have those `numbers`.
+
+        The assignment does not tell an image's classes. So one counts as having them if its file or its
+        annotation is no longer the one that was accepted.
+        """
+        assignment = self._assignment
+        if not classes:
+            return np.full(len(self._entries), False)
+        has_class = np.full((len(self._entries), len(numbers)), False)
+        is_unknown = (
+            self._at_site & (self._entries["content"] != UNKNOWN) & (self._entries["state"] != SUPPRESSED)
+        )
+        rows = assignment.rows[self._site]  # no removed image is opened
+        results = (
+            each
+            for chunk in assignment.decoder.decode_all(assignment.dataset.samples(rows))
+            for each in chunk
+        )
+        for entry, result in zip(assignment.entry_of[rows], results, strict=True):
+            if isinstance(result, str) or result.target is None:
+                continue
+            has_class[entry] = assignment.task.classes_in(result.target[None])[0, numbers]
+            record = np.array([record_of(result)], RECORD)
+            is_unknown[entry] = (
+                assignment.is_stored and target_fingerprints(record)[0] != self._entries["target"][entry]
+            )
+        self._refuse_unknown(
+            "image of the class",
+            [
+                name
+                for name, found in zip(classes, has_class.T, strict=True)
+                if not (found | is_unknown).any()
+            ],
+        )
+        return np.asarray(has_class.any(axis=1) | is_unknown)
 
     def of_images(self, images: Sequence[str]) -> Mask:
         """Return the entries of the `images`, each of which is named by an ending of its path."""
@@ -369,7 +411,7 @@ def _rows_by_image(
         steps = normalised(str(dataset.sources[row])).split("/")
         for ending in {"/".join(steps[-depth:]) for depth in depths}:
             with_suffix[ending].append(row)
-            without_suffix[os.path.splitext(ending)[0]].append(row)  # noqa: PTH122
+            without_suffix[without_image_suffix(ending)].append(row)
 
     found = {}
     for image, endings in endings_of.items():

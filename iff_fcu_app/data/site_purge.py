@@ -1,6 +1,5 @@
 """Finds and deletes what a site's machine holds of removed images."""
 
-import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,7 +103,7 @@ def empty_cache(cache: Path) -> tuple[int, int]:
     images = sum(size_of(folder / INDEX) // RECORD.itemsize for folder in folders)
     freed = sum(map(size_of, folders))
     for folder in folders:
-        with CacheEntry(folder.stem, 0, cache).locked():
+        with CacheEntry(folder.stem, cache=cache).locked():
             shutil.rmtree(folder)
     _delete_remnants(cache, set())
     return images, freed
@@ -132,13 +131,11 @@ def _fingerprints(store: SiteStore, order: PurgeOrder) -> tuple[Fingerprints, Fi
 def _clean(stale: StaleEntry) -> None:
     """Take the removed images out of an entry that is in use, or else delete the entry."""
     records = np.fromfile(stale.folder / INDEX, RECORD)
-    side = math.isqrt(size_of(stale.folder / "images.u8") // len(records) // 3)
-    entry = CacheEntry(stale.folder.name, side, stale.folder.parent)
-    with entry.locked():
-        # An entry that was cut short does not tell the size of its images. On a full disk, no copy fits.
-        is_whole = size_of(stale.folder / "images.u8") == len(records) * entry.image_bytes
+    entry = CacheEntry.as_stored(stale.folder)
+    with CacheEntry(stale.folder.name, cache=stale.folder.parent).locked():
+        # On a full disk, no copy fits.
         has_room = shutil.disk_usage(stale.folder).free > size_of(stale.folder)
-        if stale.in_use and is_whole and has_room and len(records) == len(stale.removed):
+        if entry and stale.in_use and has_room and len(entry.records()) == len(records) == len(stale.removed):
             entry.keep_only(records["key"][~stale.removed].tolist())
         else:
             shutil.rmtree(stale.folder)
@@ -149,7 +146,7 @@ def _delete_remnants(cache: Path, entries: set[str]) -> None:
     for file in [*cache.glob(PATIENTS), *cache.glob(f"*{CONTACT_SHEET}*")]:
         file.unlink()
     for name in entries:
-        with CacheEntry(name, 0, cache).locked():
+        with CacheEntry(name, cache=cache).locked():
             shutil.rmtree(cache / f"{name}.partial", ignore_errors=True)
             for file in [*cache.glob(f"{name}/*view-*"), *cache.glob(f"{name}/labels")]:
                 file.unlink()

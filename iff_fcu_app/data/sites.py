@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from iff_fcu_app.core.arrays import Pixels
+from iff_fcu_app.core.arrays import Pixels, Targets
 from iff_fcu_app.core.errors import JobError
 from iff_fcu_app.core.sites import DataChanges, SiteRecord, SiteRegistry
 from iff_fcu_app.core.store.files import write_bytes
@@ -26,7 +26,7 @@ PREPARED_VARIABLE = "IFF_FCU_PREPARED"
 
 
 class SelectedImages:
-    """Some of a cache entry's images, which act as one array of pixels and are read only when indexed.
+    """Some of a cache entry's images or targets, which act as one array and are read only when indexed.
 
     Args:
         images: All of the entry's images.
@@ -61,14 +61,16 @@ class Split:
     """A site's training, validation or test images.
 
     Attributes:
-        images: The pixels, of shape (n, size, size, 3).
-        labels: Each image's class, as a position in the site's classes.
+        images: The pixels, with their channels last.
+        labels: Each image's class, or its stratum, as a position in the site's classes.
         groups: Each image's group, such as its patient, as a number.
+        targets: Each image's target. In classification, these are the labels.
     """
 
     images: NDArray[np.uint8]
     labels: Integers
     groups: Integers
+    targets: Targets
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -129,7 +131,8 @@ class PreparedSites(BaseModel, frozen=True):
 
     Attributes:
         site_registry: The run's classes, sites and forget sets, which these were prepared for.
-        image_size: The side of each square image, in pixels.
+        shape: The shape of one image.
+        target: The dtype and the shape of one target, if the images have annotations.
         records: The record of each site and forget set that takes part.
         changes: How each site's data differs from its assignment.
         entries: The name of the cache entry of each site and forget set.
@@ -140,7 +143,8 @@ class PreparedSites(BaseModel, frozen=True):
     """
 
     site_registry: SiteRegistry
-    image_size: int
+    shape: tuple[int, ...]
+    target: tuple[str, tuple[int, ...]] | None
     records: dict[str, SiteRecord]
     changes: dict[str, DataChanges]
     entries: dict[str, str]
@@ -169,8 +173,8 @@ class PreparedSites(BaseModel, frozen=True):
 
     def files(self, name: str) -> str:
         """Return a hash of the files of the site `name`, whatever their order and their splits."""
-        contents = CacheEntry(self.entries[name], self.image_size).records()["content"]
-        return hashlib.sha256(b"".join([b"files", *sorted(contents.tolist())])).hexdigest()
+        contents = self._entry(name).records()["content"].tolist()
+        return hashlib.sha256(b"".join([b"files", *sorted(each[:16] for each in contents)])).hexdigest()
 
     def open(self, name: str, phase: int | None = None) -> Site:
         """Return the site or forget set `name`, with its images mapped from the cache.
@@ -183,20 +187,21 @@ class PreparedSites(BaseModel, frozen=True):
             JobError: The cache no longer holds the data that was prepared.
         """
         record = self.records[name]
-        images, slots, arrays = self._read_entry(name)
+        images, targets, slots, arrays = self._read_entry(name)
         view = arrays["view"]
         sizes = [sum(counts) for counts in record.counts.values()]
         bounds = dict(zip(record.counts, pairwise(accumulate(sizes, initial=0)), strict=True))
         if phase is not None:  # the images are in the order in which they came
             bounds["train"] = (0, record.train_size_in(phase))
-        splits = {
-            split: Split(
+        splits = {}
+        for split, (start, end) in bounds.items():
+            labels = view["label"][start:end].astype(np.int64)
+            splits[split] = Split(
                 selected(images, slots[start:end]),
-                view["label"][start:end].astype(np.int64),
+                labels,
                 view["group"][start:end].copy(),
+                labels if targets is None else selected(targets, slots[start:end]),
             )
-            for split, (start, end) in bounds.items()
-        }
         positions = view["position"][: len(splits["train"])].astype(np.int64)
         site = Site(
             name,
@@ -212,9 +217,13 @@ class PreparedSites(BaseModel, frozen=True):
             return replace(site, host=self.open(host))
         return replace(site, drawn_splits=self.drawn_splits, changes=self.changes[name])
 
-    def _read_entry(self, name: str) -> tuple[Pixels, Integers, dict[str, NDArray[Any]]]:
-        """Return the images in a site's cache entry, the slots of its own ones, and its view's arrays."""
-        entry = CacheEntry(self.entries[name], self.image_size)
+    def _entry(self, name: str) -> CacheEntry:
+        blank = np.zeros(self.target[1], self.target[0]) if self.target else None
+        return CacheEntry(self.entries[name], self.shape, blank)
+
+    def _read_entry(self, name: str) -> tuple[Pixels, Targets | None, Integers, dict[str, NDArray[Any]]]:
+        """Return a site's entry's images and targets, the slots of its own ones, and its view's arrays."""
+        entry = self._entry(name)
         file = entry.folder / self.views[name]
         with entry.locked():
             if file.exists():
@@ -222,7 +231,8 @@ class PreparedSites(BaseModel, frozen=True):
                     arrays = dict(stored)
                 slots = entry.slots(arrays["view"]["key"])
                 if slots is not None:
-                    return entry.images(len(entry.records())), slots, arrays
+                    count = len(entry.records())
+                    return entry.images(count), entry.targets(count), slots, arrays
         raise JobError("Its data or its cache changed while the job ran. Repeat the command.")
 
 

@@ -148,7 +148,6 @@ class Auditor:
             later_request: The number of the request that the candidate comes from, if that is a later one.
         """
         options = self.settings.audit
-        manifest = self.run.manifest()
         before = before or start.result().evaluation
         further = self.run.timeline().further()
         earlier = record.audit if record else None
@@ -191,7 +190,7 @@ class Auditor:
             reasons=wording.reasons(all_checks, verdict, proof),
             limits=wording.merged(limits),
             checks=all_checks,
-            effects=utility.effects(before, after, scored, manifest.classes, options.min_count),
+            effects=utility.effects(self.federation.task, before, after, scored, options.min_count),
         )
 
     def _circumstances(
@@ -238,7 +237,9 @@ class Auditor:
         for done, (state, state_models) in enumerate(models.items(), 1):
             evaluations = [before, *(checkpoint.result().evaluation for checkpoint in state_models)]
             for site, site_measures in measures.items():
-                site_measures[state] = utility.measures(evaluations, site, scored, options.min_count)
+                site_measures[state] = utility.measures(
+                    self.federation.task, evaluations, site, scored, options.min_count
+                )
                 site_measures[state] |= self._ask_site(site, start, state_models, task)
                 for name, score in self._planted_scores(site, state_models[0], task).items():
                     measure = in_standard_errors(scores_before[site][name], score)

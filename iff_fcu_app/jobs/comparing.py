@@ -127,7 +127,7 @@ class _Scenario:
         applied, _ = choose_method(settings, trial.source, federation.sites)
         apply_method(federation, applied, trial.source, trial.before, trial.checkpoint, before)
         result = trial.checkpoint.result()
-        collapse_reason = collapse(before.evaluation, result.evaluation, self._remaining)
+        collapse_reason = collapse(federation.task, before.evaluation, result.evaluation, self._remaining)
         doubts = basis.doubts_of_trial(self._leaving, self._remaining, trial.reference.timeline())
         audit = self._auditor.audit(
             trial.before,

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from iff_fcu_app.core import events
 from iff_fcu_app.core.arrays import Pixels
@@ -17,8 +16,7 @@ from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.store.export_record import ExportRecord
 from iff_fcu_app.core.store.files import file_digest, now, read_record, write_bytes
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.core.tallies import log_probabilities
-from iff_fcu_app.jobs.prediction import classifier
+from iff_fcu_app.jobs.inference import predictor
 from iff_fcu_app.report.evaluation import Evaluation
 from iff_fcu_app.report.model_card import model_card
 from iff_fcu_app.report.summary import Summary, summarise
@@ -90,21 +88,27 @@ def recall(run: RunFolder, number: int) -> None:
 
 def _checked_onnx(run: RunFolder, settings: Settings, metadata: dict[str, str]) -> tuple[bytes, float]:
     """Return the current model in ONNX, and how far its probabilities are from those of `predict`."""
-    from iff_fcu_app.ml.models import build_model
+    import torch
+
+    from iff_fcu_app.ml.models import build_model, objective_of
     from iff_fcu_app.ml.onnx_model import as_onnx, run_onnx
 
     spec, weights = run.spec(), run.current_model()
-    images = _test_patterns(spec.image_size)
-    expected = classifier(spec, weights, settings.changed("compute", device="cpu"))(images)
+    images = _test_patterns(settings.data.shape)
+    outputs, _ = predictor(spec, weights, settings.changed("compute", device="cpu"))(images)
+    objective = objective_of(spec)
+    expected = [each.numpy() for each in objective.exported(torch.from_numpy(outputs)).values()]
     with redirect_stdout(sys.stderr):  # a user's model may print
-        content = as_onnx(build_model(spec, weights), spec, metadata | {"classes": json.dumps(spec.classes)})
+        content = as_onnx(
+            build_model(spec, weights), objective, metadata | {"classes": json.dumps(spec.classes)}
+        )
     # Neither batch has the size with which the model was traced.
-    probabilities, logits = run_onnx(content, [images[:1], images[1:]])
-    if logits.shape == expected.shape:
-        difference = float(np.abs(probabilities - np.exp(log_probabilities(expected))).max())
+    found = run_onnx(content, [images[:1], images[1:]])
+    if [each.shape for each in found] == [each.shape for each in expected]:
+        difference = float(np.abs(found[0] - expected[0]).max())
         # A sure model has the same probabilities whatever its logits are.
-        size = np.maximum(np.abs(expected), np.abs(expected.max(axis=1, keepdims=True))).clip(1)
-        if difference <= TOLERANCE and (np.abs(logits - expected) <= TOLERANCE * size).all():
+        size = np.maximum(np.abs(outputs), np.abs(outputs.max(axis=1, keepdims=True))).clip(1)
+        if difference <= TOLERANCE and (np.abs(found[-1] - outputs) <= TOLERANCE * size).all():
             return content, difference
     raise JobError(
         "In onnxruntime, the model does not answer as `predict` does, so nothing was exported. Its code may "
@@ -112,11 +116,17 @@ def _checked_onnx(run: RunFolder, settings: Settings, metadata: dict[str, str]) 
     )
 
 
-def _test_patterns(size: int) -> Pixels:
-    """Return smooth and rough random pictures of this `size`. The server has no patient's image."""
+def _test_patterns(shape: tuple[int, ...]) -> Pixels:
+    """Return smooth and rough random images of this `shape`. The server has no patient's image."""
+    from scipy.ndimage import zoom
+
     random = np.random.default_rng(0)
-    cells = [random.integers(0, 256, (side, side, 3), np.uint8) for side in (1, 2, 4, 8, 16, size) * 2]
-    return np.array([Image.fromarray(each).resize((size, size), Image.Resampling.BILINEAR) for each in cells])
+    *sides, channels = shape
+    patterns = []
+    for side in (1, 2, 4, 8, 16, min(sides)) * (2 if len(sides) == 2 else 1):
+        cells = random.integers(0, 256, (*[side] * len(sides), channels), np.uint8)
+        patterns.append(zoom(cells, np.divide(shape, cells.shape), order=1, mode="nearest"))
+    return np.array(patterns)
 
 
 def _evaluation_of(run: RunFolder, model: str, summary: Summary) -> Evaluation | None:

@@ -26,7 +26,7 @@ def promote_request(run: RunFolder, request: Request, insist: bool, hold: bool =
     """
     record = request.record
     before = run.timeline(request.leaving).scores_before(request).evaluation
-    reason = collapse(before, request.checkpoint.result().evaluation, record.remaining)
+    reason = collapse(run.task(), before, request.checkpoint.result().evaluation, record.remaining)
     digest = request.checkpoint.digest()
     if reason and not insist:
         request.update_record("withheld", model_after=digest, collapse=reason)
@@ -84,7 +84,7 @@ def promote_training(
 def training_collapse(run: RunFolder, result: Result) -> str | None:
     """Describe how a model with this `result` has collapsed against the current one, if it has."""
     before = run.timeline().latest_model().result().evaluation
-    return collapse(before, result.evaluation, before.keys() & result.evaluation.keys())
+    return collapse(run.task(), before, result.evaluation, before.keys() & result.evaluation.keys())
 
 
 def approve(run: RunFolder, insist: bool) -> None:

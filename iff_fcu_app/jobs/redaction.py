@@ -33,6 +33,11 @@ def _waiting_sites(run: RunFolder) -> Iterator[dict[str, SiteRecord]]:
             yield addition.sites
 
 
+def _counts_in(record: SiteRecord) -> dict[str, tuple[int, list[int]]]:
+    """Return for each split of a site's `record` the number of its images, and of those with each class."""
+    return {split: (sum(counts), record.by_class[split]) for split, counts in record.counts.items()}
+
+
 class _Redaction:
     """What has to be erased from one run.
 
@@ -43,6 +48,7 @@ class _Redaction:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         timeline = run.timeline()
+        self._task = run.task()
         self._markers = timeline.manifest.markers
         self._gone = set(timeline.removed())
         self._touched = self._gone | {each.site for each in timeline.site_registry().parts}
@@ -131,8 +137,12 @@ class _Redaction:
         result = checkpoint.result()
         kept = {}
         for site, matrices in result.evaluation.items():
-            counts = {split: np.sum(matrix, axis=1).tolist() for split, matrix in matrices.items()}
-            is_earlier = site in self._since and counts not in [each.counts for each in self._since[site]]
+            stats = {split: np.array(matrix) for split, matrix in matrices.items()}
+            counts = {
+                split: (self._task.images(each), self._task.cases(each).tolist())
+                for split, each in stats.items()
+            }
+            is_earlier = site in self._since and counts not in map(_counts_in, self._since[site])
             if not (is_earlier or site in self._personal):
                 kept[site] = matrices
         if kept != result.evaluation:

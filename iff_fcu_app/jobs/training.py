@@ -22,14 +22,13 @@ from iff_fcu_app.core.store.files import file_digest
 from iff_fcu_app.core.store.history import COPIES
 from iff_fcu_app.core.store.manifest import Manifest
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.jobs.assigning import Accepted, hosts_of_removed, leave_out_copies, note_left_out
 from iff_fcu_app.jobs.promotion import promote_training
 from strategies.loop import make_model
 from strategies.training_plan import Phase, TrainingPlan
 from strategies.transport.federation import Federation
-
-BALANCED_ACCURACY = "validation_balanced_accuracy_before"  # in the log of the rounds
 
 
 def train_origin(
@@ -73,7 +72,7 @@ def train_origin(
         _, start = starting_weights(run.spec(), settings)
     strategy = registry.find("strategy", settings.train.strategy)(plan, settings)
     weights, result = make_model(strategy, start, run.origin, run.history if settings.train.history else None)
-    reason = None if for_trials else _collapse_in_training(settings, run.origin, result)
+    reason = None if for_trials else _collapse_in_training(run.task(), settings, run.origin, result)
     if reason and not settings.train.insist:
         raise JobError(
             f"The model has collapsed in its training, so the run has no current model. {reason} Start "
@@ -83,15 +82,18 @@ def train_origin(
     run.finish_training(run.origin, weights, result)
 
 
-def _collapse_in_training(settings: Settings, checkpoint: CheckpointFolder, result: Result) -> str | None:
+def _collapse_in_training(
+    task: Task, settings: Settings, checkpoint: CheckpointFolder, result: Result
+) -> str | None:
     """Describe how the model with this `result` has collapsed since its best rounds, if it has."""
-    logged = [each[BALANCED_ACCURACY] for each in checkpoint.log() if BALANCED_ACCURACY in each]
+    key = f"validation_{task.score_keys[-1]}_before"
+    logged = [each[key] for each in checkpoint.log() if key in each]
     # A round scores only its sample of the sites, so it takes several rounds to stand for them all.
     window = 1 if settings.train.fraction == 1 else math.ceil(3 / settings.train.fraction)
     if len(logged) < window:
         return None
     best = float(np.convolve(logged, np.ones(window) / window, "valid").max())
-    return collapse_from(best, over_sites(result.evaluation, result.evaluation, "validation"))
+    return collapse_from(task, best, over_sites(result.evaluation, result.evaluation, "validation"))
 
 
 def train_more(

@@ -1,11 +1,10 @@
-"""Finds the standard error of an unlearned model's change in macro-F1, with the patient as the unit."""
+"""Finds the standard error of an unlearned model's change in its score, with the patient as the unit."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
 from math import sqrt
 
-from iff_fcu_app.audit.utility import macro_f1_slopes
-from iff_fcu_app.audit.verdict import UTILITY_CHECK
+from iff_fcu_app.audit.verdict import HEADLINE_CHECKS
 from iff_fcu_app.core.messages import MODEL, Scalars, to_record
 from iff_fcu_app.core.metrics import Evaluation, over_sites
 from iff_fcu_app.core.store.audit_record import Audit, Measure, State
@@ -14,7 +13,7 @@ from strategies.transport.federation import Federation
 
 UTILITY_CLIENT = "clients.utility:UtilityClient"
 
-# The fields `error` and `patients` of the measure of macro-F1, or nothing if they are unknown.
+# The fields `error` and `patients` of the measure of the score, or nothing if they are unknown.
 Uncertainty = dict[str, float]
 
 
@@ -50,10 +49,10 @@ def ask_sites(
     slopes: Scalars = {}
     arrays = {}
     for name, (checkpoint, evaluation) in models.items():
-        matrix = over_sites(evaluation, remaining, "test")
-        if not matrix.any():
+        stats = over_sites(evaluation, remaining, "test")
+        if federation.task.overall(stats) is None:
             return {}
-        slopes[name] = json.dumps(macro_f1_slopes(matrix).tolist())
+        slopes[name] = json.dumps(federation.task.slopes(stats).tolist())
         arrays[name] = to_record(checkpoint.model())
     calls = (federation.message(site, "evaluate", UTILITY_CLIENT, slopes, arrays) for site in remaining)
     replies = federation.exchange(calls).values()
@@ -62,15 +61,15 @@ def ask_sites(
 
 
 def of_earlier_audit(earlier: Audit) -> Uncertainty:
-    """Return the uncertainty of macro-F1 in an `earlier` audit, if that audit counted patients."""
+    """Return the uncertainty of the score in an `earlier` audit, if that audit counted patients."""
     for check in earlier.checks:
-        if check.name == UTILITY_CHECK and check.patients:
+        if check.name in HEADLINE_CHECKS and check.patients:
             return {"error": check.error, "patients": check.patients}
     return {}
 
 
 def add_to(measures: Mapping[State, dict[str, Measure]], uncertainty: Uncertainty) -> None:
-    """Give macro-F1 in `measures` its `uncertainty`. That of the served model stands for its copies."""
+    """Give the score in `measures` its `uncertainty`. That of the served model stands for its copies."""
     for by_name in measures.values():
-        if UTILITY_CHECK in by_name:
-            by_name[UTILITY_CHECK] = by_name[UTILITY_CHECK].model_copy(update=uncertainty)
+        for name in by_name.keys() & HEADLINE_CHECKS:
+            by_name[name] = by_name[name].model_copy(update=uncertainty)

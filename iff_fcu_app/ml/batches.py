@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from iff_fcu_app.core.arrays import Pixels, Rows
-from iff_fcu_app.ml.augment import augment
+from iff_fcu_app.ml.augment import Move, augment
 from iff_fcu_app.ml.device import Device, to_device
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def balanced_rows(
 
 
 class Batcher:
-    """Turns uint8 images of the shape (n, size, size, 3) into the model's input on the device.
+    """Turns uint8 images, whose channels come last, into the model's input on the device.
 
     Args:
         spec: Gives the model's normalisation and its memory layout.
@@ -65,8 +65,9 @@ class Batcher:
         self.device = device
         self.batch_size = batch_size
         self._layout = torch.channels_last if spec.channels_last else torch.contiguous_format
-        self._mean = torch.tensor(spec.mean, device=device.target).view(1, -1, 1, 1)
-        self._std = torch.tensor(spec.std, device=device.target).view(1, -1, 1, 1)
+        by_channel = (1, -1, *[1] * len(spec.sides))
+        self._mean = torch.tensor(spec.mean, device=device.target).view(by_channel)
+        self._std = torch.tensor(spec.std, device=device.target).view(by_channel)
 
     def keep_on_device(self, pixels: Pixels) -> Pixels | Tensor:
         """Return `pixels` on the GPU if it has room, so that no step waits for them, or else unchanged."""
@@ -81,7 +82,11 @@ class Batcher:
         return images[rows]
 
     def augmented(
-        self, pixels: Pixels | Tensor, augmentations: Collection[str], random: np.random.Generator
+        self,
+        pixels: Pixels | Tensor,
+        augmentations: Collection[str],
+        random: np.random.Generator,
+        moves: list[Move] | None = None,
     ) -> Tensor:
         """Return images as one augmented and normalised batch.
 
@@ -89,8 +94,9 @@ class Batcher:
             pixels: The images, as an array or on the device.
             augmentations: The names of the augmentations to apply.
             random: Draws the augmentations.
+            moves: Gets each move of the images.
         """
-        return self._normalised(augment(self._on_device(pixels), augmentations, random))
+        return self._normalised(augment(self._on_device(pixels), augmentations, random, moves))
 
     def in_order(self, pixels: Pixels) -> Iterator[Tensor]:
         """Yield `pixels` as normalised batches, in their order and without augmentation."""
@@ -99,8 +105,8 @@ class Batcher:
             yield self._normalised(self._on_device(np.array(pixels[start : start + self.batch_size])))
 
     def _on_device(self, pixels: Pixels | Tensor) -> Tensor:
-        """Return `pixels` on the device, in the shape (n, 3, size, size) and with values from 0 to 1."""
-        return to_device(torch.as_tensor(pixels), self.device.target).permute(0, 3, 1, 2) / 255
+        """Return `pixels` on the device, with their channels first and with values from 0 to 1."""
+        return to_device(torch.as_tensor(pixels), self.device.target).movedim(-1, 1) / 255
 
     def _normalised(self, images: Tensor) -> Tensor:
         return ((images - self._mean) / self._std).contiguous(memory_format=self._layout)

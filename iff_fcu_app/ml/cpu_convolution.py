@@ -25,9 +25,9 @@ def replace_convolutions(model: nn.Module, channels_last: bool, bf16: bool) -> N
         bf16: Whether the model runs in bf16, in which a strided convolution can get a wrong gradient.
     """
     for layer in model.modules():
-        if not isinstance(layer, nn.Conv2d):
+        if not isinstance(layer, nn.Conv2d | nn.Conv3d):
             continue
-        is_large = channels_last and _is_plain_and_large(layer)
+        is_large = channels_last and isinstance(layer, nn.Conv2d) and _is_plain_and_large(layer)
         if is_large or (bf16 and layer.stride[-1] > 1):
             # The reference is weak, so that no cycle keeps the model from being freed at once.
             layer.forward = partial(_forward, weakref.proxy(layer), is_large)  # type: ignore[method-assign]

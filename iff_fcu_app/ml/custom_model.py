@@ -36,7 +36,7 @@ def create(name: str, arguments: dict[str, Any]) -> nn.Module:
             f"{file} has no function '{parts['function']}'. "
             "Correct model.name or, if that file is not yours, give your module another name."
         )
-    call = f"{name}(num_classes={arguments['num_classes']})"
+    call = f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
     with explaining_errors(call):
         model = function(**arguments)
     if not isinstance(model, nn.Module):

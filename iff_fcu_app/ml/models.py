@@ -1,4 +1,4 @@
-"""Builds timm's models or the user's, and moves weights in and out of them."""
+"""Builds timm's models, a task's or the user's, and moves weights in and out of them."""
 
 import difflib
 import json
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
+from pkgutil import resolve_name
 from typing import Any
 
 import timm
@@ -13,18 +14,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from iff_fcu_app.core.config import SMALL_RESNET, Settings
+from iff_fcu_app.core.config import SMALL_RESNET, Settings, short_name
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.core.model_spec import RIDGE_MODEL, ModelSpec
+from iff_fcu_app.core.model_spec import BUILT_IN, DETECTOR, RIDGE_MODEL, ModelSpec
 from iff_fcu_app.core.plugins import add_import_path, explaining_errors
 from iff_fcu_app.core.seeds import derive_seed
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.ml import custom_model
 from iff_fcu_app.ml.features import features
 from iff_fcu_app.ml.model_copies import ModelCopier
 from iff_fcu_app.ml.ridge_model import RidgeModel
+from iff_fcu_app.ml.tasks.objective import Objective, objective_class
 
-SMALL_RESNET_SHAPE = {"layers": [1, 1, 1, 1], "channels": [64, 64, 96, 128]}
 MAX_MODEL_BYTES = 2**30
 
 
@@ -34,43 +36,51 @@ def describe_model(settings: Settings, classes: Sequence[str]) -> ModelSpec:
     Raises:
         InputError: The model is unknown, or lacks the pretrained weights that the settings ask for.
     """
-    name = settings.model.name
-    size = settings.data.image_size
+    name, data = settings.model.name, settings.data
     add_import_path(settings.model.path)
-    architecture = "resnet18" if name == SMALL_RESNET else name
-    is_custom = ":" in name
-    config = timm.models.PretrainedCfg() if is_custom else _timm_config(architecture)
+    task = find_task(data.task)
+    architecture, arguments = objective_class(task).network(settings, classes)
+    timm_name = arguments["backbone"] if architecture == DETECTOR else architecture
+    config = timm.models.PretrainedCfg() if ":" in timm_name else _timm_config(timm_name)
     if settings.model.pretrained and (name == SMALL_RESNET or not config.has_weights):
         raise InputError(
             f"'{name}' has no pretrained weights. Set model.pretrained=false, "
             "or choose a timm model that has some, such as resnet18.a1_in1k."
         )
-    arguments: dict[str, Any] = {"num_classes": len(classes)}
-    if name == SMALL_RESNET:
-        arguments |= SMALL_RESNET_SHAPE
-    if config.fixed_input_size and config.input_size[1:] != (size, size):
-        arguments["img_size"] = size
+    if config.fixed_input_size and config.input_size[1:] != data.shape[:2]:
+        arguments.get("arguments", arguments)["img_size"] = data.image_size
     if settings.model.freeze:
-        if not is_custom:
-            arguments["num_classes"] = 0  # timm then builds no classifier
         arguments = {
-            "num_classes": len(classes),
+            "num_classes": arguments["num_classes"],
             "backbone": architecture,
-            "arguments": arguments,
-            "image_size": size,
+            # timm builds no classifier for 0 classes.
+            "arguments": arguments if ":" in name else arguments | {"num_classes": 0},
+            "image_size": data.image_size,
             "layers": list(settings.model.layers),
             "random_features": settings.model.random_features,
+            **({"dense": True} if task.annotation == "mask" else {}),
         }
         architecture = RIDGE_MODEL
+    mean, std = settings.model.mean or config.mean, settings.model.std or config.std
+    if data.volume_size:
+        mean, std = (0.5,) * data.channels, (0.25,) * data.channels
     return ModelSpec(
         architecture=architecture,
         arguments=arguments,
         classes=tuple(classes),
-        image_size=size,
-        mean=settings.model.mean or config.mean,
-        std=settings.model.std or config.std,
-        dicom=settings.data.dicom,
+        image_size=data.image_size,
+        mean=mean,
+        std=std,
+        dicom=data.dicom,
+        task=short_name(data.task),
+        volume_size=data.volume_size,
+        spacing=data.spacing,
     )
+
+
+def objective_of(spec: ModelSpec) -> Objective:
+    """Return the objective of the model in `spec`. A user's task must be on the import path."""
+    return objective_class(find_task(spec.task))(spec)
 
 
 def _timm_config(name: str) -> Any:
@@ -102,7 +112,7 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(seed, "initial"))
-        model = _checked_custom_model(spec) if spec.is_own else _checked_timm_model(spec, pretrained)
+        model = _checked_custom_model(spec) if spec.is_own else _checked_model(spec, pretrained)
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     if size > MAX_MODEL_BYTES:
         raise InputError(
@@ -112,15 +122,18 @@ def initial_weights(spec: ModelSpec, *, pretrained: bool, seed: int) -> Weights:
     return get_weights(model)
 
 
-def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
-    """Build one of timm's models, and check that it runs on images of the size in `spec`."""
-    name = spec.backbone.architecture
+def _checked_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
+    """Build one of timm's models or a task's, and check that it runs on images of the size in `spec`."""
+    name = spec.arguments.get("backbone", spec.architecture)
     try:
         if spec.frozen:
             return RidgeModel(**spec.arguments, pretrained=pretrained)
-        model: nn.Module = timm.create_model(spec.architecture, pretrained=pretrained, **spec.arguments)
+        model = _from_library(
+            spec.architecture, spec.arguments | ({"pretrained": True} if pretrained else {})
+        )
         with torch.no_grad():
-            features(model.eval(), torch.zeros(2, 3, spec.image_size, spec.image_size))
+            features(model.eval(), torch.zeros(2, *spec.shape))
+            _check_outputs(spec, model(torch.zeros(2, *spec.shape)))
     except OSError as error:
         raise InputError(
             f"Cannot get the pretrained weights of '{name}' from the Hugging Face Hub or "
@@ -134,17 +147,25 @@ def _checked_timm_model(spec: ModelSpec, pretrained: bool) -> nn.Module:
     return model
 
 
+def _from_library(architecture: str, arguments: dict[str, Any]) -> nn.Module:
+    """Return a new model of timm's, or one of the tasks' networks."""
+    if architecture in BUILT_IN:
+        model: nn.Module = resolve_name(architecture)(**arguments)
+        return model
+    return timm.create_model(architecture, **arguments)
+
+
 def _checked_custom_model(spec: ModelSpec) -> nn.Module:
-    """Build the user's model, and check that it gives one logit for each class and has trainable features."""
+    """Build the user's model, and check that it gives the outputs of its task and has trainable features."""
     if spec.frozen:
         return _checked_custom_backbone(spec)
     model = custom_model.create(spec.architecture, spec.arguments)
-    images = torch.zeros(2, 3, spec.image_size, spec.image_size)
+    images = torch.zeros(2, *spec.shape)
     with _explaining_run(spec):
-        _check_logits(spec, model.eval()(images))
+        _check_outputs(spec, model.eval()(images))
         has_trainable_features = features(model, images).requires_grad
         # This runs on a second model, since train mode moves BatchNorm's statistics.
-        _check_logits(spec, custom_model.create(spec.architecture, spec.arguments).train()(images))
+        _check_outputs(spec, custom_model.create(spec.architecture, spec.arguments).train()(images))
     if not has_trainable_features:
         raise InputError(
             f"{spec.architecture} has no trainable layer below its classifier, so its features cannot "
@@ -157,25 +178,28 @@ def _checked_custom_backbone(spec: ModelSpec) -> nn.Module:
     """Build a frozen model around the user's, and check that its features are those below a classifier."""
     with _explaining_run(spec.backbone), torch.no_grad():
         model = RidgeModel(**spec.arguments)
-        _check_logits(spec.backbone, model.backbone(torch.zeros(2, 3, spec.image_size, spec.image_size)))
+        if not model.dense:
+            _check_outputs(spec.backbone, model.backbone(torch.zeros(2, *spec.shape)))
         model.check_unchanged()
     return model
 
 
 def _explaining_run(spec: ModelSpec) -> AbstractContextManager[None]:
-    shape = (2, 3, spec.image_size, spec.image_size)
+    shape = (2, *spec.shape)
     action = f"Running {spec.architecture} on a batch of shape {shape}"
-    return explaining_errors(action, "It must take RGB images of data.image-size.")
+    taken = "volumes of data.volume-size" if spec.volume_size else "RGB images of data.image-size"
+    return explaining_errors(action, f"It must take {taken}.")
 
 
-def _check_logits(spec: ModelSpec, output: object) -> None:
-    """Raise an InputError unless a user's model's `output` for two images has a logit for each class."""
-    wanted = (2, len(spec.classes))
+def _check_outputs(spec: ModelSpec, output: object) -> None:
+    """Raise an InputError unless a model's `output` for two images has the shape that its task needs."""
+    wanted = (2, *objective_of(spec).output_shape)
     found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     if found != wanted:
+        background = "the background and " if wanted[1] > len(spec.classes) else ""
         raise InputError(
             f"{spec.architecture} returns {found} for two images. It must return one tensor of shape "
-            f"{wanted}: a logit for each of the classes {abridged(spec.classes)}."
+            f"{wanted}: a logit for {background}each of the classes {abridged(spec.classes)}."
         )
 
 
@@ -215,12 +239,12 @@ def _create(spec: ModelSpec) -> nn.Module:
 
 @lru_cache(maxsize=1)
 def _template(architecture: str, arguments: str) -> ModelCopier:
-    """Return a cached timm model for `_create` to copy. The `arguments` are JSON, so that they can be hashed.
+    """Return a cached model for `_create` to copy. The `arguments` are JSON, so that they can be hashed.
 
     A worker builds a model for every message, and to copy one is quicker than to draw its weights.
     """
     with torch.random.fork_rng(devices=[]):  # so that a worker's first message draws as its later ones do
-        return ModelCopier(timm.create_model(architecture, **json.loads(arguments)))
+        return ModelCopier(_from_library(architecture, json.loads(arguments)))
 
 
 def patch_size(spec: ModelSpec) -> int:
@@ -235,7 +259,7 @@ def trainable_names(spec: ModelSpec) -> list[str]:
     return sorted(name for name, parameter in parameters if parameter.requires_grad)
 
 
-def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
+def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Conv3d | nn.Linear, tuple[str, ...]]:
     """Return the convolutional and linear layers of `model`, each with the names of its kernel.
 
     A kernel is such a layer's weight. It has several names if it is tied, and none if it is computed from
@@ -244,7 +268,7 @@ def kernels(model: nn.Module) -> dict[nn.Conv2d | nn.Linear, tuple[str, ...]]:
     names: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)] += (name,)
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d | nn.Linear))
     return {layer: names[id(layer.weight)] for layer in layers}
 
 
@@ -261,7 +285,7 @@ def kernel_names(spec: ModelSpec) -> list[tuple[str, ...]]:
     for layer, names in kernels(model).items():
         if names and layer.weight.requires_grad:
             layer.register_forward_pre_hook(partial(note_run, names))
-    model(torch.zeros(2, 3, spec.image_size, spec.image_size))
+    model(torch.zeros(2, *spec.shape))
     return in_order
 
 

@@ -11,28 +11,28 @@ from torch import Tensor, nn
 
 from iff_fcu_app.core.arrays import Pixels
 from iff_fcu_app.core.errors import JobError
-from iff_fcu_app.core.model_spec import ModelSpec
+from iff_fcu_app.ml.tasks.objective import Objective
 
-INPUT, OUTPUTS = "images", ("probabilities", "logits")
+INPUT = "images"
 OPSET = 18
 
 
 class _Normalising(nn.Module):
-    """A `model` that takes RGB values from 0 to 1, and gives its probabilities and its logits."""
+    """A `model` that takes values from 0 to 1, and gives what its objective has for an export."""
 
-    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
+    def __init__(self, model: nn.Module, objective: Objective) -> None:
         super().__init__()
-        self.model = model
-        self.mean = nn.Buffer(torch.tensor(spec.mean).view(1, -1, 1, 1))
-        self.std = nn.Buffer(torch.tensor(spec.std).view(1, -1, 1, 1))
+        self.model, self._objective = model, objective
+        by_channel = (1, -1, *[1] * len(objective.spec.sides))
+        self.mean = nn.Buffer(torch.tensor(objective.spec.mean).view(by_channel))
+        self.std = nn.Buffer(torch.tensor(objective.spec.std).view(by_channel))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model((images - self.mean) / self.std)
-        return logits.softmax(1), logits
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._objective.exported(self.model((images - self.mean) / self.std)).values())
 
 
-def as_onnx(model: nn.Module, spec: ModelSpec, metadata: Mapping[str, str]) -> bytes:
-    """Return the content of an ONNX file with `model` and its `metadata`, for batches of any size.
+def as_onnx(model: nn.Module, objective: Objective, metadata: Mapping[str, str]) -> bytes:
+    """Return an ONNX file with a `model` for this `objective` and its `metadata`, for batches of any size.
 
     Raises:
         JobError: The model has an operation that ONNX lacks, or is too large for one file.
@@ -40,16 +40,17 @@ def as_onnx(model: nn.Module, spec: ModelSpec, metadata: Mapping[str, str]) -> b
     import onnx
 
     file = io.BytesIO()
+    outputs = list(objective.exported(torch.zeros(2, *objective.output_shape)))
     try:
         # PyTorch's newer exporter would need a third package.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             torch.onnx.export(
-                _Normalising(model, spec).eval(),
-                (torch.zeros(2, 3, spec.image_size, spec.image_size),),
+                _Normalising(model, objective).eval(),
+                (torch.zeros(2, *objective.spec.shape),),
                 file,  # type: ignore[arg-type]
                 input_names=[INPUT],
-                output_names=list(OUTPUTS),
-                dynamic_axes={name: {0: "batch"} for name in (INPUT, *OUTPUTS)},
+                output_names=outputs,
+                dynamic_axes={name: {0: "batch"} for name in (INPUT, *outputs)},
                 opset_version=OPSET,
                 dynamo=False,
             )
@@ -61,21 +62,18 @@ def as_onnx(model: nn.Module, spec: ModelSpec, metadata: Mapping[str, str]) -> b
     return bytes(graph.SerializeToString())
 
 
-def run_onnx(content: bytes, batches: list[Pixels]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Return the probabilities and the logits that the ONNX file with this `content` gives for `batches`."""
+def run_onnx(content: bytes, batches: list[Pixels]) -> list[NDArray[np.float32]]:
+    """Return the outputs that the ONNX file with this `content` gives for `batches`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a fault is raised anyway
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        outputs = [
-            session.run(None, {INPUT: each.transpose(0, 3, 1, 2) / np.float32(255)}) for each in batches
-        ]
+        outputs = [session.run(None, {INPUT: np.moveaxis(each, -1, 1) / np.float32(255)}) for each in batches]
     except Exception as error:  # its errors share no base class
         raise _failure("run in onnxruntime", error) from error
-    probabilities, logits = (np.concatenate(each) for each in zip(*outputs, strict=True))
-    return probabilities, logits
+    return [np.concatenate(each) for each in zip(*outputs, strict=True)]
 
 
 def _failure(action: str, error: Exception) -> JobError:

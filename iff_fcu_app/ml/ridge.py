@@ -16,7 +16,9 @@ from iff_fcu_app.core.frozen import BIAS, WEIGHT
 from iff_fcu_app.core.store.ridge_sums import ValidationSums
 from iff_fcu_app.core.weights import Weights
 
-Inputs = NDArray[np.float32]  # the head's inputs, with one row for each image
+Inputs = NDArray[
+    np.float32
+]  # the head's inputs, with a row for each image, or (images, places, inputs) in segmentation
 
 # The bias of a class that no remaining site trains on. It gives that class a probability of 0.
 ABSENT = -10_000
@@ -33,12 +35,15 @@ def empty_sums(inputs: int, classes: int) -> Weights:
     return {"gram": np.zeros(side * (side + 1) // 2), "cross": np.zeros((side, classes))}
 
 
-def site_sums(chunks: Iterable[Inputs], labels: Rows, shape: Sequence[int], balance: float) -> Weights:
+def site_sums(
+    chunks: Iterable[tuple[Inputs, Inputs]], labels: Rows, shape: Sequence[int], balance: float
+) -> Weights:
     """Return one site's sums, laid out as in `empty_sums`. They owe nothing to any other site.
 
     Args:
-        chunks: The head's inputs for the site's training images, in order.
-        labels: The class of each of those images.
+        chunks: The head's inputs for the site's training images, in order, each with the outputs that are
+            wanted for them.
+        labels: The class, or the stratum, of each of those images.
         shape: The head's numbers of classes and of inputs.
         balance: An image's weight is in proportion to its class's count ** -balance. The mean weight is 1.
     """
@@ -51,15 +56,19 @@ def site_sums(chunks: Iterable[Inputs], labels: Rows, shape: Sequence[int], bala
     cross = np.zeros((inputs + 1, classes))
     end = 0
     with threadpool_limits(1, "blas"):
-        for chunk in chunks:
+        for chunk, wanted in chunks:
             start, end = end, end + len(chunk)
-            chunk_roots, chunk_labels = roots[start:end, None], labels[start:end]
+            chunk, wanted = chunk.reshape(-1, inputs), wanted.reshape(-1, classes)
+            places = len(chunk) // (end - start)  # which share their image's weight
+            chunk_roots = np.repeat(roots[start:end] / np.sqrt(places), places)[:, None]
             weighted = np.hstack([chunk, np.ones((len(chunk), 1))]) * chunk_roots
             gram = linalg.blas.dsyrk(1, weighted.T, beta=1, c=gram, overwrite_c=True)
             # Class by class, so that a column's bits do not depend on which other classes there are.
-            for label in np.unique(chunk_labels):
-                rows = chunk_labels == label
-                cross[:, label] += (weighted[rows] * chunk_roots[rows]).sum(axis=0)
+            for label in np.flatnonzero(wanted.any(axis=0)):
+                rows = wanted[:, label] > 0
+                cross[:, label] += (weighted[rows] * (chunk_roots[rows] * wanted[rows, label, None])).sum(
+                    axis=0
+                )
     return {"gram": linalg.lapack.dtrttp(gram)[0], "cross": cross}
 
 
@@ -96,29 +105,45 @@ def solve(sums: Iterable[Weights], penalty: float) -> Weights:
     return {WEIGHT: weight, BIAS: bias}
 
 
-def validation_sums(chunks: Iterable[Inputs], labels: Rows, head: Weights) -> ValidationSums:
+def as_margins(head: Weights) -> Weights:
+    """Return a `head` whose scores estimate 0 or 1 for each finding, changed to estimate -1 or 1."""
+    return {WEIGHT: 2 * head[WEIGHT], BIAS: np.where(head[BIAS] == ABSENT, head[BIAS], 2 * head[BIAS] - 1)}
+
+
+def validation_sums(
+    chunks: Iterable[tuple[Inputs, Inputs]], head: Weights, findings: bool = False
+) -> ValidationSums:
     """Return the sums from which the cross-entropy of a `head` follows at each of the `TEMPERATURES`.
 
-    `chunks` are its inputs for a site's validation images, and `labels` are their classes. An image of a
-    class that the head has not learnt is left out, since no temperature could help it.
+    Args:
+        chunks: As in `site_sums`, for a site's validation images. An image of a class that the head has not
+            learnt is left out, since no temperature could help it.
+        head: The solved head.
+        findings: Whether each output is a choice of its own, between 0 and that output.
     """
     present = head[BIAS] != ABSENT
     column_of_class = np.cumsum(present) - 1
     weight, bias = head[WEIGHT][present].astype(np.float64), head[BIAS][present]
     log_partitions = np.zeros(len(TEMPERATURES))
     true = mean = 0.0
-    end = 0
+    count = 0
     with threadpool_limits(1, "blas"):
-        for chunk in chunks:
-            start, end = end, end + len(chunk)
-            known = present[labels[start:end]]
-            scores = chunk[known] @ weight.T + bias
-            true += scores[np.arange(len(scores)), column_of_class[labels[start:end][known]]].sum()
+        for chunk, wanted in chunks:
+            chunk, wanted = chunk.reshape(-1, chunk.shape[-1]), wanted.reshape(-1, len(present))
+            if findings:
+                margins = (chunk @ weight.T + bias).ravel()
+                scores = np.stack([np.zeros_like(margins), margins], axis=1)
+                choices = wanted[:, present].ravel().astype(np.int64)
+            else:
+                labels = wanted.argmax(axis=1)
+                scores = chunk[present[labels]] @ weight.T + bias
+                choices = column_of_class[labels[present[labels]]]
+            count += len(scores)
+            true += scores[np.arange(len(scores)), choices].sum()
             mean += scores.mean(axis=1).sum()
             scaled = scores / np.array(TEMPERATURES)[:, None, None]
             log_partitions += special.logsumexp(scaled, axis=2).sum(axis=1)
-    images = int(present[labels].sum())
-    return ValidationSums(images=images, true=true, mean=mean, log_partitions=log_partitions.tolist())
+    return ValidationSums(images=count, true=true, mean=mean, log_partitions=log_partitions.tolist())
 
 
 def best_temperature(of_sites: Sequence[ValidationSums]) -> float:

@@ -19,6 +19,7 @@ from iff_fcu_app.ml.features import features
 MAX_HEAD_INPUTS = 10_000  # one site's sums then take 400 MB
 # How far rounding on another CPU may move an image's features, which have a length of 1.
 ROUNDING = 1e-3
+CELL, MOST_CELLS = 4, 32  # a dense head's grid has a place for so many pixels on a side, and at most so many
 
 
 class RidgeModel(nn.Module):
@@ -32,6 +33,7 @@ class RidgeModel(nn.Module):
         layers: The backbone's modules whose mean outputs join its last features.
         random_features: The width of the random layer.
         pretrained: Whether to load timm's pretrained weights.
+        dense: Whether the head runs at each place of a grid, on the `layers` alone, and so gives maps.
 
     Attributes:
         probe: The features that the backbone gave a fixed image when the run began.
@@ -49,6 +51,7 @@ class RidgeModel(nn.Module):
         layers: Sequence[str],
         random_features: int,
         pretrained: bool = False,
+        dense: bool = False,
     ) -> None:
         super().__init__()
         # This is drawn first, so that the random layer does not depend on the number of classes.
@@ -58,6 +61,7 @@ class RidgeModel(nn.Module):
         else:
             self.backbone = timm.create_model(backbone, pretrained=pretrained, **arguments)
         self.name, self.image_size, self.layers = backbone, image_size, tuple(layers)
+        self.dense = dense
         modules = [name for name, _ in self.backbone.named_modules() if name]
         for layer in self.layers:
             if layer not in modules:
@@ -79,23 +83,28 @@ class RidgeModel(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def embed(self, images: Tensor) -> Tensor:
-        """Return the features of `images`. Each depth counts alike, and together they have a length of 1."""
+        """Return the features of `images`. Each depth counts alike, and together they have a length of 1.
+
+        A dense model gives them for each place, in the shape (n, places, d).
+        """
         pooled: dict[str, Tensor] = {}
         with ExitStack() as hooks:
             for layer in self.layers:
-                keep = partial(self._keep_mean, pooled, layer)
+                keep = partial(self._keep, pooled, layer)
                 hooks.enter_context(self.backbone.get_submodule(layer).register_forward_hook(keep))
-            last = features(self.backbone, images)
+            last = self.backbone(images) if self.dense else features(self.backbone, images)
         if idle := [layer for layer in self.layers if layer not in pooled]:
             raise InputError(f"model.layers: the backbone never calls '{idle[0]}'. Name a module within it.")
-        depths = [*(pooled[layer] for layer in self.layers), last]
-        return torch.cat([functional.normalize(depth) for depth in depths], dim=1) / math.sqrt(len(depths))
+        depths = [pooled[layer] for layer in self.layers] + ([] if self.dense else [last])
+        return torch.cat([functional.normalize(depth, dim=-1) for depth in depths], dim=-1) / math.sqrt(
+            len(depths)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits of `images`."""
         embedded = self.embed(images)
-        logits: Tensor = self.head(torch.cat([embedded, torch.relu(embedded @ self.projection)], dim=1))
-        return logits
+        logits: Tensor = self.head(torch.cat([embedded, torch.relu(embedded @ self.projection)], dim=-1))
+        return as_maps(logits, self.image_size) if self.dense else logits
 
     def check_unchanged(self) -> None:
         """Raise an InputError unless the backbone still computes what it did when the run began."""
@@ -105,21 +114,44 @@ class RidgeModel(nn.Module):
                 "its earlier code, or the earlier release of timm. It must draw nothing at random."
             )
 
-    def _keep_mean(
+    def _keep(
         self, pooled: dict[str, Tensor], layer: str, module: nn.Module, inputs: object, output: object
     ) -> None:
-        """Put the mean of a layer's `output` over all positions into `pooled`."""
+        """Put the mean of a layer's `output` over all positions into `pooled`, or its values on the grid."""
         if not isinstance(output, Tensor):
             raise InputError(f"model.layers: '{layer}' does not return a tensor. Name another module.")
         if output.ndim == 4 and getattr(self.backbone, "output_fmt", "") != "NHWC":
             output = output.movedim(1, -1)
-        pooled[layer] = output.reshape(output.shape[0], -1, output.shape[-1]).mean(1)  # ONNX would fix a len
+        places = output.reshape(output.shape[0], -1, output.shape[-1])  # ONNX would fix a len
+        if not self.dense:
+            pooled[layer] = places.mean(1)
+            return
+        # A transformer's other tokens come before those of the patches.
+        places = places[:, getattr(self.backbone, "num_prefix_tokens", 0) :]
+        if math.isqrt(int(places.shape[1])) ** 2 != places.shape[1]:
+            raise InputError(f"model.layers: '{layer}' does not return a square map. Name another module.")
+        pooled[layer] = as_maps(places, grid_side(self.image_size)).flatten(2).transpose(1, 2)
 
     @torch.no_grad()
     def _features_of_fixed_image(self) -> Tensor:
         values = np.arange(3 * self.image_size**2) ** 2 % 251 / 125 - 1
         with one_thread():
-            return self.embed(torch.tensor(values).float().view(1, 3, self.image_size, self.image_size))[0]
+            embedded = self.embed(torch.tensor(values).float().view(1, 3, self.image_size, self.image_size))[
+                0
+            ]
+        return embedded.mean(0) if self.dense else embedded
+
+
+def grid_side(image_size: int) -> int:
+    """Return the number of places on each side of a dense head's grid, for images of this size."""
+    return min(MOST_CELLS, image_size // CELL)
+
+
+def as_maps(places: Tensor, side: int) -> Tensor:
+    """Return the values at the `places` of a square, shaped (n, places, d), as maps with this `side`."""
+    own_side = math.isqrt(int(places.shape[1]))
+    maps = places.transpose(1, 2).reshape(places.shape[0], -1, own_side, own_side)
+    return functional.interpolate(maps, (side, side), mode="bilinear")
 
 
 @contextmanager

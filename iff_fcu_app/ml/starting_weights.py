@@ -56,7 +56,7 @@ def starting_weights(spec: ModelSpec, settings: Settings) -> tuple[Weights, Weig
 @torch.no_grad()
 def _same_features(spec: ModelSpec, first: Weights, second: Weights) -> bool:
     """Return whether the weights `first` and `second` give nearly the same features for random images."""
-    images = torch.randn(4, 3, spec.image_size, spec.image_size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(4, *spec.shape, generator=torch.Generator().manual_seed(0))
     # Train mode ignores BatchNorm's stored statistics, which could make equal parameters look different.
     for training in (False, True):
         outputs = []

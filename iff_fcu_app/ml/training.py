@@ -1,6 +1,6 @@
 """Ordinary local training, and inference."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,14 +42,14 @@ def train(
 
     Args:
         model: The model to train. It is put into train mode.
-        batches: The images, which are on the model's device, with their labels.
+        batches: The images, which are on the model's device, with their targets.
         optimiser: The optimiser of the model's parameters.
-        loss_of: Takes the model, the images and the labels, and returns the batch's loss.
+        loss_of: Takes the model, the images and the targets, and returns the batch's loss.
     """
     model.train()
     losses = []
-    for images, labels in batches:
-        loss = loss_of(model, images, to_device(labels, images.device))
+    for images, targets in batches:
+        loss = loss_of(model, images, to_device(targets, images.device))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -57,9 +57,8 @@ def train(
     return torch.stack(losses).mean().item()
 
 
-@torch.no_grad()
-def infer(model: nn.Module, batches: Iterable[Tensor], device: Device) -> Tensor:
-    """Return a model's logits for all batches, in fp32 and on the CPU.
+def infer(model: nn.Module, batches: Iterable[Tensor], device: Device) -> Iterator[Tensor]:
+    """Yield a model's outputs for each batch, in fp32 and on the CPU.
 
     Args:
         model: The model to run. It is put into eval mode.
@@ -67,5 +66,7 @@ def infer(model: nn.Module, batches: Iterable[Tensor], device: Device) -> Tensor
         device: Gives the precision.
     """
     model.eval()
-    with device.autocast():
-        return torch.cat([model(images) for images in batches]).float().cpu()
+    for images in batches:
+        with torch.no_grad():
+            outputs = device.logits(model, images).cpu()
+        yield outputs

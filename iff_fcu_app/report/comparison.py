@@ -10,12 +10,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from iff_fcu_app.core.metrics import over_sites, paper_metrics, scores
+from iff_fcu_app.core.metrics import over_sites, paper_metrics
 from iff_fcu_app.core.score_names import SCORE_NAMES
 from iff_fcu_app.core.store.audit_record import RULES, WORST_FIRST, Audit, Verdict
 from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.trial import Trial, TrialRecord
+from iff_fcu_app.core.tasks.lookup import recorded_task
 from iff_fcu_app.report.summary import Scores
 
 FIGURES = list(SCORE_NAMES)  # the numeric fields of a row, of which means are taken
@@ -26,8 +27,9 @@ class ComparisonRow(Scores, frozen=True):
     """What every row of a comparison holds beside its `Scores`. A figure is None if it was not measured.
 
     Attributes:
-        validation_accuracy: The accuracy on the remaining sites' validation images.
-        validation_macro_f1: The macro-F1 on those images. Tune on these two, and never on the test scores.
+        validation_score: The task's headline score on the remaining sites' validation images.
+        validation_accuracy: The accuracy on those images.
+        validation_macro_f1: The macro-F1 on those images. Tune on these, and never on the test scores.
         membership: The AUC, in percent, with which confidence tells the removed training images from
             held-out ones.
         noise: The z score of the noise canaries in the removed images. It is near 0 if they are unknown.
@@ -44,6 +46,7 @@ class ComparisonRow(Scores, frozen=True):
         note: The reason for the status, or a remark such as that the model collapsed. It may be empty.
     """
 
+    validation_score: float | None = None
     validation_accuracy: float | None = None
     validation_macro_f1: float | None = None
     membership: float | None = None
@@ -102,6 +105,7 @@ class Comparison(BaseModel, frozen=True):
     Attributes:
         name: What the table's files are named after.
         key: A hash that tells this comparison from others.
+        score_name: Outside classification, the name of the task's `score`.
         sites: The leaving sites, or the descriptions of the parts that leave. Each trial removes one of them.
         vary_partition: Whether each seed has a partition of its own.
         central_test: Whether the test scores are on a central test set.
@@ -123,6 +127,7 @@ class Comparison(BaseModel, frozen=True):
 
     name: str
     key: str = ""
+    score_name: str = ""
     sites: list[str]
     vary_partition: bool = False
     central_test: bool = False
@@ -176,6 +181,7 @@ def tabulate(trials: Sequence[Trial], name: str, key: str) -> Comparison:
     return Comparison(
         name=name,
         key=key,
+        score_name=recorded_task(settings.data.task, ()).score_name,
         sites=list(dict.fromkeys(trial.removal.name for trial in trials)),
         vary_partition=settings.compare.vary_partition,
         central_test=settings.sites.central_test,
@@ -232,6 +238,7 @@ class _AuditedTrial:
 
     def __init__(self, trial: Trial, record: TrialRecord, audit: Audit) -> None:
         self._trial, self._record = trial, record
+        self._task = trial.reference.task()
         collapse = record.collapse
         references = Retrains(trial.retrains_folder, record.remaining, audit.further).finished()
         retrain_results = [checkpoint.result() for checkpoint in references[: audit.retrains]]
@@ -239,7 +246,9 @@ class _AuditedTrial:
 
         rescored = trial.rescored.result().model_dump(include={"evaluation", "central"})
         before = trial.before.result().model_copy(update=rescored)
-        self.forget_images = int(over_sites(before.evaluation, record.settings.leaving, "train").sum())
+        self.forget_images = self._task.images(
+            over_sites(before.evaluation, record.settings.leaving, "train")
+        )
         probes = {name: _probe_values(audit, name) for name in PROBES}
         rows = []
         for position, result in enumerate([before, trial.checkpoint.result(), *retrain_results]):
@@ -251,7 +260,10 @@ class _AuditedTrial:
         if collapse:
             notes.append(f"Collapsed. {collapse}")
         if trial.variant.own_training:
-            notes.append(f"From an Origin of its own, with macro-F1 {self.origin.macro_f1:.1f}.")
+            notes.append(
+                f"From an Origin of its own, with {self._task.score_name or 'macro-F1'} "
+                f"{self.origin.score or 0:.1f}."
+            )
         as_candidate = {
             "model": trial.method,
             "role": "candidate",
@@ -272,8 +284,8 @@ class _AuditedTrial:
         classes = (
             [self._trial.reference.spec().classes.index(name) for name in query.classes] if query else []
         )
-        figures = paper_metrics(result.evaluation, sites, leaving, result.central, classes)
-        validation = scores(over_sites(result.evaluation, sites & remaining.keys(), "validation"))
+        figures = paper_metrics(self._task, result.evaluation, sites, leaving, result.central, classes)
+        validation = self._task.scores(over_sites(result.evaluation, sites & remaining.keys(), "validation"))
         return figures | {f"validation_{name}": value for name, value in validation.items()}
 
     def _mean_forget_error(self, results: Sequence[Result]) -> float | None:

@@ -7,7 +7,7 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from iff_fcu_app.core.score_names import SCORE_NAMES
+from iff_fcu_app.core.score_names import SCORE_NAMES, headline_key, score_names
 from iff_fcu_app.report.comparison import Comparison, MeanRow
 from iff_fcu_app.report.export import label, starred_name
 from iff_fcu_app.report.plots import BEFORE, CANDIDATE, RETRAIN, data_url, new_figure
@@ -33,11 +33,12 @@ def trade_offs(comparison: Comparison) -> str | None:
     figure = new_figure(0.9 + 2.5 * len(y_keys))
     grid = figure.subplots(len(y_keys), 2, sharex="col", sharey="row", squeeze=False)
 
+    score = headline_key(comparison.score_name)
     method_styles = zip(cycle(COLOURS), cycle(SHAPES))
     for row in rows:
         colour, shape = STYLE_OF_ROLE[row.role] if row.role in STYLE_OF_ROLE else next(method_styles)
         for y_key, (utility_axes, cost_axes) in zip(y_keys, grid, strict=True):
-            _draw_point(utility_axes, row, "macro_f1", y_key, colour, shape)
+            _draw_point(utility_axes, row, score, y_key, colour, shape)
             _draw_point(cost_axes, row, "seconds", y_key, colour, shape)
     for y_key, (utility_axes, cost_axes) in zip(y_keys, grid, strict=True):
         utility_axes.set_ylabel(SCORE_NAMES[y_key].axis_label)
@@ -45,7 +46,7 @@ def trade_offs(comparison: Comparison) -> str | None:
         _draw_reference_line(cost_axes, comparison, y_key)
 
     bottom_left, bottom_right = grid[-1]
-    bottom_left.set_xlabel(f"Utility: {SCORE_NAMES['macro_f1'].axis_label}")
+    bottom_left.set_xlabel(f"Utility: {score_names(comparison.score_name)[score].axis_label}")
     bottom_right.set(xlabel="Cost: seconds", xscale="log")
     bottom_right.xaxis.set(
         major_locator=LogLocator(subs=(1, 2, 5)),
@@ -80,7 +81,8 @@ def ablations(comparison: Comparison) -> str | None:
     rows = [row for row in comparison.rows if row.runs and row.varied]
     if not rows:
         return None
-    y_keys = _measured_keys(rows, ("validation_macro_f1", "macro_f1", "error_forget", "marker", "seconds"))
+    score = headline_key(comparison.score_name)
+    y_keys = _measured_keys(rows, (f"validation_{score}", score, "error_forget", "marker", "seconds"))
     figure = new_figure(0.4 + 2.1 * len(comparison.varied))
     subfigures = figure.subfigures(len(comparison.varied), squeeze=False)
     for setting, subfigure in zip(comparison.varied, subfigures.flat, strict=True):
@@ -91,6 +93,7 @@ def ablations(comparison: Comparison) -> str | None:
         panels = subfigure.subplots(1, len(y_keys), squeeze=False)
         for y_key, axes in zip(y_keys, panels.flat, strict=True):
             _draw_sweep_panel(axes, series, setting, values, y_key)
+            axes.set_title(score_names(comparison.score_name)[y_key].axis_label)
             if y_key == "seconds":
                 axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
             else:
@@ -125,7 +128,7 @@ def _draw_sweep_panel(
     ticks = [value.removesuffix(".0")[:12] for value in values]
     crowded = len("".join(ticks)) > 14
     axes.set_xticks(range(len(values)), ticks, rotation=90 if crowded else 0)
-    axes.set(title=SCORE_NAMES[y_key].axis_label, xlim=(-0.4, len(values) - 0.6))
+    axes.set(xlim=(-0.4, len(values) - 0.6))
 
 
 def _measured_keys(rows: Sequence[MeanRow], keys: Sequence[str]) -> list[str]:

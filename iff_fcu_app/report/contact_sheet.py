@@ -15,7 +15,9 @@ CLASSES_IN_A_BLOCK = 6
 SIDE, GAP, LINE, LABEL = 72, 12, 24, 150  # in pixels: an image, between cells, a heading, the sites' names
 
 
-def contact_sheet(cells: Mapping[str, Mapping[str, Pixels]], classes: Sequence[str], title: str) -> bytes:
+def contact_sheet(
+    cells: Mapping[str, Mapping[str, Sequence[Pixels]]], classes: Sequence[str], title: str
+) -> bytes:
     """Return a PNG file with a row for each site in `cells`, and a column for each of the `classes`."""
     font = ImageFont.truetype(str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), 14)
     width, height = ACROSS * (SIDE + 2) + GAP, DOWN * (SIDE + 2) + GAP

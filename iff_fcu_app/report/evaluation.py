@@ -6,26 +6,41 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from iff_fcu_app.core.tallies import Floats, Tally
+from iff_fcu_app.core.arrays import Flags, Floats
+from iff_fcu_app.core.metrics import auroc
+from iff_fcu_app.core.resampled import Resampled
+from iff_fcu_app.core.score_names import of_one_class
+from iff_fcu_app.core.tallies import Sums, Tally
+from iff_fcu_app.core.tasks.multilabel import MultiLabel
+from iff_fcu_app.core.tasks.task import COUNTS, Task
 
 Interval = tuple[float, float]
 TAIL = 2.5  # on either side of an interval, in percent
 MOST_POINTS = 200  # of a ROC curve
-OF_ALL = ("auroc", "accuracy", "sensitivity", "specificity", "ece", "brier")
-OF_A_CLASS = ("auroc", "sensitivity", "specificity")
+# The titles of classification's scores, by their keys.
+OF_ALL = {
+    "auroc": "AUROC",
+    "accuracy": "Accuracy",
+    "sensitivity": "Mean sensitivity",
+    "specificity": "Mean specificity",
+    "ece": "Calibration error",
+    "brier": "Brier score",
+}
+OF_A_CLASS = {"auroc": "AUROC", "sensitivity": "Sensitivity", "specificity": "Specificity"}
 
 
-class Figures(BaseModel, frozen=True):
+class Figures(BaseModel, frozen=True, extra="allow"):
     """The scores of one class, or their means over the classes. All run from 0 to 100.
 
-    A score is None if the images cannot give it, as when none of them has the class.
+    A score is None if the images cannot give it, as when none of them has the class. Another task's own
+    scores, such as `dice`, `iou`, `ap` and `precision`, are further attributes.
 
     Attributes:
         images: The number of images. For a class, it counts that class's own images.
         patients: The number of patients, or other groups, that those images are of.
+        score: Outside classification, the task's headline score.
         auroc: The area under the ROC curve, of a class against all others.
         sensitivity: The share of a class's images that are taken for it.
         specificity: The share of the other images that are not.
@@ -36,6 +51,7 @@ class Figures(BaseModel, frozen=True):
 
     images: int
     patients: int
+    score: float | None = None
     auroc: float | None = None
     sensitivity: float | None = None
     specificity: float | None = None
@@ -86,6 +102,7 @@ class Evaluation(ModelFigures, frozen=True):
         request: The number of that request.
         warnings: What may make the scores misleading.
         page: The HTML page.
+        titles: Outside classification, the title of each of the task's scores, by its key.
 
     Example:
         result = api.evaluate("runs/mine", by=["sex"])
@@ -97,43 +114,70 @@ class Evaluation(ModelFigures, frozen=True):
     request: int | None = None
     warnings: list[str] = []
     page: Path | None = None
+    titles: dict[str, str] = {}
+
+    @property
+    def of_all(self) -> dict[str, str]:
+        """The titles of the scores over all classes, by their keys."""
+        return self.titles or OF_ALL
+
+    @property
+    def of_a_class(self) -> dict[str, str]:
+        """The titles of the scores of one class, by their keys."""
+        return {key: of_one_class(title) for key, title in self.titles.items()} or OF_A_CLASS
 
 
-def group_figures(tally: Tally, classes: Sequence[str], before: Tally | None) -> GroupFigures:
-    """Return the figures in `tally`, with their changes from the tally of the model `before`."""
-    now, earlier = _scores(tally), _scores(before) if before else None
-    own_images = tally.fine[:, 1].sum(axis=1)
-    everyone, with_class = int(tally.patients[0]), tally.patients[1:]
+def group_figures(task: Task, sums: Sums, before: Sums | None) -> GroupFigures:
+    """Return the figures of a `task` in `sums`, with their changes from the sums of the model `before`."""
+    assert isinstance(sums, Tally | Resampled)
+    now, earlier = _scores(task, sums), _scores(task, before) if before else None
+    everyone, with_class = int(sums.patients[0]), sums.patients[1:]
 
-    # For each score, the patients that each class's value rests on.
-    others = np.minimum(everyone, with_class.sum() - with_class)
+    # For each score that is a share of patients, the numbers that each class's value rests on.
+    if isinstance(sums, Tally):
+        images, own_images, of_a_class = sums.images, sums.fine[:, 1].sum(axis=1), list(OF_A_CLASS)
+        others = np.minimum(everyone, with_class.sum() - with_class)
+    else:
+        images, own_images, of_a_class = task.images(sums.stats[0]), task.cases(sums.stats[0]), list(now)
+        others = np.maximum(everyone - with_class, 1)
     patients = {"auroc": np.minimum(with_class, others), "sensitivity": with_class, "specificity": others}
 
     def figures(names: Sequence[str], column: int) -> dict[str, Any]:
         found: dict[str, Any] = {"intervals": {}, "changes": {}}
         for name in names:
             values = now[name][:, column]
-            if np.isnan(values[0]):
+            found[name] = None if np.isnan(values[0]) else float(values[0])
+            if found[name] is None:
                 continue
             counts = [everyone] if name == "accuracy" else []
             if name in patients:
-                counts = (patients[name][with_class > 0] if column < 0 else patients[name][[column]]).tolist()
-            found[name], found["intervals"][name] = values[0], _interval_of_score(values, counts)
-            if earlier:
+                counts = patients[name][
+                    ~np.isnan(now[name][0, :-1]) & (with_class > 0) if column < 0 else [column]
+                ].tolist()
+            found["intervals"][name] = _interval_of_score(values, counts)
+            if isinstance(sums, Resampled) and (everyone if column < 0 else with_class[column]) == 1:
+                found["intervals"][name] = (0, 100)  # every resample of one patient has that patient's score
+            if earlier and not np.isnan(earlier[name][0, column]):
                 found["changes"][name] = _interval(values - earlier[name][:, column])
-        return found
+        return found | ({"score": found[names[0]]} if isinstance(sums, Resampled) else {})
 
     by_class = {
-        name: Figures(images=own_images[number], patients=with_class[number], **figures(OF_A_CLASS, number))
-        for number, name in enumerate(classes)
+        name: Figures(images=own_images[number], patients=with_class[number], **figures(of_a_class, number))
+        for number, name in enumerate(task.classes)
     }
-    return GroupFigures(images=tally.images, patients=everyone, classes=by_class, **figures(OF_ALL, -1))
+    return GroupFigures(images=images, patients=everyone, classes=by_class, **figures(list(now), -1))
 
 
-def roc_curves(tally: Tally, classes: Sequence[str]) -> dict[str, list[tuple[float, float]]]:
-    """Return points of the ROC curve of each of the `classes` that has one in `tally`."""
+def roc_curves(task: Task, sums: Sums) -> dict[str, list[tuple[float, float]]]:
+    """Return points of the ROC curve of each class of a `task` that has one in `sums`."""
+    if isinstance(sums, Tally):
+        by_class = sums.fine
+    elif isinstance(sums, Resampled) and type(task).counts is MultiLabel.counts:
+        by_class = sums.stats[0, :, COUNTS].reshape(len(task.classes), 2, -1)
+    else:
+        return {}
     curves = {}
-    for name, histograms in zip(classes, tally.fine, strict=True):
+    for name, histograms in zip(task.classes, by_class, strict=True):
         if histograms.any(axis=1).all():
             counts = np.cumsum(histograms[:, histograms.any(axis=0)][:, ::-1], axis=1)
             points = np.vstack([[0, 0], (100 * counts / counts[:, -1:]).T])
@@ -154,35 +198,37 @@ def reliability(tally: Tally) -> list[tuple[float, float, int]]:
     ]
 
 
-def _scores(tally: Tally) -> dict[str, Floats]:
+def _scores(task: Task, sums: Sums) -> dict[str, Floats]:
     """Return each score by its name, with a row for each resample. The last column is of all classes."""
+    if isinstance(sums, Resampled):
+        return {
+            name: _with_mean(values, ~np.isnan(values[0]))
+            for name, values in task.figures(sums.stats).items()
+        }
+    assert isinstance(sums, Tally)
     with np.errstate(invalid="ignore"):
-        others, own = np.moveaxis(tally.coarse.sum(axis=-1), -1, 0)
-        auroc = _auroc(tally.coarse)
-        auroc += _auroc(tally.fine) - auroc[0]  # the coarse bins give only the spread
+        others, own = np.moveaxis(sums.coarse.sum(axis=-1), -1, 0)
+        areas = auroc(sums.coarse)
+        areas += auroc(sums.fine) - areas[0]  # the coarse bins give only the spread
         by_class = {
-            "auroc": auroc,
-            "sensitivity": 100 * tally.answers[..., 1] / own,
-            "specificity": 100 - 100 * tally.answers[..., 0] / others,
+            "auroc": areas,
+            "sensitivity": 100 * sums.answers[..., 1] / own,
+            "specificity": 100 - 100 * sums.answers[..., 0] / others,
         }
-        found = {}
-        for name, values in by_class.items():
-            # The means run over the classes that the images have, also in a resample that lacks one.
-            filled = np.where(np.isnan(values), values[0], values)
-            found[name] = np.column_stack([values, filled[:, own[0] > 0].mean(axis=1)])
-        images, right, confidence, squares = np.moveaxis(tally.confidence, -1, 0)
-        sums = {"accuracy": right, "ece": abs(right - confidence), "brier": squares / 2}
-        return found | {
+        images, right, confidence, squares = np.moveaxis(sums.confidence, -1, 0)
+        totals = {"accuracy": right, "ece": abs(right - confidence), "brier": squares / 2}
+        return {name: _with_mean(values, own[0] > 0) for name, values in by_class.items()} | {
             name: 100 * each.sum(1, keepdims=True) / images.sum(1, keepdims=True)
-            for name, each in sums.items()
+            for name, each in totals.items()
         }
 
 
-def _auroc(histograms: NDArray[np.int32]) -> Floats:
-    """Return the AUROC of each pair of `histograms`. Two images in one bin count as half a success."""
-    others, own = histograms[..., 0, :].astype(np.float64), histograms[..., 1, :]
-    below = np.cumsum(others, axis=-1) - others / 2
-    return np.asarray(100 * (own * below).sum(axis=-1) / (own.sum(axis=-1) * others.sum(axis=-1)))
+def _with_mean(values: Floats, counted: Flags) -> Floats:
+    """Return the classes' `values` with the mean of the `counted` ones, also in a resample that lacks one."""
+    filled = np.where(np.isnan(values), values[0], values)
+    return np.column_stack(
+        [values, filled[:, counted].mean(axis=1) if counted.any() else np.full(len(values), np.nan)]
+    )
 
 
 def _interval(values: Floats) -> Interval:

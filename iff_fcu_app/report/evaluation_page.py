@@ -1,6 +1,6 @@
 """Lays out an `Evaluation`, as tables for the terminal and as one HTML page with its plots."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,19 +10,10 @@ from rich.text import Text
 from iff_fcu_app import __version__
 from iff_fcu_app.core.errors import printable
 from iff_fcu_app.core.store.files import now, write_bytes
-from iff_fcu_app.report.evaluation import OF_A_CLASS, OF_ALL, Evaluation, Figures, GroupFigures
+from iff_fcu_app.report.evaluation import Evaluation, Figures, GroupFigures
 from iff_fcu_app.report.evaluation_template import TEMPLATE
 from iff_fcu_app.report.terminal import plain_table
 
-TITLES = {
-    "auroc": "AUROC",
-    "accuracy": "Accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ece": "Calibration error",
-    "brier": "Brier score",
-}
-OVERALL = TITLES | {"sensitivity": "Mean sensitivity", "specificity": "Mean specificity"}
 MOST_ROWS = 100  # of a table of each site's classes
 
 
@@ -34,22 +25,18 @@ class Section:
         kind: What its rows are, such as "Site".
         rows: The figures of each row, by its name.
         before: The same for the model before the request, or nothing.
-        columns: Each column's score, and the class that it is of, if it is not the row's own.
+        columns: By its heading, each column's score, and the class that it is of if that is not the row's
+            own.
     """
 
     kind: str
     rows: Mapping[str, Figures]
     before: Mapping[str, Figures]
-    columns: Sequence[tuple[str, str | None]] = tuple((score, None) for score in OF_A_CLASS)
-
-    @property
-    def titles(self) -> list[str]:
-        """The headings of the columns."""
-        return [f"{TITLES[score]} for {label}" if label else TITLES[score] for score, label in self.columns]
+    columns: Mapping[str, tuple[str, str | None]]
 
     def cells(self, name: str) -> Iterator[tuple[str, Figures, Figures | None]]:
         """Yield each column's score for the row `name`, with the figures that hold it now and before."""
-        for score, label in self.columns:
+        for score, label in self.columns.values():
             now, before = self.rows[name], self.before.get(name)
             if label and isinstance(now, GroupFigures):
                 now, before = (
@@ -62,14 +49,21 @@ class Section:
 def sections(result: Evaluation) -> Iterator[Section]:
     """Yield the tables of `result` by class, by site and by each column of subgroups."""
     before = result.before
-    yield Section("Class", result.classes, before.classes if before else {})
-    columns = Section.columns
-    if len(result.classes) == 2:  # whose mean sensitivity is their mean specificity too, and hides both
-        columns = [("auroc", None), *(("sensitivity", label) for label in result.classes)]
+    yield Section("Class", result.classes, before.classes if before else {}, _columns(result.of_a_class))
+    columns = _columns(result.titles or result.of_a_class)
+    # The mean sensitivity of two classes is their mean specificity too, and hides both.
+    if len(result.classes) == 2 and not result.titles:
+        columns = {"AUROC": ("auroc", None)} | {
+            f"Sensitivity for {each}": ("sensitivity", each) for each in result.classes
+        }
     if result.sites:
         yield Section("Site", result.sites, before.sites if before else {}, columns)
     for column, subgroups in result.subgroups.items():
         yield Section(column, subgroups, before.subgroups[column] if before else {}, columns)
+
+
+def _columns(titles: Mapping[str, str]) -> dict[str, tuple[str, str | None]]:
+    return {title: (key, None) for key, title in titles.items()}
 
 
 def cell(figures: Figures, name: str) -> str:
@@ -94,12 +88,12 @@ def evaluation_tables(result: Evaluation) -> RenderableType:
     heading = Text(printable(f"{result.images:,} images of {result.patients:,} patients, from {where}."))
     before = result.before
     overall = plain_table("Score", "Now", *([f"Before request {result.request}", "Change"] if before else []))
-    for name in OF_ALL:
+    for name, heading in result.of_all.items():
         earlier = [cell(before, name), change(result, before, name)] if before else []
-        overall.add_row(OVERALL[name], cell(result, name), *earlier)
+        overall.add_row(Text(heading), cell(result, name), *earlier)
     tables = [overall]
     for section in sections(result):
-        headings = (printable(title).replace(" for ", " for\n", 1) for title in section.titles)
+        headings = (printable(title).replace(" for ", " for\n", 1) for title in section.columns)
         tables.append(plain_table(printable(section.kind), "Images", *headings))
         for title, row in section.rows.items():
             cells = (cell(figures, score) for score, figures, _ in section.cells(title))
@@ -121,8 +115,9 @@ def write_evaluation(result: Evaluation, path: Path, name: str, min_count: int) 
 
     shown = list(sections(result))
     cells = {title: row for title, row in by_class(result.sites).items() if row.images >= min_count}
-    if 0 < len(cells) <= MOST_ROWS and len(result.classes) > 2:
-        shown.append(Section("Site and class", cells, by_class(result.before.sites) if result.before else {}))
+    if 0 < len(cells) <= MOST_ROWS and len(result.classes) > (1 if result.titles else 2):
+        before = by_class(result.before.sites) if result.before else {}
+        shown.append(Section("Site and class", cells, before, _columns(result.of_a_class)))
     with plots.style():
         roc = evaluation_plots.roc(result, min_count)
         reliability = evaluation_plots.reliability(result, min_count)
@@ -137,8 +132,6 @@ def write_evaluation(result: Evaluation, path: Path, name: str, min_count: int) 
         sections=shown,
         roc=roc,
         reliability=reliability,
-        titles=OVERALL,
-        of_all=OF_ALL,
         cell=cell,
         change=change,
     )

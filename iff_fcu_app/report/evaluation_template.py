@@ -45,22 +45,25 @@ patients from {{ table or "the sites' test images" }}. Made on {{ time.strftime(
 <table>
 <thead><tr><th>Score</th><th>Current model</th>
 {% if it.before %}<th>Before request {{ it.request }}</th><th>Change</th>{% endif %}</tr></thead>
-{% for score in of_all %}
-<tr><th>{{ titles[score] }}</th><td>{{ cell(it, score) }}</td>
+{% for score, title in it.of_all.items() %}
+<tr><th>{{ title }}</th><td>{{ cell(it, score) }}</td>
 {% if it.before %}<td>{{ cell(it.before, score) }}</td><td>{{ changed(it, it.before, score) }}</td>{% endif %}
 </tr>
 {% endfor %}
 </table>
-<p class="note">Scores are in percent, with 95% intervals that resample patients. AUROC, sensitivity and
-specificity are of one class against all others. In a row with several classes, they are the classes' means.
-The calibration error and the Brier score are best at 0.
+<p class="note">Scores are in percent, with 95% intervals that resample patients. In a row with several
+classes,
+they are the classes' means.
+{% if not it.titles %}AUROC, sensitivity and specificity are of one class against all others. The calibration
+error and the Brier score are best at 0.
+{% endif %}
 {% if it.before %}Both models are scored on the same images. A change is red if its whole interval is for the
 worse, and among many rows some are so by chance.{% endif %}</p>
 
 {% if roc %}
 <h2>ROC curves</h2>
-<p class="note">Each title has the class's AUROC. The dot marks the model's own answers, which are its most
-probable classes.</p>
+<p class="note">Each title has the class's AUROC. The dot marks the model's own answers, which are
+{{ "the findings with a probability of 50% or more" if it.titles else "its most probable classes" }}.</p>
 <img id="roc" src="{{ roc }}" alt="The ROC curve of each class. The table of classes has their areas.">
 {% endif %}
 {% if reliability %}
@@ -74,7 +77,7 @@ sure of itself.</p>
 <h2>By {{ section.kind | lower }}</h2>
 <table>
 <thead><tr><th>{{ section.kind }}</th><th>Images</th><th>Patients</th>
-{% for title in section.titles %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for title in section.columns %}<th>{{ title }}</th>{% endfor %}</tr></thead>
 {% for title, row in section.rows.items() %}
 <tr><th>{{ title }}</th>
 {% if row.images < min_count %}

@@ -14,20 +14,20 @@ from rich.console import Console
 from rich.text import Text
 
 from iff_fcu_app.core.errors import abridged, printable
-from iff_fcu_app.core.score_names import SCORE_NAMES
+from iff_fcu_app.core.score_names import score_names
 from iff_fcu_app.core.store.audit_record import RULES
 from iff_fcu_app.report.comparison import FIGURES, Comparison, MeanRow
 from iff_fcu_app.report.terminal import plain_table
 
 # These are only in the CSV and JSON files, so that the table fits a page.
 LEFT_OUT = ("balanced_accuracy", "validation_accuracy")
-COLUMNS = {key: name.heading for key, name in SCORE_NAMES.items() if key not in LEFT_OUT}
 MOST_COLUMNS = 9  # in the terminal and the report, beside those that name the model
 # A table has these columns only if some row has a value, and then explains them.
 LEGENDS = {
-    "accuracy_forgotten": "Forgotten acc. is on the test images of the removed classes.",
-    "accuracy_retained": "Retained acc. is on those of the other classes.",
-    "validation_macro_f1": "Val. F1 is on the remaining sites' validation images, and is for tuning.",
+    "accuracy_forgotten": "{} is on the test images of the removed classes.",
+    "accuracy_retained": "{} is on those of the other classes.",
+    "validation_score": "{} is on the remaining sites' validation images, and is for tuning.",
+    "validation_macro_f1": "{} is on the remaining sites' validation images, and is for tuning.",
     "membership": "Member. AUC is near the reference's if the removed images look like unseen ones.",
     "noise": "Noise z is around 0 if their noise canaries are unknown to the model.",
     "twins": "Twins z is the same for their twin canaries.",
@@ -74,16 +74,25 @@ class TextTable:
     def of(cls, comparison: Comparison) -> "TextTable":
         """Return the table of `comparison`, with the user's own metrics as its last figures."""
         varied = comparison.varied
-        measured = [key for key in LEGENDS if any(row.figure(key) is not None for row in comparison.rows)]
-        columns = [key for key in COLUMNS if key not in LEGENDS or key in measured] + comparison.metrics
+        headings = {
+            key: name.heading
+            for key, name in score_names(comparison.score_name).items()
+            if key not in LEFT_OUT
+        }
+        measured = [
+            key
+            for key in LEGENDS
+            if key in headings and any(row.figure(key) is not None for row in comparison.rows)
+        ]
+        columns = [key for key in headings if key not in LEGENDS or key in measured] + comparison.metrics
         header = [
             "Model",
             *(key.removeprefix("unlearn.") for key in varied),
-            *(COLUMNS.get(key, key) for key in columns),
+            *(headings.get(key, key) for key in columns),
             "Verdict",
         ]
         rows = []
-        notes = _legend(comparison, measured)
+        notes = _legend(comparison, [LEGENDS[key].format(headings[key]) for key in measured])
         for row in comparison.rows:
             settings = [_format_setting(row.varied.get(key, "")) for key in varied]
             figures = [_format_figure(row, key) for key in columns]
@@ -150,7 +159,7 @@ def _format_outcome(row: MeanRow) -> str:
 
 
 def _legend(comparison: Comparison, measured: list[str]) -> list[str]:
-    """Return the lines that explain the table's symbols and columns, of which some are only if `measured`."""
+    """Return the lines that explain the table's symbols and columns. `measured` has the optional ones."""
     seed_noun = "Seeds" if len(comparison.seeds) > 1 else "Seed"
     seeds = abridged(comparison.seeds) + (
         ", each with its own partition" if comparison.vary_partition else ""
@@ -158,11 +167,13 @@ def _legend(comparison: Comparison, measured: list[str]) -> list[str]:
     test_images = "the central test set" if comparison.central_test else "the test images"
     legend = [
         f"Leaving: {abridged(comparison.sites)}. {seed_noun}: {seeds}. Scores are in %.",
-        f"Acc., macro-F1 and Error^t are on {test_images}, Error^r on the retained training images, and "
-        "Error^f on the removed ones. Dev. is Error^f minus the reference's.",
+        f"{comparison.score_name or 'Acc., macro-F1'} and Error^t are on {test_images}, Error^r on the "
+        "retained training images, and Error^f on the removed ones. Dev. is Error^f minus the reference's.",
     ]
+    if comparison.score_name:
+        legend.append(f"Each error is 100 minus the {comparison.score_name}.")
     if measured:
-        legend.append(" ".join(LEGENDS[key] for key in measured))
+        legend.append(" ".join(measured))
     if comparison.metrics:
         legend.append(
             "Your metrics are on the remaining sites' test images or, with _forget, on the removed images."

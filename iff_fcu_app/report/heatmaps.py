@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iff_fcu_app.core.metrics import Evaluation, over_sites
 from iff_fcu_app.core.sites import SiteRecord
 from iff_fcu_app.core.store.audit_record import Effect
+from iff_fcu_app.core.tasks.task import Task
 
 MOST_SITES = 40
 MOST_CLASSES = 24
 CLASSES_PER_HEATMAP = 12  # as many columns as fit on a page
-FULL_SHADE_POINTS = 30  # the change in accuracy that gets the deepest colour
+FULL_SHADE_POINTS = 30  # the change in the score that gets the deepest colour
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Heatmaps:
         self, classes: Sequence[str], sites: Mapping[str, SiteRecord], leaving: Collection[str]
     ) -> None:
         self._classes = classes
-        self._counts = {name: np.sum(list(site.counts.values()), axis=0) for name, site in sites.items()}
+        self._counts = {name: np.sum(list(site.by_class.values()), axis=0) for name, site in sites.items()}
         chosen_sites = sorted(sites, key=lambda name: (name not in leaving, -sites[name].size))[:MOST_SITES]
         self._sites = [name for name in sites if name in chosen_sites]
         class_totals = sum(self._counts.values(), np.zeros(len(classes), np.int64))
@@ -84,8 +86,20 @@ class Heatmaps:
                     cells[site, label] = Cell(f"{rounded:,}", (rounded / largest_count) ** 0.5)
         return self._lay_out(cells)
 
+    def scores(self, task: Task, evaluation: Evaluation, min_count: int) -> list[Heatmap]:
+        """Return heatmaps of the `task`'s test scores in `evaluation`, of classes with `min_count` images."""
+        cells = {}
+        for site in evaluation.keys() & self._sites:
+            stats = over_sites(evaluation, [site], "test")
+            scores, cases = task.by_class(stats), task.cases(stats)
+            for label in self._labels:
+                if cases[label] >= min_count and not np.isnan(scores[label]):
+                    lead = (scores[label] - task.chance) / (100 - task.chance)
+                    cells[site, label] = Cell(f"{scores[label]:.1f}", lead)
+        return self._lay_out(cells) if cells else []
+
     def changes(self, effects: Sequence[Effect]) -> list[Heatmap]:
-        """Return heatmaps of the change in accuracy by site and class, or none if `effects` fill no cell."""
+        """Return heatmaps of the change in the score by site and class, or none if `effects` fill no cell."""
         changes = {(effect.site, effect.label): effect.after - effect.before for effect in effects}
         cells = {}
         for site in self._sites:

@@ -26,7 +26,7 @@ class SiteContents(BaseModel, frozen=True):
         validation: The number of validation images.
         test: The number of test images.
         groups: The number of patients or lesions, or None if the images are not grouped.
-        classes: The number of images in each class, over all splits.
+        classes: The number of images that have each class, over all splits.
         splits: The number of images by split, and then by class.
     """
 
@@ -110,7 +110,8 @@ class Inspection(BaseModel, frozen=True):
 
 def inspection_page(found: Inspection) -> RenderableType:
     """Return the totals of what was `found`, and tables of the images by site, by split and by class."""
-    heading = f"{found.images:,} images in {len(found.classes):,} classes, at {len(found.sites):,} sites."
+    noun = "classes" if len(found.classes) > 1 else "class"
+    heading = f"{found.images:,} images in {len(found.classes):,} {noun}, at {len(found.sites):,} sites."
     if found.public:
         heading += f" {found.public:,} more are public."
 

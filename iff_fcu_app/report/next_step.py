@@ -3,7 +3,7 @@
 import shlex
 
 from iff_fcu_app.audit import basis
-from iff_fcu_app.audit.verdict import OF_UTILITY, UTILITY_CHECK, forgetting_shown
+from iff_fcu_app.audit.verdict import HEADLINE_CHECKS, OF_UTILITY, forgetting_shown
 from iff_fcu_app.core.store.audit_record import Audit
 from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -52,7 +52,7 @@ def _lacks_only_retrains(audit: Audit) -> bool:
     sites = {check.site for check in of_forgetting}
     shown = all(forgetting_shown([check for check in of_forgetting if check.site == site]) for site in sites)
     has_lost = any(
-        check.primary and check.name == UTILITY_CHECK and check.finding == "outside-margin"
+        check.primary and check.name in HEADLINE_CHECKS and check.finding == "outside-margin"
         for check in audit.checks
     )
     return bool(sites) and shown and has_lost and audit.retrains < 2

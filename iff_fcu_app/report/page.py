@@ -8,12 +8,13 @@ from iff_fcu_app import __version__
 from iff_fcu_app.audit import wording
 from iff_fcu_app.core import events
 from iff_fcu_app.core.errors import InputError, printable
-from iff_fcu_app.core.metrics import over_sites, scores
+from iff_fcu_app.core.metrics import over_sites
 from iff_fcu_app.core.store.audit_record import Audit, Effect
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.files import read_record, write_bytes
 from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.report import terminal
 from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.export import MOST_COLUMNS, TextTable
@@ -44,16 +45,25 @@ def write_report(run: RunFolder, path: Path) -> None:
     sites = {
         name: site
         for name, site in run.timeline().trained_on().items()
-        if name not in hidden and len(site.counts["train"]) == len(manifest.classes)
+        if name not in hidden
+        and len(site.counts["train"]) == len(manifest.classes)
+        and bool(site.cases) == bool(summary.score_name)
     }
     heatmaps = Heatmaps(manifest.classes, sites, leaving)
     min_count = audit.min_count if audit else manifest.settings.audit.min_count
     before_label = "Origin" if len(run.served()) < 2 else "Before"
+    task, score_heatmaps = run.task(), []
+    if summary.score_name and summary.rows:
+        scored = run.timeline().latest_model().result().evaluation
+        remaining = {site: scored[site] for site in run.timeline().remaining() if site in scored}
+        score_heatmaps = heatmaps.scores(task, remaining, min_count)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     page = environment.from_string(TEMPLATE).render(
         name=printable(run.path.name),
         version=__version__,
         summary=summary,
+        task=task,
+        score_heatmaps=score_heatmaps,
         record=request.record if request else None,
         audit=audit,
         next_step=next_step(run, request, "RUN") if request else None,  # a report names no path
@@ -122,19 +132,22 @@ def _draw_plots(
     """Return the data URL of each plot that the run has the figures for, by its key in the template."""
     from iff_fcu_app.report import plots  # matplotlib is slow to import
 
-    training = _round_log(run.origin)
+    task = run.task()
+    training = _round_log(task, run.origin)
     retrains = []
     recovery = []
     if request:
         for checkpoint in references(run, run.timeline(), request):
-            retrains.append(_round_log(checkpoint, request.leaving))
-        recovery = _round_log(request.checkpoint, request.leaving)
+            retrains.append(_round_log(task, checkpoint, request.leaving))
+        recovery = _round_log(task, request.checkpoint, request.leaving)
 
     drawn = {}
     with plots.style():
         if training or recovery:
             validation_images = sum(site.validation for site in summary.sites if not site.removed)
-            drawn["curves"] = plots.curves(training, retrains, recovery, validation_images >= min_count)
+            drawn["curves"] = plots.curves(
+                training, retrains, recovery, summary.score_name if validation_images >= min_count else None
+            )
         if request:
             # A model that was trained elsewhere has no rounds here, and no time to show.
             rows = [row for row in summary.rows if row.role != "origin" or summary.training.rounds]
@@ -163,7 +176,9 @@ def _draw_audit_plots(audit: Audit, before_label: str) -> dict[str, str]:
     return drawn
 
 
-def _round_log(checkpoint: CheckpointFolder, leaving: Sequence[str] = ()) -> list[dict[str, float]]:
+def _round_log(
+    task: Task, checkpoint: CheckpointFolder, leaving: Sequence[str] = ()
+) -> list[dict[str, float]]:
     """Return the log of a model's rounds, with the finished model's scores as one more entry.
 
     A round logs the validation scores of the model that it starts from, so no round has logged the last
@@ -175,7 +190,7 @@ def _round_log(checkpoint: CheckpointFolder, leaving: Sequence[str] = ()) -> lis
         return []
     if log and checkpoint.finished:
         evaluation = checkpoint.result().evaluation
-        final_scores = scores(over_sites(evaluation, evaluation.keys() - set(leaving), "validation"))
+        final_scores = task.scores(over_sites(evaluation, evaluation.keys() - set(leaving), "validation"))
         entry = {f"validation_{name}_before": value for name, value in final_scores.items()}
         log.append({"round": len(log) + 1, **entry})
     return log

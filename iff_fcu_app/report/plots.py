@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator
 
 from iff_fcu_app.audit import wording
 from iff_fcu_app.audit.checks import Z_SCORES
-from iff_fcu_app.core.score_names import SCORE_NAMES
+from iff_fcu_app.core.score_names import headline_key, score_names
 from iff_fcu_app.core.store.audit_record import Check, Effect, State
 from iff_fcu_app.report.summary import Role
 
@@ -139,14 +139,14 @@ def _draw_check_row(axes: Axes, check: Check, row: int) -> None:
     axes.plot(check.candidate, row + 0.13, "o", color=CANDIDATE, markersize=7)
 
 
-def curves(training: RoundLog, retrains: Sequence[RoundLog], recovery: RoundLog, validation: bool) -> str:
-    """Plot the training loss in each round, and beside it the macro-F1 on the validation images.
+def curves(training: RoundLog, retrains: Sequence[RoundLog], recovery: RoundLog, headline: str | None) -> str:
+    """Plot the training loss in each round, and beside it the task's score on the validation images.
 
     Args:
         training: The log of the first training.
         retrains: The log of each retrain.
         recovery: The log of the request's rounds, which are drawn after those of the first training.
-        validation: Whether to draw the panel of macro-F1.
+        headline: The name of that score, which is empty for macro-F1. With None, its panel is left out.
     """
     # Each curve has a log, a label, a colour, and the number of rounds that come before it.
     all_curves = [(training, "Training", BEFORE, 0)]
@@ -156,8 +156,9 @@ def curves(training: RoundLog, retrains: Sequence[RoundLog], recovery: RoundLog,
 
     # Each panel has a key in the log, and a shift in rounds: a round scores the model that it starts from.
     panels = {"Training loss": ("loss", 0)}
-    if validation:
-        panels[f"{SCORE_NAMES['macro_f1'].axis_label} (validation)"] = ("validation_macro_f1_before", -1)
+    if headline is not None:
+        score = headline_key(headline)
+        panels[f"{score_names(headline)[score].axis_label} (validation)"] = (f"validation_{score}_before", -1)
 
     figure = new_figure(2.6)
     for position, (title, (key, shift)) in enumerate(panels.items(), 1):
@@ -177,7 +178,7 @@ def curves(training: RoundLog, retrains: Sequence[RoundLog], recovery: RoundLog,
 
 
 def effects(panels: Mapping[str, Mapping[str, Effect]]) -> str:
-    """Plot changes in accuracy as bars. `panels` holds the effects by panel title, and then by bar label."""
+    """Plot changes in a score as bars. `panels` holds the effects by panel title, and then by bar label."""
     changes_by_title = {}
     for title, panel in panels.items():
         changes_by_title[title] = [effect.after - effect.before for effect in panel.values()]
@@ -192,8 +193,9 @@ def effects(panels: Mapping[str, Mapping[str, Effect]]) -> str:
         axes.bar_label(bars, fmt="%+.1f", padding=3)
         axes.set_yticks(range(len(panel)), [_wrap_label(name) for name in panel])
         axes.axvline(0, color=RETRAIN, linewidth=0.8)
+        score = next(iter(panel.values())).score or "accuracy"
         axes.set(
-            title=title, xlabel="Change in accuracy, points", xlim=(-1.4 * largest - 1, 1.4 * largest + 1)
+            title=title, xlabel=f"Change in {score}, points", xlim=(-1.4 * largest - 1, 1.4 * largest + 1)
         )
         axes.invert_yaxis()
     return data_url(figure)

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from iff_fcu_app.audit import basis
 from iff_fcu_app.audit.losses import losses
 from iff_fcu_app.audit.recall import to_recall
-from iff_fcu_app.core.metrics import over_sites, paper_metrics, scores
+from iff_fcu_app.core.config import CLASSIFICATION, short_name
+from iff_fcu_app.core.metrics import Evaluation, over_sites, paper_metrics
 from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.audit_record import Audit, Basis, Effect, Verdict
 from iff_fcu_app.core.store.chain import MODEL
@@ -22,6 +23,7 @@ from iff_fcu_app.core.store.purge_record import PurgeRecord
 from iff_fcu_app.core.store.request import RECORD, Filing, Request
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.timeline import Timeline
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.report.next_step import next_step
 
 Role = Literal["origin", "reference", "candidate"]
@@ -35,10 +37,14 @@ EARLIER_REQUEST = (
 class Scores(BaseModel, frozen=True):
     """One model's scores, in percent. A score is None if there is nothing to measure it on.
 
+    Outside classification, the accuracies and macro-F1 are None, and each error is 100 minus the task's
+    score.
+
     Attributes:
         model: `origin`, `retrain`, or the name of the method that made the model.
         role: `origin` for the model from before the request, `reference` for the models that were retrained
             without the removed images, or `candidate` for an unlearned model.
+        score: The task's headline score on the test images, such as macro-F1 or Dice.
         accuracy: The share of the test images that are classified rightly.
         macro_f1: The mean of the classes' F1 scores on the test images.
         balanced_accuracy: The mean of the classes' accuracies on the test images.
@@ -46,14 +52,15 @@ class Scores(BaseModel, frozen=True):
         error_retain: The error rate on the remaining sites' training images (Error^r).
         error_forget: The error rate on the removed training images (Error^f).
         deviation: `error_forget` minus the reference's, with its sign. None without retrains.
-        accuracy_forgotten: If classes are removed, the accuracy on their test images.
-        accuracy_retained: If classes are removed, the accuracy on the other test images.
+        accuracy_forgotten: If classes are removed, the accuracy on their test images, or the task's score.
+        accuracy_retained: If classes are removed, the same for the other classes.
         basis: `exact` if the record proves that no removed image has reached this model's weights, or else
             `approximate`. It is None for Origin, from which nothing has been removed.
     """
 
     model: str
     role: Role
+    score: float | None = None
     accuracy: float | None = None
     macro_f1: float | None = None
     balanced_accuracy: float | None = None
@@ -139,14 +146,14 @@ class HeldModel(BaseModel, frozen=True):
 
     Attributes:
         path: Its file.
-        macro_f1: Its macro-F1 on the validation images, in percent.
-        macro_f1_before: That of the model that it was made from.
-        losses: If it is a request's, the classes and sites that it would cost sensitivity.
+        score: The task's headline score on the validation images, in percent.
+        score_before: That of the model that it was made from.
+        losses: If it is a request's, the classes and sites that would fare worse.
     """
 
     path: Path
-    macro_f1: float | None
-    macro_f1_before: float | None
+    score: float | None
+    score_before: float | None
     losses: list[Effect] = []
 
 
@@ -232,6 +239,8 @@ class Summary(BaseModel, frozen=True):
 
     Attributes:
         run: The run folder.
+        task: The name of its task.
+        headline: The name of that task's `score`.
         busy: Whether a job is working in that folder.
         training: The progress of the first training.
         further: The progress of each further training, in order.
@@ -265,6 +274,8 @@ class Summary(BaseModel, frozen=True):
     """
 
     run: Path
+    task: str = CLASSIFICATION
+    headline: str = "Macro-F1"
     busy: bool
     training: TrainingStatus
     further: list[FurtherStatus]
@@ -289,6 +300,11 @@ class Summary(BaseModel, frozen=True):
     report: Path | None
 
     @property
+    def score_name(self) -> str:
+        """The `headline`, or nothing in classification, whose tables have other scores."""
+        return "" if self.task == CLASSIFICATION else self.headline
+
+    @property
     def shown(self) -> RequestStatus | None:
         """The request that `rows` describe, or None if no request has been served."""
         for request in self.requests:
@@ -309,7 +325,7 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
         InputError: A record is not as the run's chain has it.
     """
     run.check_record(models=False)
-    timeline = run.timeline()
+    timeline, task = run.timeline(), run.task()
     requests = run.requests()
     shown = timeline.request_for(leaving) or run.latest()
     audit = shown.record.audit if shown else None
@@ -323,6 +339,8 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
         removed_sums = "stored" if run.removed_ridge_sums() else "deleted"
     return Summary(
         run=run.path,
+        task=short_name(timeline.manifest.settings.data.task),
+        headline=task.headline,
         busy=run.busy(),
         training=_training_status(run.origin, timeline.manifest.settings.origin_rounds),
         further=list(_further_statuses(timeline)),
@@ -331,7 +349,9 @@ def summarise(run: RunFolder, leaving: Sequence[str] = ()) -> Summary:
         forgotten=shown.site if shown else None,
         rows=_score_rows(run, timeline, shown) if run.origin.finished or requests else [],
         audit=audit,
-        losses=_losses(timeline, shown, _up_to_shown_model(timeline, shown).latest_model()) if shown else [],
+        losses=_losses(task, timeline, shown, _up_to_shown_model(timeline, shown).latest_model())
+        if shown
+        else [],
         exports=run.exports(),
         recall=[each for each in to_recall(run, timeline, timeline.served) if not each.recalled],
         next_step=next_step(run, shown, str(run.path)) if shown else None,
@@ -379,29 +399,31 @@ def _held_model(run: RunFolder, timeline: Timeline) -> HeldModel | None:
         sites = set(timeline.remaining())
     else:
         return None
-    after = checkpoint.result()
+    after, task = checkpoint.result(), run.task()
     sites &= before.evaluation.keys() & after.evaluation.keys()
     new, old = (
-        scores(over_sites(each.evaluation, sites, "validation")).get("macro_f1") for each in (after, before)
+        task.scores(over_sites(each.evaluation, sites, "validation")).get("score") for each in (after, before)
     )
-    lost = _losses(timeline, waiting, checkpoint) if isinstance(waiting, Request) else []
-    return HeldModel(path=checkpoint.folder / MODEL, macro_f1=new, macro_f1_before=old, losses=lost)
+    lost = _losses(task, timeline, waiting, checkpoint) if isinstance(waiting, Request) else []
+    return HeldModel(path=checkpoint.folder / MODEL, score=new, score_before=old, losses=lost)
 
 
-def _losses(timeline: Timeline, request: Request, model: CheckpointFolder) -> list[Effect]:
+def _losses(task: Task, timeline: Timeline, request: Request, model: CheckpointFolder) -> list[Effect]:
     """Return what `model`, which is that of `request` or a later one, has lost since before that request."""
     before = timeline.before(request.leaving).scores_before(request).evaluation
     after = model.result().evaluation
+
+    def cases(evaluation: Evaluation, site: str) -> list[int]:
+        return list(task.cases(over_sites(evaluation, [site], "test")))
+
     # A removed part is left out, since its classes are its patients' diagnoses.
     sites = [
         site
         for site in timeline.site_names()
-        if site in before
-        and site in after
-        and list(map(sum, before[site]["test"])) == list(map(sum, after[site]["test"]))
+        if site in before and site in after and cases(before, site) == cases(after, site)
     ]
     min_count = (request.record.audit or request.record.settings.audit).min_count
-    return losses(before, after, sites, timeline.manifest.classes, request.record.classes, min_count)
+    return losses(task, before, after, sites, request.record.classes, min_count)
 
 
 def _training_status(checkpoint: CheckpointFolder, rounds: int) -> TrainingStatus:
@@ -528,10 +550,11 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     The scores of Origin and the candidate are those after any further training, but their seconds are only
     those of the first training and of the request.
     """
+    task = run.task()
     training_seconds = run.origin.result().seconds
     if request is None:
         origin = _with_seconds(run.origin.latest_model().result(), training_seconds)
-        return [_mean_row("origin", "origin", [origin], origin.evaluation, ())]
+        return [_mean_row(task, "origin", "origin", [origin], origin.evaluation, ())]
 
     origin = _with_seconds(timeline.before(request.leaving).scores_before(request), training_seconds)
     shown = _up_to_shown_model(timeline, request)
@@ -543,8 +566,8 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     sites = [site for site in sites if site in request.leaving or site in shown.remaining()]
 
     classes = [timeline.manifest.classes.index(name) for name in request.record.classes]
-    origin_row = _mean_row("origin", "origin", [origin], sites, request.leaving, classes)
-    candidate_row = _mean_row(request.method, "candidate", [candidate], sites, request.leaving, classes)
+    origin_row = _mean_row(task, "origin", "origin", [origin], sites, request.leaving, classes)
+    candidate_row = _mean_row(task, request.method, "candidate", [candidate], sites, request.leaving, classes)
     audit = request.record.audit
     verdict = audit.verdict if audit and shown.has_current_audit(request) else None
     proof = basis.of_latest_model(request, shown)
@@ -552,7 +575,7 @@ def _score_rows(run: RunFolder, timeline: Timeline, request: Request | None) -> 
     if not retrains:
         return [origin_row, candidate_row]
 
-    reference_row = _mean_row("retrain", "reference", retrains, sites, request.leaving, classes)
+    reference_row = _mean_row(task, "retrain", "reference", retrains, sites, request.leaving, classes)
     proof = basis.of_references(request, shown)
     reference_row = reference_row.model_copy(update={"basis": proof.basis})
     rows = [origin_row, reference_row, candidate_row]
@@ -567,6 +590,7 @@ def _with_seconds(result: Result, seconds: float) -> Result:
 
 
 def _mean_row(
+    task: Task,
     model: str,
     role: Role,
     results: Sequence[Result],
@@ -579,7 +603,7 @@ def _mean_row(
     `leaving` has the removed sites and parts, and `classes` the numbers of any classes that left everywhere.
     """
     all_scores = [
-        paper_metrics(result.evaluation, sites, leaving, result.central, classes) for result in results
+        paper_metrics(task, result.evaluation, sites, leaving, result.central, classes) for result in results
     ]
     means = {}
     for name in all_scores[0]:

@@ -102,7 +102,7 @@ Made by iff-fcu {{ version }}.</p>
 {% endif %}
 {% if summary.losses %}
 <section id="losses" class="damaged">
-<h2>{{ terminal.LOSSES }}</h2>
+<h2>{{ terminal.loss_heading(summary) }}</h2>
 <ul>{% for line in terminal.loss_lines(summary.losses) %}<li>{{ line }}</li>{% endfor %}</ul>
 <p class="note">These figures are on the test images, and are no part of the verdict on forgetting.
 Until a purge, <code>iff-fcu evaluate</code> gives their intervals.</p>
@@ -142,7 +142,8 @@ Until a purge, <code>iff-fcu evaluate</code> gives their intervals.</p>
 A check of forgetting fails if the unlearned model is outside the band. It passes if {{ before }} is outside
 and the unlearned model is safely within the margin.
 {% endif %}
-Macro-F1 fails only against two or more retrains, or on a collapse. Values are in percent or z scores, and the
+{{ summary.headline }} fails only against two or more retrains, or on a collapse. Values are in percent or z
+scores, and the
 site rounds its counts down.</p>
 {{ plot("deciding", "The deciding checks. The table below has their values.") }}
 {{ check_table(true) }}
@@ -158,9 +159,10 @@ pass.{% endif %}</p>
 
 {% if "effects" in plots %}
 <h2>Who is affected</h2>
-<p class="note">Accuracy on test images, after the removal minus before it. A site or a class with under
+<p class="note">{{ summary.score_name or "Accuracy" }} on test images, after the removal minus before it. A
+site or a class with under
 {{ min_count }} test images is left out. Changes on few images are mostly chance.</p>
-{{ plot("effects", "The change in accuracy at each site and in each class.") }}
+{{ plot("effects", "The change in the score at each site and in each class.") }}
 {{ heatmap_tables(change_heatmaps) }}
 {% endif %}
 
@@ -196,15 +198,23 @@ pass.{% endif %}</p>
 {% if show_scores %}
 <table>
 <thead><tr><th>Model</th>
-{% for title in terminal.COLUMNS.values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+{% for title in terminal.columns(summary).values() %}<th>{{ title }}</th>{% endfor %}</tr></thead>
 {% for row in summary.rows %}
-<tr><th>{{ row.model }}</th>{% for cell in terminal.score_cells(row) %}<td>{{ cell }}</td>{% endfor %}</tr>
+<tr><th>{{ row.model }}</th>{% for cell in terminal.score_cells(summary, row) %}
+<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </table>
+{% if summary.score_name %}<p class="note">Each error is 100 minus the {{ summary.headline }}.</p>{% endif %}
 {% else %}
 <p class="note">The scores are hidden, since some rest on under {{ min_count }} images.</p>
 {% endif %}
 {{ plot("cost", "The seconds that the removal took, beside those of training.") }}
+{% endif %}
+{% if score_heatmaps %}
+<h2>{{ summary.headline }} by site and class</h2>
+<p class="note">The current model, on the test images. A class with under {{ min_count }} of them at a site is
+left out.</p>
+{{ heatmap_tables(score_heatmaps) }}
 {% endif %}
 {% if "curves" in plots %}
 <h2>Training and recovery</h2>
@@ -213,7 +223,8 @@ pass.{% endif %}</p>
 {% endif %}
 
 <h2>Sites by classes</h2>
-<p class="note">Images, rounded to the nearest {{ min_count }}. Smaller counts are hidden.
+<p class="note">Images that have each class, rounded to the nearest {{ min_count }}. Smaller counts are
+hidden.
 {% if heatmaps_truncated %}Only the largest sites and classes are shown.{% endif %}</p>
 {{ heatmap_tables(count_heatmaps) }}
 
@@ -263,7 +274,7 @@ Rules: version {{ earlier.rules }}.</td></tr>
 <h2>What the checks mean</h2>
 <table class="text"><tbody>
 {% for check in audit.checks | unique(attribute="name") %}
-<tr><th>{{ wording.TITLES[check.name] }}</th><td>{{ wording.MEANINGS[check.name] }}</td></tr>
+<tr><th>{{ wording.plain_title(check) }}</th><td>{{ wording.meaning(check, task) }}</td></tr>
 {% endfor %}
 <tr><th>Band</th><td>Where a model that never saw the site could fall by chance. The deciding checks' bands
 are set so that, together, they fail at most about one such model in twenty.</td></tr>

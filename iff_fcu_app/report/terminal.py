@@ -14,18 +14,11 @@ from rich.text import Text
 from iff_fcu_app.audit.losses import describe
 from iff_fcu_app.audit.wording import BASES, SHORT_STATES, headline, rules_warning, title, verdict_word
 from iff_fcu_app.core.errors import abridged, printable
-from iff_fcu_app.core.score_names import SCORE_NAMES
+from iff_fcu_app.core.score_names import score_names
 from iff_fcu_app.core.store.audit_record import RULES, Check, Effect
 from iff_fcu_app.report.summary import RequestStatus, Row, Summary, TrainingStatus
 
 OF_CLASSES = ("accuracy_forgotten", "accuracy_retained")  # few requests have these, so a footnote gives them
-# The headings of the table of scores, by the fields of `Row`.
-COLUMNS = {
-    key: name.heading
-    for key, name in SCORE_NAMES.items()
-    if key in Row.model_fields and key not in OF_CLASSES
-}
-LOSSES = "This request has cost sensitivity, beyond chance."
 MOST_LOSSES = 6
 REMOVED_SUMS = {
     "deleted": "The sums of the removed data are deleted. Each request deletes them once it is served.",
@@ -52,6 +45,19 @@ def audit_page(summary: Summary) -> RenderableType:
     return Group(_loss_section(summary), _score_table(summary), table, footnote, _verdict_section(summary))
 
 
+def columns(summary: Summary) -> dict[str, str]:
+    """Return the headings of the table of scores in `summary`, by the fields of `Row`."""
+    names = score_names(summary.score_name)
+    return {
+        key: name.heading for key, name in names.items() if key in Row.model_fields and key not in OF_CLASSES
+    }
+
+
+def loss_heading(summary: Summary) -> str:
+    """Return the sentence above the losses in `summary`."""
+    return f"This request has cost {summary.score_name or 'sensitivity'}, beyond chance."
+
+
 def loss_lines(losses: Sequence[Effect]) -> list[str]:
     """Return a sentence for each of the worst `losses`, and one that counts the others."""
     others = len(losses) - MOST_LOSSES
@@ -64,7 +70,7 @@ def loss_lines(losses: Sequence[Effect]) -> list[str]:
 def _loss_section(summary: Summary) -> RenderableType:
     if not summary.losses:
         return Group()
-    lines = [f"Warning: {LOSSES}", *(f"- {line}" for line in loss_lines(summary.losses))]
+    lines = [f"Warning: {loss_heading(summary)}", *(f"- {line}" for line in loss_lines(summary.losses))]
     return Text("\n".join(lines), style="bold")
 
 
@@ -80,23 +86,25 @@ def check_cells(check: Check) -> list[str]:
     return [f"{check.before:z.1f}", f"{check.candidate:z.1f}", band, _format_number(check.margin), images]
 
 
-def score_cells(row: Row) -> list[str]:
-    """Return the table cells of `row`, one for each of the `COLUMNS`."""
-    return [_format_number(getattr(row, key), signed=key == "deviation") for key in COLUMNS]
+def score_cells(summary: Summary, row: Row) -> list[str]:
+    """Return the table cells of a `row` of `summary`, one for each of its `columns`."""
+    return [_format_number(getattr(row, key), signed=key == "deviation") for key in columns(summary)]
 
 
 def _score_table(summary: Summary) -> RenderableType:
     """Return the table of scores, with its footnotes."""
-    table = plain_table("Model", *(heading.replace(" ", "\n") for heading in COLUMNS.values()))
+    table = plain_table("Model", *(heading.replace(" ", "\n") for heading in columns(summary).values()))
     for row in summary.rows:
         name = f"{row.model}*" if row.role == "reference" else row.model
-        table.add_row(Text(name), *score_cells(row))
+        table.add_row(Text(name), *score_cells(summary, row))
     return Group(table, Text("\n".join(_score_footnotes(summary)), style="dim"))
 
 
 def _score_footnotes(summary: Summary) -> list[str]:
     test_images = "the central test set" if summary.central_test else "the test images"
     lines = [f"In %, on {test_images}; Error^r on the retained training images.", *class_lines(summary)]
+    if summary.score_name:
+        lines.insert(1, f"Each error is 100 minus the {summary.headline}.")
     if request := summary.shown:
         if summary.rows[-1].error_forget is not None:
             lines.append(f"Error^f is on {request.site}'s training images. Dev. is Error^f minus Retrain's.")
@@ -121,14 +129,14 @@ def _score_footnotes(summary: Summary) -> list[str]:
 
 
 def class_lines(summary: Summary) -> list[str]:
-    """Return each model's accuracy on the forgotten and on the retained classes, if classes have left."""
+    """Return each model's score on the forgotten and on the retained classes, if classes have left."""
     lines = []
     for key in OF_CLASSES:
         values = [
             f"{row.model} {value:.1f}" for row in summary.rows if (value := getattr(row, key)) is not None
         ]
         if values:
-            lines.append(f"{SCORE_NAMES[key].title}: {', '.join(values)}.")
+            lines.append(f"{score_names(summary.score_name)[key].title}: {', '.join(values)}.")
     return lines
 
 
@@ -190,9 +198,10 @@ def things_to_do(summary: Summary) -> list[str]:
     lines = []
     if held := summary.held:
         lines.append(
-            f"A new model waits, and is not the current one. Its validation macro-F1 is "
-            f"{_format_number(held.macro_f1)}, against {_format_number(held.macro_f1_before)} before. "
-            "`iff-fcu approve` takes it, and `iff-fcu rollback` discards it."
+            "A new model waits, and is not the current one. Its validation "
+            f"{summary.score_name or 'macro-F1'} is {_format_number(held.score)}, against "
+            f"{_format_number(held.score_before)} before. `iff-fcu approve` takes it, and `iff-fcu rollback` "
+            "discards it."
         )
         lines += [f"In that model: {line}" for line in loss_lines(held.losses)]
     for export in summary.recall:

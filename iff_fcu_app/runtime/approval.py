@@ -18,13 +18,14 @@ def check_approved(node: NodeConfig, settings: Settings, header: CallHeader) -> 
         settings: The job's settings as they hold at the site.
         header: The call's header.
     """
-    models = [header.spec.backbone.architecture] if header.spec else []
+    models = [header.spec.backbone.architecture] if header.spec and header.spec.is_own else []
+    tasks = [settings.data.task, *([header.spec.task] if header.spec else [])]
     # For each kind of name, the packages that hold nothing else than code of that kind.
     kinds = [
         ([header.client], ("clients.",)),
         (settings.train.mods, ("flwr.clientapp.mod.",)),
         (models, ("torchvision.models.", "timm.models.")),
-        ([*settings.compare.metrics, *([] if node.data_format else [settings.data.format])], ()),
+        ([*tasks, *settings.compare.metrics, *([] if node.data_format else [settings.data.format])], ()),
     ]
     for names, built_in in kinds:
         for name in names:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -63,7 +64,7 @@ def _answered(message: Message, context: Context, work: Callable[[], Reply]) -> 
         state = node_config(context).state
         log_call(state, message)
         reply = _as_message(message, context, work)
-        log_reply(state, reply, 3 * header_of(message).settings.data.image_size ** 2)
+        log_reply(state, reply, math.prod(header_of(message).settings.data.shape))
     except InputError as error:
         return pack_failure(error.redacted, message, code_of(error))
     except OSError as error:

@@ -22,9 +22,9 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.seeds import short_hash
 from iff_fcu_app.core.sites import SiteRegistry
 
-PATHS = {"data_path", "images_path", "public_path", "code_path", "state_path"}
+PATHS = {"data_path", "images_path", "masks_path", "public_path", "code_path", "state_path"}
 # The site decides how its files are read, and can refuse what is done to the images.
-READING = {"path_column", "label_column", "group_column", "split_column"}
+READING = {"path_column", "label_column", "mask_column", "group_column", "split_column"}
 PREPROCESSING = {"image_size", "dicom_scaling", "window_level", "window_width"}
 
 
@@ -35,6 +35,7 @@ class NodeConfig(Section):
         site: The site's name.
         data_path: The file or folder of the site's images.
         images_path: The folder in which the names in the site's table are looked up.
+        masks_path: The folder of the site's masks.
         share_images: The most training images that the site sends as mixup samples for one request.
         share_labels: Whether those images may go with their labels, if a user's method asks for that.
         share_columns: The columns of its table by which `evaluate` may form subgroups, one on each line.
@@ -46,6 +47,7 @@ class NodeConfig(Section):
         data_format: How the site's files are read.
         path_column: The header of a table's column of image paths.
         label_column: The header of its column of classes.
+        mask_column: The header of its column of masks.
         group_column: The header of its column of patients or lesions.
         split_column: The header of its column of splits.
         image_size: The `data.image-size` that the site insists on.
@@ -59,6 +61,7 @@ class NodeConfig(Section):
     site: str = Field(min_length=1)
     data_path: str = Field(min_length=1)
     images_path: str = ""
+    masks_path: str = ""
     share_images: int = Field(default=0, ge=0, le=MAX_IMAGES)
     share_labels: bool = False
     share_columns: str = ""
@@ -69,6 +72,7 @@ class NodeConfig(Section):
     data_format: Format | None = None
     path_column: Column | None = None
     label_column: Column | None = None
+    mask_column: Column | None = None
     group_column: Column | None = None
     split_column: Column | None = None
     image_size: int | None = None
@@ -138,6 +142,8 @@ class NodeConfig(Section):
                 "data",
                 path=self.data_path,
                 images=self.images_path,
+                masks=self.masks_path,
+                task=short_name(settings.data.task),
                 format=self.data_format or short_name(settings.data.format),
                 **reading,
             )

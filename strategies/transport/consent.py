@@ -10,6 +10,7 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.messages import Scalars
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.core.weights import Weights
 from strategies.transport.federation import Federation
 
@@ -46,10 +47,11 @@ def brokered_samples(
     def joined(key: str) -> bytes:
         return b"".join(bytes(reply.metrics[key]) for reply in replies)  # type: ignore[arg-type]
 
-    side = settings.data.image_size
-    samples: Weights = {"images": np.frombuffer(joined("images"), np.uint8).reshape(total, side, side, 3)}
+    shape = settings.data.shape
+    samples: Weights = {"images": np.frombuffer(joined("images"), np.uint8).reshape(total, *shape)}
     if labelled:
-        samples["labels"] = np.frombuffer(joined("labels"), "<i8")
+        blank = find_task(settings.data.task, federation.classes).blank(shape[:-1])
+        samples["labels"] = np.frombuffer(joined("labels"), blank.dtype).reshape(total, *blank.shape)
     return samples
 
 

@@ -37,6 +37,8 @@ from iff_fcu_app.core.sites import (
     SiteRegistry,
     tickets_in,
 )
+from iff_fcu_app.core.tasks.lookup import find_task
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.core.weights import Weights
 from strategies.transport import discovery, site_checks
 from strategies.transport.retries import Fault, RetryingSender, raise_faults
@@ -121,7 +123,7 @@ class Federation:
         self.unlabelled = [name for name, answer in present.items() if not answer.get("share-labels", True)]
         classes = {name: tuple(json.loads(str(answer["classes"]))) for name, answer in present.items()}
         if settings.deployed and not site_registry:
-            site_checks.check_classes(classes)
+            site_checks.check_classes(classes, settings.data.task)
             files = {name: str(answer["files"]) for name, answer in present.items()}
             site_checks.check_data(self.sites, files)
             warnings = {name: json.loads(str(each.get("warnings", "[]"))) for name, each in present.items()}
@@ -148,6 +150,11 @@ class Federation:
     def host_of(self, name: str) -> str:
         """Return the site that holds the part `name`, or `name` itself if that is a whole site."""
         return self._hosts.get(name, name)
+
+    @property
+    def task(self) -> Task:
+        """The run's task, with its classes."""
+        return find_task(self.settings.data.task, self.classes)
 
     def train_size(self, site: str) -> int:
         """Return the number of images that `site` trains on, which in a retraining depends on the phase."""

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from iff_fcu_app.core import events
+from iff_fcu_app.core.config import CLASSIFICATION
 from iff_fcu_app.core.errors import InputError, abridged, printable
 from iff_fcu_app.core.sites import SiteRecord, unlearnable_classes
 
@@ -29,8 +30,8 @@ def check_own_names(own: Mapping[str, str]) -> None:
         )
 
 
-def check_classes(classes: Mapping[str, tuple[str, ...]]) -> None:
-    """Raise an InputError unless all sites have the same `classes`, in the same order, and at least two."""
+def check_classes(classes: Mapping[str, tuple[str, ...]], task: str) -> None:
+    """Raise an InputError unless all sites have the same `classes` in order, and enough for the `task`."""
     usual, _ = Counter(classes.values()).most_common(1)[0]
     faults = [f"{site} {_difference(names, usual)}" for site, names in classes.items() if names != usual]
     if faults:
@@ -40,7 +41,7 @@ def check_classes(classes: Mapping[str, tuple[str, ...]]) -> None:
             + abridged(faults, 50, "\n  ")
             + "\nCorrect the labels or, if a site just has no image of a class, list all in data.classes."
         )
-    if len(usual) < 2:
+    if len(usual) < 2 and task == CLASSIFICATION:
         raise InputError(f"The sites have one class, '{usual[0]}', and need two. Check their labels.")
 
 

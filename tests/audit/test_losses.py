@@ -7,6 +7,7 @@ from iff_fcu_app import api
 from iff_fcu_app.audit.losses import describe, losses
 from iff_fcu_app.core.metrics import over_sites
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tasks.classification import Classification
 from tests.support.helpers import do, here
 
 CLASSES = ("normal", "tumour")
@@ -28,7 +29,7 @@ def scored(**right):
 
 
 def found(before, after, removed=()):
-    return list(map(describe, losses(before, after, list(before), CLASSES, removed, 10)))
+    return list(map(describe, losses(Classification(CLASSES), before, after, list(before), removed, 10)))
 
 
 def test_a_class_and_a_site_that_have_lost_are_named_and_the_worst_comes_first():

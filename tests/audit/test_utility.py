@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from iff_fcu_app.audit.utility import influence, macro_f1_slopes
 from iff_fcu_app.core.metrics import confusion_matrix, scores
+from iff_fcu_app.core.tasks.classification import Classification
 
 
 def test_one_stray_answer_in_a_class_that_has_left_costs_one_image():
@@ -21,7 +21,8 @@ def test_the_error_of_a_change_in_macro_f1_is_that_of_a_bootstrap_over_patients(
 
     def of(answers):
         matrix = np.array(confusion_matrix(labels[patients], answers[patients], 4))
-        return influence(macro_f1_slopes(matrix), labels[patients], answers[patients])
+        task = Classification("abcd")
+        return task.influence(task.slopes(matrix), [(np.eye(4)[answers[patients]], labels[patients])], patients)
 
     def change(rows):
         now, then = (
@@ -29,5 +30,5 @@ def test_the_error_of_a_change_in_macro_f1_is_that_of_a_bootstrap_over_patients(
         )
         return 100 * (now - then)
 
-    error = np.sqrt(np.sum(np.bincount(patients, of(after) - of(before)) ** 2))
+    error = np.sqrt(np.sum((of(after) - of(before)) ** 2))
     assert error == pytest.approx(np.std([change(random.integers(0, 300, 300)) for _ in range(400)]), rel=0.1)

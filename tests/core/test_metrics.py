@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from iff_fcu_app.core.metrics import confusion_matrix, paper_metrics, scores
+from iff_fcu_app.core.tasks.classification import Classification
 from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.files import as_json
 
@@ -28,15 +29,15 @@ def test_each_error_is_measured_on_its_own_images():
         "b": {"train": [[4, 0], [1, 1]], "test": [[0, 0], [0, 3]]},
         "c": {"train": [[2, 0], [0, 2]], "test": [[0, 0], [0, 0]]},
     }
-    measured = paper_metrics(evaluation, evaluation, ["a"])
+    measured = paper_metrics(Classification(), evaluation, evaluation, ["a"])
     assert [measured[f"error_{name}"] for name in ("forget", "retain", "test")] == pytest.approx([25, 10, 20])
-    assert "error_forget" not in paper_metrics(evaluation, evaluation, ())
-    assert paper_metrics(evaluation, ["c"], ()) == {"error_retain": 0}
+    assert "error_forget" not in paper_metrics(Classification(), evaluation, evaluation, ())
+    assert paper_metrics(Classification(), evaluation, ["c"], ()) == {"error_retain": 0}
 
 
 def test_many_classes_are_stored_by_their_cells_and_come_back_whole():
     labels = np.random.default_rng(0).integers(0, 500, (2, 1000))
-    matrix = confusion_matrix(*labels, 500)
+    matrix = confusion_matrix(*labels, 500).tolist()
     stored = as_json(Result(evaluation={"Graz": {"test": matrix}}, central=matrix))
     result = Result.model_validate_json(stored)
     assert len(stored) < 100_000 and result.evaluation["Graz"]["test"] == result.central == matrix

@@ -21,7 +21,7 @@ def fetch(tmp_path, monkeypatch):
             computed.extend(images)
             return images.reshape(len(images), -1)[:, :5]
 
-        found = FeatureCache(CacheEntry(entry, 2), backbone, 5).get(IMAGES[rows], compute)
+        found = FeatureCache(CacheEntry(entry), backbone, 5).get(IMAGES[rows], compute)
         assert np.array_equal(found, FEATURES[rows])
         return len(computed)
 

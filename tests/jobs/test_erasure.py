@@ -11,6 +11,7 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.files import size_of
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data import cache
+from iff_fcu_app.data.decoding.decoder import Decoder
 from tests.support.helpers import (
     SAVED_AS,
     TINY,
@@ -258,9 +259,9 @@ def test_a_patient_at_several_generated_sites_leaves_them_all_or_none(clinic, tm
 
 
 def test_requests_decode_and_copy_nothing(study, tmp_path, monkeypatch):
-    decoded, decode_all = [], cache.decode_all
+    decoded, decode_all = [], Decoder.decode_all
     monkeypatch.setattr(
-        cache, "decode_all", lambda sources, *rest: decoded.extend(sources) or decode_all(sources, *rest)
+        Decoder, "decode_all", lambda self, samples: decoded.extend(samples) or decode_all(self, samples)
     )
     before = size_of(tmp_path / "cache")
     for place in (0, 2, 4, 6, 8):

@@ -81,7 +81,7 @@ def test_further_training_that_collapses_is_withheld_and_can_be_taken_back(sound
     with pytest.raises(JobError, match=r"collapsed in further training.*--insist"):
         here(api.train_more, run, to_round=5, tamper=spoiling(1, one_answer))
     held = api.status(run).held
-    assert model_bytes(run) == model_bytes(sound) and held.macro_f1 < 5 and held.macro_f1_before > 20
+    assert model_bytes(run) == model_bytes(sound) and held.score < 5 and held.score_before > 20
     with pytest.raises(JobError, match="collapsed"):
         api.approve(run)
     assert api.approve(run, insist=True).rows[0].accuracy < 20

@@ -95,7 +95,7 @@ def test_a_frozen_model_answers_as_it_did_in_float64(name, left):
         timm.create_model(name, num_classes=3, **{"img_size": 32} if "vit" in name else {})
     )
     images, exact = torch.randn(3, 3, 32, 32), copy.deepcopy(model).double()
-    frozen = FrozenModel(CPU.place(model, channels_last=True), CPU, 32)
+    frozen = FrozenModel(CPU.place(model, channels_last=True), CPU, (3, 32, 32))
     wanted = exact.forward_head(exact.forward_features(images.double()), pre_logits=True)
     found = frozen.features(images)
     assert norms_in(model) == left
@@ -107,7 +107,7 @@ def test_a_frozen_model_answers_in_bf16_too():
     model, images = with_statistics(timm.create_model("resnet10t", num_classes=3)), torch.randn(2, 3, 16, 16)
     expected = model.forward_head(model.forward_features(images), pre_logits=True)
     device = Device(torch.device("cpu"), bf16=True)
-    found = FrozenModel(device.place(model, channels_last=True), device, 16).features(images)
+    found = FrozenModel(device.place(model, channels_last=True), device, (3, 16, 16)).features(images)
     assert found.dtype == torch.bfloat16 and (found - expected).norm() < 0.02 * expected.norm()
 
 
@@ -128,7 +128,7 @@ def test_a_norm_stays_if_its_convolution_has_another_use():
     torch.manual_seed(0)
     forked, images = with_statistics(Forked()), torch.randn(2, 3, 8, 8)
     expected = forked(images)
-    torch.testing.assert_close(FrozenModel(forked, CPU, 8).features(images), expected)
+    torch.testing.assert_close(FrozenModel(forked, CPU, (3, 8, 8)).features(images), expected)
     assert norms_in(forked) == 2
 
 

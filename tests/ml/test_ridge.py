@@ -14,13 +14,17 @@ def site(seed, size, classes=3, inputs=6, present=None):
     return (random.normal(size=(size, inputs)) + np.eye(classes, inputs)[labels]).astype(np.float32), labels
 
 
+def chunks(inputs, labels, classes, count=1):
+    return zip(np.array_split(inputs, count), np.array_split(np.eye(classes)[labels], count), strict=True)
+
+
 def sums_of(inputs, labels, classes=3, balance=0):
-    return ridge.site_sums(np.array_split(inputs, 3), labels, (classes, inputs.shape[1]), balance)
+    return ridge.site_sums(chunks(inputs, labels, classes, 3), labels, (classes, inputs.shape[1]), balance)
 
 
 def test_a_hand_computed_head():
     # x = 0, 2 has classes 0, 1. The slope is Sxy / (Sxx + penalty) = 1 / (2 + 2), through (1, 1/2).
-    head = ridge.solve([ridge.site_sums([np.float32([[0], [2]])], np.array([0, 1]), (2, 1), 0)], penalty=2)
+    head = ridge.solve([ridge.site_sums(chunks(np.float32([[0], [2]]), [0, 1], 2), np.array([0, 1]), (2, 1), 0)], penalty=2)
     assert head[WEIGHT].tolist() == [[-0.25], [0.25]] and head[BIAS].tolist() == [0.75, 0.25]
 
 
@@ -75,13 +79,13 @@ def test_the_temperature_minimises_the_pooled_cross_entropy(seed):
     smoothing = 2 / (190 + 2)
     targets = (1 - smoothing) * np.eye(3)[labels] + smoothing / 3
     losses = {t: -np.sum(targets * log_softmax(scores / t, axis=1)) for t in np.geomspace(0.01, 4, 2000)}
-    sums = [ridge.validation_sums(np.array_split(x, 4), y, head) for x, y in sites]
+    sums = [ridge.validation_sums(chunks(x, y, len(head[BIAS]), 4), head) for x, y in sites]
     assert ridge.best_temperature(sums) == pytest.approx(min(losses, key=losses.get), rel=0.05)
 
 
 def test_a_few_right_answers_do_not_mean_certainty_and_no_answer_means_no_scaling():
     head = {WEIGHT: np.eye(2, dtype=np.float32), BIAS: np.zeros(2, np.float32)}
     labels = np.array([0, 1] * 4)
-    temperature = ridge.best_temperature([ridge.validation_sums([np.eye(2)[labels]], labels, head)])
+    temperature = ridge.best_temperature([ridge.validation_sums(chunks(np.eye(2)[labels], labels, 2), head)])
     assert softmax([1 / temperature, 0])[0] == pytest.approx(9 / 10, abs=0.01)  # Laplace's rule, for 8 of 8
-    assert ridge.best_temperature([ridge.validation_sums([], labels[:0], head)]) == 1
+    assert ridge.best_temperature([ridge.validation_sums([], head)]) == 1

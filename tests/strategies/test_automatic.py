@@ -19,6 +19,7 @@ from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.metrics import over_sites, scores
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tasks.classification import Classification
 from strategies import recovery_budget
 from strategies.method import Method
 from strategies.training_plan import late_decay
@@ -103,11 +104,19 @@ def test_recovery_goes_on_while_validation_lags_and_says_so(ten_rounds, tmp_path
     sizes = {name: record.train_size for name, record in RunFolder(run).manifest().sites.items()}
     assert (sizes[site] > sum(sizes.values()) / 3) == (site == "site-3")
 
-    def lagging(federation, weights, sites, split):
+    def lagging(task, stats):
+        """Scores each check's model `lag` points below Origin."""
+        if stats is not checked:
+            return true_scores(task, stats)
         before = RunFolder(run).origin.result().evaluation
-        return {"macro_f1": scores(over_sites(before, sites, split))["macro_f1"] - lag}
+        return {"score": scores(over_sites(before, list(sizes.keys() - {site}), "validation"))["macro_f1"] - lag}
 
-    with mock.patch("strategies.recovery.scores_on", lagging), mock.patch.object(events, "note") as note:
+    checked, true_scores = object(), Classification.scores
+    with (
+        mock.patch("strategies.recovery.stats_on", return_value=checked),
+        mock.patch.object(Classification, "scores", lagging),
+        mock.patch.object(events, "note") as note,
+    ):
         do("unlearn", run, *TEN_ROUNDS, f"unlearn.site={site}")
     assert api.status(run).requests[0].rounds == rounds and words in str(note.call_args_list)
     assert details(run)["validation_macro_f1_before"] - details(run)["validation_macro_f1"] == pytest.approx(

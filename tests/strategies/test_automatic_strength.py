@@ -61,14 +61,14 @@ def test_it_moves_on_until_the_sites_training_images_look_unseen(equipped, aucs,
 
 def test_the_audit_judges_on_other_images_than_those_that_steered(tmp_path):
     do("train", tmp_path, *SIGNAL)
-    seen, logits = {}, ProbeClient.finite_logits
+    seen, logits = {}, ProbeClient.outputs
 
     def watched(client, model, images):
         seen.setdefault(type(client).__name__, set()).update(image.tobytes() for image in images)
         return logits(client, model, images)
 
     with (
-        mock.patch.object(ProbeClient, "finite_logits", watched),
+        mock.patch.object(ProbeClient, "outputs", watched),
         mock.patch("iff_fcu_app.audit.canaries.Canaries.with_noise", lambda _, images, *rest: images),
     ):
         do("unlearn", tmp_path, *SIGNAL, "unlearn.method=fcu", "unlearn.insist=true")

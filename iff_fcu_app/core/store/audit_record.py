@@ -36,7 +36,7 @@ class Score(BaseModel, frozen=True):
 class Measure(BaseModel, frozen=True):
     """One quantity, measured on each model of an audit.
 
-    Beside confusion matrices, these values are all that the server learns about the leaving site's images.
+    Beside the task's stats, these values are all that the server learns about the leaving site's images.
 
     Attributes:
         before: The value of the model that the request started from.
@@ -55,6 +55,7 @@ class Measure(BaseModel, frozen=True):
             before the request, and then how the retrains compare with that model.
         outdated: Whether the values date from before the model changed again, and come from a site that
             has gone since.
+        score: For a check of a score or an error outside classification, the name of the task's score.
     """
 
     before: float
@@ -70,6 +71,7 @@ class Measure(BaseModel, frozen=True):
     unplanted_in_retrains: list[float] = []
     to_before: tuple[float, float] | None = None
     outdated: bool = False
+    score: str = ""
 
 
 class Check(Measure, frozen=True):
@@ -80,7 +82,8 @@ class Check(Measure, frozen=True):
     in percent or as z scores. docs/audit.md describes every check and every finding.
 
     Attributes:
-        name: What was measured, such as "noise", "marker", "membership" or "macro-f1".
+        name: What was measured, such as "noise", "marker", "membership" or "macro-f1". Outside
+            classification, "score" takes the place of "macro-f1".
         site: The site that the check is about, if several left at once. It is None otherwise, and for checks
             of utility.
         state: Which form of the model was checked: "served" as it is, "recalibrated" with fresh BatchNorm
@@ -114,12 +117,14 @@ class Effect(BaseModel, frozen=True):
         label: The class whose images are counted, or None for all classes.
         before: The percentage for the model from before the request.
         after: The percentage for the unlearned model.
+        score: Outside classification, the name of the task's score, which those two values then are.
     """
 
     site: str | None
     label: str | None
     before: float
     after: float
+    score: str = ""
 
 
 class Outcome(BaseModel, frozen=True):
@@ -134,7 +139,7 @@ class Outcome(BaseModel, frozen=True):
         rounds: The number of further rounds after which it checked again, as set by `audit.rounds`.
         further: The rounds of each `train-more` that the model and the retrains had.
         site_answered: Whether every leaving site took part.
-        utility_margin: The largest loss of macro-F1, in points, that could pass.
+        utility_margin: The largest loss of the task's score, in points, that could pass.
         min_count: The fewest images on which any figure rests.
         verdict: One of "forgotten", "residue", "damaged" and "inconclusive".
         reasons: The reasons for the verdict, as sentences.
@@ -183,7 +188,7 @@ class Audit(Outcome, frozen=True):
             else "approximate". It is None under version 1 of the rules.
         limits: What this audit cannot tell, as sentences.
         checks: Every measurement, with its judgement.
-        effects: How the accuracy changed at each site and in each class.
+        effects: How the accuracy, or the task's score, changed at each site and in each class.
 
     Example:
         Print the verdict on a run's latest request, and the checks that decided it::

@@ -16,7 +16,7 @@ class ValidationSums(BaseModel, frozen=True, allow_inf_nan=False):
     """Sums of a head's scores over one site's validation images.
 
     Attributes:
-        images: The number of images.
+        images: The number of images or, if each is several choices, the number of those.
         true: The sum of the true classes' scores.
         mean: The sum of each image's mean score.
         log_partitions: For each candidate temperature, the sum of the logarithm of softmax's denominator.

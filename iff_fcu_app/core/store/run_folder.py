@@ -41,6 +41,8 @@ from iff_fcu_app.core.store.request import RECORD, Request, RequestRecord
 from iff_fcu_app.core.store.retrains import Retrains
 from iff_fcu_app.core.store.ridge_sums import RidgeSums
 from iff_fcu_app.core.store.timeline import SITES, Timeline
+from iff_fcu_app.core.tasks.lookup import recorded_task
+from iff_fcu_app.core.tasks.task import Task
 from iff_fcu_app.core.weights import Weights
 
 SETTINGS_HEADER = (
@@ -223,6 +225,11 @@ class RunFolder:
         """Record an export, or its recall."""
         event = f"export {record.number} {'recalled' if record.recalled else 'made'}"
         self.chain.write(self.path / "exports" / f"{record.number:04}.json", as_json(record), event)
+
+    def task(self) -> Task:
+        """Return the run's task, with its classes, for reading the stored stats."""
+        manifest = self.manifest()
+        return recorded_task(manifest.settings.data.task, manifest.classes)
 
     def spec(self) -> ModelSpec:
         """Return the model's description, from model.json."""

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +34,32 @@ def picture(content: bytes, rules: DicomRules) -> tuple[NDArray[np.uint8], Trait
     Raises:
         Unreadable: The file is damaged, or does not hold exactly one picture that can be decoded.
     """
-    try:
-        file = pydicom.dcmread(io.BytesIO(content)) if is_dicom(content) else _without_preamble(content)
-        stored = _stored_values(file)
+    with _opened(content) as (file, stored):
         if file.PhotometricInterpretation == "PALETTE COLOR":
             colours = apply_color_lut(stored, file)[..., :3]
             return grey_levels(colours, 0, np.iinfo(colours.dtype).max), Trait(0)
         if stored.ndim == 3:  # pydicom has made it RGB
             return grey_levels(stored, 0, 2**file.BitsStored - 1), Trait(0)
         return _grey_picture(stored, file, rules)
+
+
+def values_of(content: bytes, rules: DicomRules) -> tuple[pydicom.Dataset, NDArray[Any], Trait]:
+    """Return the header of a slice's file, its values in the modality's units, and its traits.
+
+    The arguments and the errors are those of `picture`.
+    """
+    with _opened(content) as (file, stored):
+        if file.PhotometricInterpretation != "MONOCHROME2":
+            raise Unreadable(f"it is {file.PhotometricInterpretation}, and a volume needs MONOCHROME2")
+        return file, *_values(stored, file, rules)
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[tuple[pydicom.Dataset, NDArray[Any]]]:
+    """Yield the file with this `content` and its stored values, and turn any failure into Unreadable."""
+    try:
+        file = pydicom.dcmread(io.BytesIO(content)) if is_dicom(content) else _without_preamble(content)
+        yield file, _stored_values(file)
     except Unreadable:
         raise
     except Exception as error:  # pydicom raises many kinds for damaged files
@@ -76,7 +95,10 @@ def _stored_values(file: pydicom.Dataset) -> NDArray[Any]:
         raise Unreadable("a DICOM file with no pixels, or one that is cut short")
     frames = int(file.get("NumberOfFrames") or 1)
     if frames > 1:
-        raise Unreadable(f"a DICOM file with {frames} frames; export the frame that is meant by itself")
+        raise Unreadable(
+            f"a DICOM file with {frames} frames; export the frame that is meant by itself, or a volume as "
+            "NIfTI"
+        )
     check_size(file.Columns, file.Rows)
     syntax = file.file_meta.TransferSyntaxUID
     try:
@@ -97,23 +119,28 @@ def _is_subsampled(file: pydicom.Dataset) -> bool:
     return len({(across, down) for _, across, down, _ in frame.layer}) > 1
 
 
-def _grey_picture(
-    stored: NDArray[Any], file: pydicom.Dataset, rules: DicomRules
-) -> tuple[NDArray[np.uint8], Trait]:
-    """Return a monochrome file's `stored` values as grey levels, and its traits."""
+def _values(stored: NDArray[Any], file: pydicom.Dataset, rules: DicomRules) -> tuple[NDArray[Any], Trait]:
+    """Return a monochrome file's `stored` values in the modality's units, and its traits."""
     traits = Trait(0)
     is_ct = _in_hounsfield_units(file)
     if _is_mislabelled(file) and rules.repair_rsna:
         traits |= Trait.REPAIRED
     elif _is_mislabelled(file) and is_ct and stored.max() >= 2048:  # no tissue is that dense
         traits |= Trait.MISLABELLED
-    values = _as_signed(stored) if Trait.REPAIRED in traits else _rescaled(stored, file)
-
-    levels = None
     if rules.scaling == "window" and is_ct:
+        traits |= Trait.CT | (Trait.OTHER_WINDOW if _has_other_window(file, rules) else 0)
+    return _as_signed(stored) if Trait.REPAIRED in traits else _rescaled(stored, file), traits
+
+
+def _grey_picture(
+    stored: NDArray[Any], file: pydicom.Dataset, rules: DicomRules
+) -> tuple[NDArray[np.uint8], Trait]:
+    """Return a monochrome file's `stored` values as grey levels, and its traits."""
+    values, traits = _values(stored, file, rules)
+    levels = None
+    if Trait.CT in traits:
         half = rules.window_width / 2
         levels = grey_levels(values, rules.window_level - half, rules.window_level + half)
-        traits |= Trait.CT | (Trait.OTHER_WINDOW if _has_other_window(file, rules) else 0)
     elif rules.scaling == "window":  # other values have no common scale
         levels = _as_displayed(values, file)
     is_inverted = file.PhotometricInterpretation == "MONOCHROME1"

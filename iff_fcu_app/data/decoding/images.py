@@ -1,15 +1,10 @@
-"""The decoder that training and prediction share, so that both see the same pixels."""
+"""Decodes 2D images."""
 
 import hashlib
 import io
-import warnings
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import joblib
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -17,64 +12,12 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from iff_fcu_app.core.config import DicomRules
 from iff_fcu_app.data.dataset import EmbeddedImage, Source
-from iff_fcu_app.data.decoding.pixels import Trait, Unreadable, check_size, grey_levels, min_max
-from iff_fcu_app.data.files import DICOM_SUFFIXES, FORMATS, is_dicom
+from iff_fcu_app.data.decoding.pixels import Decoded, Trait, Unreadable, check_size, grey_levels, min_max
+from iff_fcu_app.data.files import DICOM_SUFFIXES, FORMATS, is_dicom, is_nifti, slices_in
 
 MAX_FILE_BYTES = 2**29
-# The images that a thread gets at a time. A single small one would cost more to hand over than to decode.
-TASK_SIZE = 16
 FLAT_LEVELS = 16  # a picture that spans fewer grey levels has lost its contrast
 PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "PPM")
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """One decoded image.
-
-    Attributes:
-        pixels: The resized RGB picture, of shape (size, size, 3).
-        content: A digest of the file.
-        picture: A digest of the full-size picture, whatever its format. It is empty if the picture is all
-            black.
-        traits: What the decoder has noticed.
-    """
-
-    pixels: NDArray[np.uint8]
-    content: bytes
-    picture: bytes
-    traits: Trait
-
-
-def decode_all(sources: Sequence[Source], size: int, rules: DicomRules) -> Iterator[list[Decoded | str]]:
-    """Decode images on all cores, and yield the results in order, a few at a time.
-
-    Args:
-        sources: The images.
-        size: The side of the square to resize each image to.
-        rules: How DICOM values become grey levels.
-
-    Yields:
-        Lists with one result for each image: the decoded image, or a text that says why it is unreadable.
-    """
-
-    def task(start: int) -> list[Decoded | str]:
-        results: list[Decoded | str] = []
-        for source in sources[start : start + TASK_SIZE]:
-            try:
-                results.append(decode(source, size, rules))
-            except Unreadable as fault:
-                results.append(str(fault))
-        return results
-
-    # Threads suffice, since the codecs and NumPy release the interpreter lock.
-    threads = joblib.cpu_count()
-    starts = range(0, len(sources), TASK_SIZE)
-    window = 8 * threads  # the tasks that are handed out at a time, which bounds the images in memory
-    with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(starts), window):
-            # The libraries warn of odd metadata, and a warning can quote it.
-            with warnings.catch_warnings(action="ignore"):
-                yield from pool.map(task, starts[first : first + window])
 
 
 def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
@@ -88,7 +31,7 @@ def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
     Raises:
         Unreadable: The file is missing, damaged, too large, or not a single picture.
     """
-    content, image, traits = _load(source, rules)
+    content, image, traits = load(source, rules)
     image = image.convert("RGB")
     picture = hashlib.sha256(repr(image.size).encode())
     picture.update(image.tobytes())
@@ -107,22 +50,28 @@ def decode(source: Source, size: int, rules: DicomRules) -> Decoded:
         content=hashlib.sha256(content).digest(),
         picture=b"" if is_black else picture.digest(),
         traits=traits,
+        frame=image.size,
     )
 
 
-def stored_bytes(source: Source) -> bytes:
-    """Return the bytes that an image's `content` is the digest of, or raise Unreadable."""
+def content_digest(source: Source) -> bytes:
+    """Return the digest of an image's file or of a series' files, or raise Unreadable."""
     if isinstance(source, EmbeddedImage):
-        return np.ascontiguousarray(source.open_array()[source.row]).tobytes()
-    return _read(source)
+        return hashlib.sha256(np.ascontiguousarray(source.open_array()[source.row]).tobytes()).digest()
+    if not source.is_dir():
+        return hashlib.sha256(read_file(source)).digest()
+    digests = sorted(hashlib.sha256(read_file(file)).digest() for file in slices_in(source))
+    return hashlib.sha256(b"".join(digests)).digest()
 
 
-def _load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, Trait]:
+def load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, Trait]:
     """Return an image's stored bytes, its full-size picture, and the traits of its file."""
     if isinstance(source, EmbeddedImage):
         array = np.ascontiguousarray(source.open_array()[source.row])
         return array.tobytes(), Image.fromarray(array), Trait(0)
-    content = _read(source)
+    if is_nifti(source):
+        raise Unreadable("a volume; set data.volume-size, as in [64,64,64]")
+    content = read_file(source)
     if is_dicom(content) or source.suffix.lower() in DICOM_SUFFIXES:
         from iff_fcu_app.data.decoding import dicom  # only DICOM files pay for pydicom's import
 
@@ -131,7 +80,8 @@ def _load(source: Source, rules: DicomRules) -> tuple[bytes, Image.Image, Trait]
     return content, *_open(content, rules)
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
+    """Return the content of the file at `path`, or raise Unreadable."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise Unreadable("over the limit of 512 MiB")

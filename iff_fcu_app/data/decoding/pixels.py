@@ -1,5 +1,6 @@
 """What the decoders share: the limit on size, scaling to 8 bits, and what they notice on the way."""
 
+from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_PIXELS = 80_000_000
+MAX_VOXELS = 2**29
 
 
 class Trait(IntFlag):
@@ -33,6 +35,28 @@ class Trait(IntFlag):
     TWO_TONE = auto()
 
 
+@dataclass(frozen=True)
+class Decoded:
+    """One decoded image or volume.
+
+    Attributes:
+        pixels: The resized picture, with its channels last.
+        content: A digest of the file. With a target, its second half covers that too.
+        picture: A digest of the full-size picture, whatever its format. It is empty if the picture is all
+            black.
+        traits: What the decoder has noticed.
+        frame: The full-size picture's width and height, or a volume's `Frame`.
+        target: The image's target, if it has an annotation.
+    """
+
+    pixels: NDArray[np.uint8]
+    content: bytes
+    picture: bytes
+    traits: Trait
+    frame: Any
+    target: NDArray[Any] | None = None
+
+
 class Unreadable(Exception):
     """One image cannot be read. The caller adds the file's name, and reports all such faults together."""
 
@@ -46,6 +70,12 @@ def check_size(width: int, height: int) -> None:
     """Raise Unreadable if a picture of `width` by `height` pixels is over the limit."""
     if width * height > MAX_PIXELS:
         raise Unreadable.too_large()
+
+
+def check_voxels(count: int) -> None:
+    """Raise Unreadable if a volume with this `count` of voxels is over the limit."""
+    if count > MAX_VOXELS:
+        raise Unreadable(f"over the limit of {MAX_VOXELS:,} voxels; save it smaller")
 
 
 def grey_levels(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ import numpy as np
 from iff_fcu_app.core.config import MAX_IMAGES, DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.data.dataset import Dataset, DataWarning, Progress
-from iff_fcu_app.data.files import FORMATS, data_path, exclusion, left_out, visible, walk
+from iff_fcu_app.data.files import data_path, exclusion, formats, left_out, visible, walk
 from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_above, group_column, site_column
 from iff_fcu_app.data.readers.value_maps import caught_by_star, mapped
 
@@ -31,7 +31,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         progress: Is not called.
     """
     root = data_path(settings, "a folder that holds one folder of images per class")
-    found, others = walk(root)
+    found, others = walk(root, bool(settings.volume_size))
     if len(found) > MAX_IMAGES:
         raise InputError(f"{root} holds over {MAX_IMAGES:,} images, the limit. Move some out.")
     is_excluded = exclusion(settings.exclude)
@@ -49,8 +49,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         layout = "SITE/CLASS, as sites.split=column asks," if with_sites else "of its name,"
         suffixes = sorted({file.suffix.lower() for file in others if file.suffix})
         raise InputError(
-            f"{root} has no class folder with {FORMATS} files. Put each class's images in a folder "
-            f"{layout} or list them in a table and set data.format=table."
+            f"{root} has no class folder with {formats(bool(settings.volume_size))} files. Put each class's "
+            f"images in a folder {layout} or list them in a table and set data.format=table."
             + (
                 f" Its {len(others):,} other files ({abridged(suffixes, 5)}) cannot be read."
                 if others
@@ -95,7 +95,7 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         notes=(
             *notes,
             *left_out(loose, "being in no class's folder"),
-            *left_out(others, f"not being {FORMATS} files"),
+            *left_out(others, f"not being {formats(bool(settings.volume_size))} files"),
             *left_out(empty, "holding no image of a class"),
         ),
         caught_by_star=caught,

@@ -7,8 +7,10 @@ import pandas as pd
 
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.core.errors import InputError, abridged
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.data.dataset import Dataset, NameColumn, Progress
-from iff_fcu_app.data.files import data_path, left_out
+from iff_fcu_app.data.files import data_path, left_out, walk
+from iff_fcu_app.data.readers.annotations import unlabelled
 from iff_fcu_app.data.readers.label_tables import marked_class, one_row_each, read_table, refuse_rows
 from iff_fcu_app.data.readers.lookup import files_by_id
 from iff_fcu_app.data.readers.names import site_column
@@ -16,6 +18,7 @@ from iff_fcu_app.data.readers.names import site_column
 CLASSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
 IMAGES = "ISIC2018_Task3_Training_Input"
 TRUTH = "ISIC2018_Task3_Training_GroundTruth"
+MASK = "_segmentation"  # after an image's name
 METADATA = "HAM10000_metadata.csv"
 # The tables that give each image's lesion, and their name for the image column.
 LESION_TABLES = {
@@ -27,7 +30,7 @@ LESION_TABLES = {
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
-    """List the images with their diagnoses, and with their lesions if a table gives those.
+    """List the images with their diagnoses or their masks, and with their lesions if a table gives those.
 
     Args:
         settings: The data's settings, whose path names the folder of the unpacked archives.
@@ -56,10 +59,17 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         lesion_names = distinct.str.casefold().tolist()
     elif settings.keep_groups:
         notes.append(f"{root} has no {METADATA}, which tells the images of one lesion.")
+    labels, masks = NameColumn(CLASSES, truth["label"].to_numpy(np.int64)), []
+    if find_task(settings.task).annotation == "mask":
+        labels, masks = (
+            unlabelled(settings.classes or ["lesion"], len(truth)),
+            _masks(settings, truth["image"]),
+        )
     return Dataset(
         # A missing file is its own site's fault to report, so that a removed site's images may be deleted.
         sources=[files.get(image) or root / IMAGES / f"{image}.jpg" for image in truth["image"]],
-        labels=NameColumn(CLASSES, truth["label"].to_numpy(np.int64)),
+        labels=labels,
+        annotations=masks,
         groups=groups,
         group_names=lesion_names,
         sites=sites,
@@ -77,6 +87,26 @@ def column_of(settings: DataSettings, dataset: Dataset, header: str) -> list[str
     table = read_table(metadata, {"image": LESION_TABLES[metadata.name], "value": header})
     values = dict(zip(table["image"], table["value"], strict=True))
     return [values.get(Path(str(source)).stem, "") for source in dataset.sources]
+
+
+def _masks(settings: DataSettings, images: pd.Series) -> list[Path]:
+    """Return the mask of each of the `images`. It lies at any depth in `data.masks`, or else is missing."""
+    folder = Path(settings.masks)
+    if not (settings.masks and folder.is_dir()):
+        raise InputError(
+            f"Set data.masks to the folder that holds the masks, such as {images.iloc[0]}{MASK}.png."
+        )
+    files: dict[str, Path] = {}
+    for file in walk(folder)[0]:
+        if (other := files.setdefault(file.stem.removesuffix(MASK), file)) != file:
+            raise InputError(
+                f"{other} and {file} could both be one image's mask. Name a narrower data.masks."
+            )
+    if files.keys().isdisjoint(images):
+        raise InputError(
+            f"data.masks: {folder} holds no mask such as {images.iloc[0]}{MASK}.png. Name another."
+        )
+    return [files.get(image) or folder / f"{image}{MASK}.png" for image in images]
 
 
 def _find_metadata(root: Path) -> Path | None:

@@ -88,7 +88,10 @@ def marked_class(table: pd.DataFrame, columns: Sequence[str], path: Path) -> pd.
     """
     marks = pd.DataFrame({name: zero_or_one(table[name]) for name in columns})
     refuse_rows(table[marks.isna().any(axis=1)], path, "mark a class with another value than 0 or 1")
-    refuse_rows(table[marks.sum(axis=1) > 1], path, "mark several classes with 1, and an image can have one")
+    remedy = "Correct or remove them, or set data.task=multilabel."
+    refuse_rows(
+        table[marks.sum(axis=1) > 1], path, "mark several classes with 1, and an image can have one", remedy
+    )
     return pd.Series(marks.to_numpy().argmax(axis=1), table.index).where(marks.any(axis=1), -1)
 
 

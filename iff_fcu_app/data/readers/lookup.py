@@ -10,7 +10,14 @@ from pathlib import Path
 
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.data.dataset import DataWarning
-from iff_fcu_app.data.files import SUFFIXES, is_image_file, visible, visible_files
+from iff_fcu_app.data.files import (
+    NIFTI_SUFFIXES,
+    SUFFIXES,
+    is_image_file,
+    visible,
+    visible_files,
+    without_image_suffix,
+)
 
 MOST_SEARCHED = 300_000  # the files that are looked at for a hint
 
@@ -21,8 +28,8 @@ def look_up(names: Sequence[str], files: Iterable[str]) -> list[list[str]]:
     depths = {name.count("/") + 1 for name in wanted}
     found = defaultdict(list)
     for file in files:
-        stem, suffix = os.path.splitext(file)  # noqa: PTH122, since text is far quicker than pathlib
-        for path in (file, stem) if suffix.lower() in SUFFIXES else (file,):
+        has_suffix = file.lower().endswith((*SUFFIXES, *NIFTI_SUFFIXES))
+        for path in (file, without_image_suffix(file)) if has_suffix else (file,):
             steps = path.split("/")
             for ending in {"/".join(steps[-depth:]) for depth in depths} & wanted:
                 found[ending].append(file)

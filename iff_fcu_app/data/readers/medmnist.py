@@ -1,5 +1,6 @@
 """Reads a MedMNIST .npz file, which gives its own splits."""
 
+import math
 import shutil
 import tempfile
 import threading
@@ -7,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,10 +18,12 @@ from numpy.typing import NDArray
 
 from iff_fcu_app.core.config import MAX_CLASSES, MAX_IMAGES, DataSettings
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.data.cache import cache_folder, writing
 from iff_fcu_app.data.dataset import Dataset, EmbeddedImage, NameColumn, Progress
 from iff_fcu_app.data.decoding.pixels import MAX_PIXELS
 from iff_fcu_app.data.files import data_path, stamp
+from iff_fcu_app.data.readers.annotations import unlabelled
 
 SPLIT_PREFIXES = ("train", "val", "test")  # how the arrays' names begin, in the order of SPLITS
 MAX_ARRAY_BYTES = 2**36
@@ -35,39 +39,52 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     """
     path = data_path(settings, "a MedMNIST file, such as breastmnist.npz")
     version = repr(stamp(path))
+    several = find_task(settings.task).annotation == "findings"
     sources, labels = [], []
     for prefix in SPLIT_PREFIXES:
-        array = _ImageArray(path, f"{prefix}_images")
+        array = _ImageArray(path, f"{prefix}_images", bool(settings.volume_size))
         sources += [EmbeddedImage(array.name, version, row, array) for row in range(array.shape[0])]
-        labels.append(_read_labels(path, f"{prefix}_labels", array.shape[0]))
-    codes = np.concatenate(labels)
-    classes = tuple(str(number) for number in range(codes.max(initial=0) + 1))
+        labels.append(_read_labels(path, f"{prefix}_labels", array.shape[0], several))
+    splits = np.repeat(range(len(SPLIT_PREFIXES)), [len(split_labels) for split_labels in labels])
+    if len({each.shape[1] for each in labels}) > 1:
+        raise InputError(f"{path} has other labels in each split. Use an official MedMNIST file.")
+    values = np.concatenate(labels)
+    classes = tuple(map(str, range(values.shape[1] if several else values.max(initial=0) + 1)))
+    if not several:
+        return Dataset(sources=sources, labels=NameColumn(classes, values[:, 0]), splits=splits)
+    findings = [tuple(compress(classes, marks)) for marks in values.tolist()]
     return Dataset(
-        sources=sources,
-        labels=NameColumn(classes, codes),
-        splits=np.repeat(range(len(SPLIT_PREFIXES)), [len(split_labels) for split_labels in labels]),
+        sources=sources, labels=unlabelled(classes, len(values)), annotations=findings, splits=splits
     )
 
 
 class _ImageArray:
-    """The array of images called `name` in the .npz file at `path`. Calling this object returns the array.
+    """The array of images or `volumes` `name` in the .npz file at `path`. Calling this object returns it.
 
     The first call unpacks the array to a nameless file, because the larger sets do not fit in memory.
     """
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path, name: str, volumes: bool) -> None:
         self._path, self.name = path, name
         self._lock = threading.Lock()
         self._array: NDArray[np.uint8] | None = None
         with _member(path, name) as member:
             self.shape, _, dtype = _header(member)
-        if dtype != np.uint8 or len(self.shape) < 3 or self.shape[3:] not in ((), (3,)):
+        is_volume = len(self.shape) == 4 and self.shape[3] != 3
+        if dtype != np.uint8 or len(self.shape) not in (3, 4):
             raise InputError(
-                f"{path}: {name} is {dtype}{self.shape}, not 8-bit grey or RGB pictures. "
-                "Use a 2D MedMNIST set; the 3D ones are not supported."
+                f"{path}: {name} is {dtype}{self.shape}, not 8-bit pictures or volumes. Use an official "
+                "MedMNIST file."
             )
+        if is_volume != volumes:
+            remedy = (
+                f"Set data.volume-size, as in {list(self.shape[1:])}."
+                if is_volume
+                else "Drop data.volume-size."
+            )
+            raise InputError(f"{path} holds {'3D volumes' if is_volume else '2D pictures'}. {remedy}")
         count = self.shape[0]
-        pixels = self.shape[1] * self.shape[2]
+        pixels = math.prod(self.shape[1 : 4 if volumes else 3])
         if count > MAX_IMAGES or not 0 < pixels <= MAX_PIXELS or 3 * count * pixels > MAX_ARRAY_BYTES:
             raise InputError(
                 f"{path}: {name}, of shape {self.shape}, is over the limit of {MAX_IMAGES:,} images, "
@@ -92,16 +109,21 @@ class _ImageArray:
             return np.memmap(file, np.uint8, "r", shape=shape, order="F" if fortran else "C")
 
 
-def _read_labels(path: Path, name: str, count: int) -> NDArray[np.int64]:
-    """Return the array of labels called `name`, which must give one class for each of `count` images."""
+def _read_labels(path: Path, name: str, count: int, several: bool) -> NDArray[np.int64]:
+    """Return the array `name`, with a row for each of `count` images: its class, or `several` of 0 and 1."""
     with _member(path, name) as member:
-        shape, _, dtype = _header(member)
-        if shape not in ((count,), (count, 1)) or dtype.kind not in "iu":
+        shape, fortran, dtype = _header(member)
+        columns = math.prod(shape[1:])
+        if shape[:1] != (count,) or len(shape) > 2 or dtype.kind not in "iu" or columns > MAX_CLASSES:
             raise InputError(
-                f"{path}: {name} is {dtype}{shape}, not one whole number for each of {count:,} images. "
-                "Use a set with one class per image; multi-label ones, such as ChestMNIST, are not supported."
+                f"{path}: {name} is {dtype}{shape}, not whole numbers for each of {count:,} images. "
+                "Use an official MedMNIST file."
             )
-        labels = np.frombuffer(member.read(count * dtype.itemsize + 1), dtype).reshape(count).astype(np.int64)
+        if (columns > 1) != several:
+            task = "multilabel" if columns > 1 else "classification"
+            raise InputError(f"{path}: {name} has the shape {shape}. Set data.task={task}.")
+        labels = np.frombuffer(member.read(count * columns * dtype.itemsize + 1), dtype).astype(np.int64)
+        labels = labels.reshape(count, columns, order="F" if fortran else "C")
     if ((labels < 0) | (labels >= MAX_CLASSES)).any():
         raise InputError(f"{path}: {name} must lie between 0 and {MAX_CLASSES - 1}. Number the classes so.")
     return labels

@@ -1,20 +1,23 @@
 """Reads RSNA's intracranial haemorrhage set, which has DICOM slices and six label rows for each slice.
 
-A slice's class comes from its row `any`.
+A slice's class comes from its row `any`. With several labels, each of the six is a class.
 """
 
 import hashlib
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from iff_fcu_app.core.config import DataSettings
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.data.cache import writing
 from iff_fcu_app.data.cache_index import patients_file
 from iff_fcu_app.data.dataset import Dataset, Integers, NameColumn, Progress
 from iff_fcu_app.data.decoding import dicom
 from iff_fcu_app.data.files import data_path, left_out, stamp
+from iff_fcu_app.data.readers.annotations import unlabelled
 from iff_fcu_app.data.readers.label_tables import one_row_each, read_table, refuse_rows, zero_or_one
 from iff_fcu_app.data.readers.lookup import files_by_id
 
@@ -34,7 +37,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         progress: Is told how many DICOM headers have been read for their patients.
     """
     root = data_path(settings, f"the folder that holds {IMAGES}/ and {LABELS}", IMAGES, LABELS)
-    slices = read_labels(root / LABELS)
+    with_kinds = find_task(settings.task).annotation == "findings"
+    slices = read_labels(root / LABELS, with_kinds)
     files, warnings = files_by_id(root / IMAGES, ".dcm")
     notes = left_out(sorted(files.keys() - set(slices["image"])), f"having no row in {LABELS}")
     if settings.per_class:
@@ -47,9 +51,14 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
                 )
     sources = [files.get(image) or root / IMAGES / f"{image}.dcm" for image in slices["image"]]
     groups, patients = _patients(root, sources, progress) if settings.keep_groups else (None, [])
+    labels, findings = NameColumn(CLASSES, slices["label"].to_numpy(np.int64)), []
+    if with_kinds:
+        labels = unlabelled(KINDS, len(slices))
+        findings = [tuple(compress(KINDS, marks)) for marks in slices[list(KINDS)].to_numpy().tolist()]
     return Dataset(
         sources=sources,
-        labels=NameColumn(CLASSES, slices["label"].to_numpy(np.int64)),
+        labels=labels,
+        annotations=findings,
         groups=groups,
         group_names=patients,
         group_key=lambda patient: _hashed(patient.encode()),
@@ -59,8 +68,11 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     )
 
 
-def read_labels(path: Path) -> pd.DataFrame:
-    """Return each slice's `any` row in the table at `path`, as `image` and `label`, sorted by image."""
+def read_labels(path: Path, with_kinds: bool = False) -> pd.DataFrame:
+    """Return each slice's `any` row in the table at `path`, as `image` and `label`, sorted by image.
+
+    `with_kinds` adds a column for each of the `KINDS`, all of which a slice must then have.
+    """
     rows = read_table(path, {"id": "ID", "label": "Label"}, remedy="Use the official file.")
     rows["label"] = zero_or_one(rows["label"])
     refuse_rows(rows[rows["label"].isna()], path, "have a label other than 0 or 1")
@@ -82,6 +94,13 @@ def read_labels(path: Path) -> pd.DataFrame:
     refuse_rows(rows[np.isnan(any_label[slice_of])], path, "belong to a slice that has no `any` row")
     refuse_rows(rows[labels > any_label[slice_of]], path, "mark a haemorrhage in a slice whose `any` is 0")
     slices = pd.DataFrame({"image": names[slice_of[is_any]], "label": labels[is_any]}, rows.index[is_any])
+    if with_kinds:
+        marks = np.full((len(names), len(KINDS)), np.nan)
+        marks[slice_of, kind_of] = labels
+        refuse_rows(
+            rows[is_any & np.isnan(marks[slice_of]).any(axis=1)], path, "are of a slice with under six rows"
+        )
+        slices[list(KINDS)] = marks[slice_of[is_any]]
     return slices.sort_values("image")
 
 

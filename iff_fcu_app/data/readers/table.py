@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import pandas as pd
@@ -10,20 +11,51 @@ import pandas as pd
 from iff_fcu_app.core.config import MISSING, DataSettings
 from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged
-from iff_fcu_app.data.dataset import Dataset, Progress
+from iff_fcu_app.core.tasks.lookup import find_task
+from iff_fcu_app.core.tasks.task import AnnotationKind
+from iff_fcu_app.data.dataset import Annotation, Dataset, NameColumn, Progress
 from iff_fcu_app.data.files import data_path, exclusion, is_image_file, is_visible, left_out, visible, walk
-from iff_fcu_app.data.readers.label_tables import marked_class, one_row_each, read_table, refuse_rows
+from iff_fcu_app.data.readers.annotations import FOREGROUND, NO_FINDING, findings_in, unlabelled, with_classes
+from iff_fcu_app.data.readers.label_tables import (
+    marked_class,
+    one_row_each,
+    read_table,
+    refuse_rows,
+    zero_or_one,
+)
 from iff_fcu_app.data.readers.lookup import look_up
-from iff_fcu_app.data.readers.names import SPLIT_WORDS, class_column, folders_above, group_column, site_column
+from iff_fcu_app.data.readers.names import (
+    SPLIT_WORDS,
+    Where,
+    class_column,
+    folders_above,
+    group_column,
+    site_column,
+)
 from iff_fcu_app.data.readers.value_maps import WHOLE_NUMBER, caught_by_star, mapped
 
 OPTIONAL = ("site", "group", "split")
 SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-Z/0]+[!?])"
 MOST_FOLDERS_SHOWN = 12
+NAME_THE_MASKS = "Name yours in data.path-column, data.mask-column and their like."
 NAME_THE_COLUMNS = (
     "Name yours in data.path-column, data.label-column and their like. If each class has a column of 0 and "
     "1, list those columns in data.class-columns."
 )
+
+# For each kind of annotation, what is wrong with a row that has none, and the remedy.
+EMPTY = {
+    "class": (
+        "have NA or an empty label",
+        'Correct or remove them, or give the empty label a class in data.label-map, as in "" = "normal".',
+    ),
+    "findings": (
+        "have NA or an empty label, which could mean no finding or no reading",
+        'Write No Finding there, or say so in data.label-map, as in "" = "No Finding".',
+    ),
+    "mask": ("name no mask", "Give an image with no object a mask that is all 0, or remove its row."),
+    "text": ("have NA or an empty label", "Correct or remove them."),
+}
 
 
 def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Dataset:
@@ -34,11 +66,13 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
         with_sites: Whether to read each image's site. The table must then have a site column.
         progress: Is not called.
     """
-    file = data_path(settings, "a CSV, TSV or xlsx file with the columns path and label")
-    table = _read_columns(file, settings, with_sites)
+    annotation = find_task(settings.task).annotation
+    columns = f"path and {'mask' if annotation == 'mask' else 'label'}"
+    file = data_path(settings, f"a CSV, TSV or xlsx file with the columns {columns}")
+    table = _read_columns(file, settings, with_sites, annotation)
     _tidy_cells(table, file, (*settings.classes, *settings.label_map, *settings.class_columns))
-    caught = caught_by_star(table["label"], settings.label_map)
-    table, notes = _checked_rows(table, file, settings, with_sites)
+    caught = caught_by_star(table["label"], settings.label_map) if annotation == "class" else ""
+    table, notes = _checked_rows(table, file, settings, with_sites, annotation)
     all_rows_used = not notes
     if "split" in table and table["split"].isna().all():
         notes.append(f"The split column of {file.name} is empty, so the splits are drawn at random.")
@@ -63,11 +97,11 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
     def where(row: int) -> str:
         return f"line {lines[row]} of {file}"
 
+    labels, annotations = _labels(table["label"].tolist(), file, settings, annotation, where)
     if all_rows_used:  # or else the files of the other rows would be among these
-        is_excluded = exclusion(settings.exclude)
-        notes += left_out(
-            [each for each in unlisted if not is_excluded(str(each))], f"having no row in {file.name}"
-        )
+        is_excluded, masks = exclusion(settings.exclude), set(annotations)
+        unlisted = [each for each in unlisted if not (is_excluded(str(each)) or each in masks)]
+        notes += left_out(unlisted, f"having no row in {file.name}")
     if "site" in table and not with_sites:
         notes.append(
             f"The site column of {file.name} is not used. A simulation uses it with sites.split=column."
@@ -81,7 +115,8 @@ def read(settings: DataSettings, with_sites: bool, progress: Progress) -> Datase
             notes.append(f"Rows with no group, each taken as a group of its own: {ungrouped:,}.")
     return Dataset(
         sources=sources,
-        labels=class_column(table["label"].tolist(), where),
+        labels=labels,
+        annotations=annotations,
         groups=groups,
         group_names=group_names,
         sites=site_column(table["site"].tolist(), where) if with_sites else None,
@@ -100,8 +135,31 @@ def column_of(settings: DataSettings, dataset: Dataset, header: str) -> list[str
     return list(table["value"].reindex(dataset.lines, fill_value=""))
 
 
+def _labels(
+    cells: list[str], file: Path, settings: DataSettings, annotation: AnnotationKind, where: Where
+) -> tuple[NameColumn, Sequence[Annotation]]:
+    """Return the dataset's labels and annotations, given the `cells` of its column of labels or of masks."""
+    if annotation == "class":
+        return class_column(cells, where), ()
+    if annotation == "text":
+        return unlabelled(settings.classes, len(cells)), cells
+    if annotation == "mask":
+        masks = [
+            Path(_absolute(cell.replace("\\", "/"), settings.masks or str(file.parent))) for cell in cells
+        ]
+        return unlabelled(settings.classes or [FOREGROUND], len(cells)), masks
+    if settings.class_columns:
+        names = [name for name in settings.class_columns if name.casefold() not in NO_FINDING]
+        marked = [set(compress(settings.class_columns, map(int, cell[1:]))) for cell in cells]
+        return unlabelled(names, len(cells)), [
+            tuple(name for name in names if name in each) for each in marked
+        ]
+    findings = findings_in(cells, settings.label_map)
+    return with_classes([findings[cell] for cell in cells], settings, where)
+
+
 def _checked_rows(
-    table: pd.DataFrame, file: Path, settings: DataSettings, with_sites: bool
+    table: pd.DataFrame, file: Path, settings: DataSettings, with_sites: bool, annotation: AnnotationKind
 ) -> tuple[pd.DataFrame, list[str]]:
     """Return the rows of `table`, checked, merged and sorted, and notes on the rows that are left out.
 
@@ -110,18 +168,20 @@ def _checked_rows(
     table["path"] = table["path"].str.replace("\\", "/")
     excluded = table["path"].map(exclusion(settings.exclude))
     table, notes = _without(table, excluded, "data.exclude", file)
-    for role, names in (("label", settings.label_map), ("split", settings.split_map)):
+    # Findings are renamed one by one, later.
+    label_map = {} if annotation == "findings" else settings.label_map
+    for role, names in (("label", label_map), ("split", settings.split_map)):
         if names and role in table:
             table[role] = table[role].map(mapped(table[role], names))
             table, note = _without(table, table[role].isna(), f"data.{role}-map", file)
             notes += note
     for role in ("path", "site") if with_sites else ("path",):
         refuse_rows(table[table[role] == ""], file, f"have NA or an empty {role}")
-    remedy = 'Correct or remove them, or give the empty label a class in data.label-map, as in "" = "normal".'
-    refuse_rows(table[table["label"] == ""], file, "have NA or an empty label", remedy)
+    if not (annotation == "findings" and "" in settings.label_map):
+        refuse_rows(table[table["label"] == ""], file, *EMPTY[annotation])
     if "split" in table:
         _number_splits(table, file)
-    if len(table) > 10 and table["label"].nunique() == len(table):
+    if annotation == "class" and len(table) > 10 and table["label"].nunique() == len(table):
         raise InputError(f"{file} gives every image another label. Check data.label-column.")
 
     if settings.images:
@@ -134,20 +194,39 @@ def _checked_rows(
     return one_row_each(table, place, file).sort_values(place), notes
 
 
-def _read_columns(file: Path, settings: DataSettings, with_sites: bool) -> pd.DataFrame:
-    """Return the columns that `settings` name, by their roles. Columns of classes become one of labels."""
+def _read_columns(
+    file: Path, settings: DataSettings, with_sites: bool, annotation: AnnotationKind
+) -> pd.DataFrame:
+    """Return the columns that `settings` name, by their roles. Those of classes or masks become `label`."""
     roles = ("path", *OPTIONAL) if settings.class_columns else ("path", "label", *OPTIONAL)
     headers = {role: header for role in roles if (header := getattr(settings, f"{role}_column"))}
+    if annotation == "mask":
+        headers["label"] = settings.mask_column
     # A column that the user has named must be there too.
     optional = [
         role for role in OPTIONAL if headers.get(role) == role and not (with_sites and role == "site")
     ]
     marks = {f"class {name}": name for name in settings.class_columns}
-    table = read_table(file, headers | marks, optional, NAME_THE_COLUMNS)
-    if marks:
+    table = read_table(
+        file, headers | marks, optional, NAME_THE_MASKS if annotation == "mask" else NAME_THE_COLUMNS
+    )
+    if marks and annotation == "findings":
+        table["label"] = _marks(table, list(marks), file, settings)
+    elif marks:
         names = dict(enumerate(settings.class_columns)) | {-1: ""}
         table["label"] = marked_class(table, list(marks), file).map(names)
     return table.drop(columns=list(marks))
+
+
+def _marks(table: pd.DataFrame, columns: list[str], file: Path, settings: DataSettings) -> pd.Series:
+    """Return the 0 or 1 in each of the `columns` as one text for each row, after `data.label-map`."""
+    marks = pd.Series("#", table.index)  # so that no row is taken for an empty one, or for a number
+    for name in columns:
+        values = zero_or_one(table[name].map(mapped(table[name], settings.label_map)).fillna(""))
+        remedy = 'Correct them, or say what they mean in data.label-map, as in "-1" = "0" and "" = "0".'
+        refuse_rows(table[values.isna()], file, f"have neither 0 nor 1 for the {name}", remedy)
+        marks += values.astype(int).astype(str)
+    return marks
 
 
 def _without(
@@ -205,7 +284,7 @@ def _looked_up(
     if not folder.is_dir():
         raise InputError(f"data.images: {folder} is not a folder. Name the one that holds the images.")
     is_excluded = exclusion(settings.exclude)
-    images = list(map(str, walk(folder)[0]))
+    images = list(map(str, walk(folder, bool(settings.volume_size))[0]))
     paths = []
     for (line, name), matches in zip(
         table["path"].items(), look_up(table["path"].tolist(), images), strict=True

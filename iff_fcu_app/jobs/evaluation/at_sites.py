@@ -9,10 +9,11 @@ from iff_fcu_app.core import events
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.messages import Reply, Scalars, to_record
+from iff_fcu_app.core.resampled import Resampled
 from iff_fcu_app.core.store.files import write_record
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.subgroups import check_size, divisions
-from iff_fcu_app.core.tallies import Tally, scale_of
+from iff_fcu_app.core.tallies import Sums, Tally, scale_of
 from iff_fcu_app.jobs.evaluation.pool import Pool, models_to_score
 from strategies.transport.federation import Federation
 
@@ -43,17 +44,23 @@ def evaluate_at_sites(federation: Federation, settings: Settings, run: RunFolder
         names = {name for answer in answers for name in answer["subgroups"][division.column]}
         division.check_count(names)
         subgroups += len(names)
-    check_size(subgroups, len(federation.classes))
+    check_size(subgroups, federation.task)
     events.progress("Evaluating", 1, 2)
 
-    scales = {name: scale_of(np.sum([answer[name] for answer in answers], axis=0)) for name in arrays}
+    kind: type[Sums] = Resampled
+    scales = dict.fromkeys(arrays, np.empty(0))
+    if federation.task.annotation == "class":
+        kind, scales = (
+            Tally,
+            {name: scale_of(np.sum([each[name] for each in answers], axis=0)) for name in arrays},
+        )
     pool = Pool(run, settings)
     for site, reply in ask({name: json.dumps(scale.tolist()) for name, scale in scales.items()}).items():
-        tallies: dict[str, dict[tuple[str, str], Tally]] = defaultdict(dict)
+        tallies: dict[str, dict[tuple[str, str], Sums]] = defaultdict(dict)
         for key, content in reply.metrics.items():
             model, column, name = json.loads(key)
             assert isinstance(content, bytes)
-            tallies[model][column, name] = Tally.from_bytes(content)
+            tallies[model][column, name] = kind.from_bytes(content)
         pool.add(site, tallies)
     warnings = []
     if settings.model.checkpoint:

@@ -1,18 +1,25 @@
 """Scores the models on an outside table or folder of images, on this machine."""
 
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from iff_fcu_app.core import events, tallies
-from iff_fcu_app.core.config import DataSettings, Settings
+from iff_fcu_app.core.config import CLASSIFICATION, DataSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged, printable
 from iff_fcu_app.core.events import Show, as_progress
+from iff_fcu_app.core.resampled import resampled
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.subgroups import check_size, divisions
+from iff_fcu_app.core.tasks.lookup import find_task
+from iff_fcu_app.core.tasks.task import Task
+from iff_fcu_app.core.weights import Weights
 from iff_fcu_app.data.assignment import check_files_are_found, column_of, read_dataset
+from iff_fcu_app.data.cache import RECORD, record_of
 from iff_fcu_app.data.data_warnings import of_pictures
 from iff_fcu_app.data.dataset import Dataset
 from iff_fcu_app.data.files import visible
@@ -20,7 +27,7 @@ from iff_fcu_app.data.fingerprints import is_among, picture_fingerprints
 from iff_fcu_app.data.partition import group_numbers
 from iff_fcu_app.data.readers.names import SPLIT_WORDS
 from iff_fcu_app.jobs.evaluation.pool import Pool, models_to_score
-from iff_fcu_app.jobs.prediction import logits_of_files
+from iff_fcu_app.jobs.inference import run_on_files
 from iff_fcu_app.report.evaluation import Evaluation
 
 
@@ -34,30 +41,32 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
     run.check_record()
     run.check_current_model()
     data = settings.data
-    dataset = _read(
-        data, run.manifest().classes, data.label_map == run.manifest().settings.data.label_map, show
-    )
+    task = find_task(data.task, run.manifest().classes)
+    dataset = _read(data, task.classes, data.label_map == run.manifest().settings.data.label_map, show)
     subgroups = {
         each.column: each.subgroups(column_of(dataset, data, each.column)) for each in divisions(settings)
     }
-    check_size(sum(len(set(names)) for names in subgroups.values()), len(dataset.labels.names))
+    check_size(sum(len(set(names)) for names in subgroups.values()), task)
 
     models = {name: checkpoint.model() for name, checkpoint in models_to_score(run).items()}
-    logits, records = logits_of_files(run.spec(), models, settings, dataset.sources, show)
-    scales = {name: tallies.scale_of(tallies.moments(each)) for name, each in logits.items()}
+    answers, records = _answers(run, task, models, settings, dataset, show)
     groups = group_numbers(dataset, data)
     pool = Pool(run, settings)
     for number, site in enumerate(dataset.sites.names if dataset.sites else [""]):
         rows = np.flatnonzero(dataset.sites.codes == number) if dataset.sites else np.arange(len(groups))
         own = {column: [names[row] for row in rows.tolist()] for column, names in subgroups.items()}
-        labels, seed = dataset.labels.codes[rows], [settings.seed, number]
-        pool.add(
-            site,
-            {
-                name: dict(tallies.of_subgroups(each[rows], labels, groups[rows], own, scales[name], seed))
-                for name, each in logits.items()
-            },
-        )
+        seed, by_model = [settings.seed, number], {}
+        for name, each in answers.items():
+            sums: Iterable[tuple[tuple[str, str], tallies.Sums]]
+            if task.annotation == "class":
+                scale = tallies.scale_of(tallies.moments(each))
+                sums = tallies.of_subgroups(
+                    each[rows], dataset.labels.codes[rows], groups[rows], own, scale, seed
+                )
+            else:
+                sums = resampled(task, each[rows], groups[rows], own, seed)
+            by_model[name] = dict(sums)
+        pool.add(site, by_model)
 
     found = [*dataset.warnings, *of_pictures(data, dataset.sources, records["traits"])]
     for warning in found:
@@ -75,6 +84,29 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
             "high."
         )
     return pool.write(page, Path(data.path), warnings)
+
+
+def _answers(
+    run: RunFolder, task: Task, models: dict[str, Weights], settings: Settings, dataset: Dataset, show: Show
+) -> tuple[dict[str, Any], NDArray[Any]]:
+    """Return each model's logits or else its stats, by image, and a record of each image like the cache's."""
+    from scipy import sparse
+
+    batches: dict[str, list[Any]] = {name: [] for name in models}
+    records = []
+    samples = dataset.samples(range(len(dataset.sources)))
+    for images, by_model in run_on_files(run.spec(), models, settings, samples, show):
+        records.append(np.array(list(map(record_of, images)), RECORD))
+        targets = np.array([image.target for image in images])
+        for name, (logits, predicted) in by_model.items():
+            batches[name].append(
+                task.stats_by_image([(predicted, targets)]) if dataset.annotations else logits
+            )
+    joined = {
+        name: sparse.vstack(each, "csr") if dataset.annotations else np.concatenate(each)
+        for name, each in batches.items()
+    }
+    return joined, np.concatenate(records)
 
 
 def _has_folders_of_sites(data: DataSettings, classes: tuple[str, ...]) -> bool:
@@ -95,7 +127,12 @@ def _read(data: DataSettings, classes: tuple[str, ...], has_runs_map: bool, show
     """
     progress, with_sites = as_progress(show), _has_folders_of_sites(data, classes)
     # A class that is named by a number could as well be a grade that the map is meant for.
-    if data.label_map and has_runs_map and not any(name.lstrip("-").isdigit() for name in classes):
+    if (
+        data.task == CLASSIFICATION
+        and data.label_map
+        and has_runs_map
+        and not any(name.lstrip("-").isdigit() for name in classes)
+    ):
         unmapped = data.model_copy(update={"label_map": {}})
         with suppress(InputError):
             if set(read_dataset(unmapped, with_sites, progress).labels.names) <= set(classes):
@@ -111,6 +148,8 @@ def _read(data: DataSettings, classes: tuple[str, ...], has_runs_map: bool, show
             f"({abridged(classes)}). Rename them or leave them out, as in --set "
             f"'data.label-map={{OLD=NEW,OTHER=}}'."
         )
+    if data.format == "decathlon" and dataset.labels.names != classes:
+        raise InputError(f"{data.path} must number its labels as the model does: {abridged(classes)}.")
     for note in dataset.notes:
         events.note(printable(note))
-    return replace(dataset, labels=dataset.labels.reordered(classes))
+    return dataset.with_classes(classes)

@@ -10,7 +10,7 @@ from iff_fcu_app.core.sites import in_natural_order
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.subgroups import NOT_GIVEN, divisions
-from iff_fcu_app.core.tallies import EVERYONE, Tally
+from iff_fcu_app.core.tallies import EVERYONE, Sums, Tally
 from iff_fcu_app.report.evaluation import (
     Evaluation,
     GroupFigures,
@@ -23,7 +23,7 @@ from iff_fcu_app.report.evaluation_page import write_evaluation
 
 CURRENT, BEFORE = "model", "before"
 # A site's tallies, by the model, and then by the column and the name of a subgroup.
-Tallies = Mapping[str, Mapping[tuple[str, str], Tally]]
+Tallies = Mapping[str, Mapping[tuple[str, str], Sums]]
 
 
 def models_to_score(run: RunFolder) -> dict[str, CheckpointFolder]:
@@ -43,9 +43,9 @@ class Pool:
     """
 
     def __init__(self, run: RunFolder, settings: Settings) -> None:
-        self._run, self._settings, self._classes = run, settings, run.manifest().classes
+        self._run, self._settings, self._task = run, settings, run.task()
         self._models = models_to_score(run)
-        self._tallies: dict[str, dict[tuple[str, str], Tally]] = {model: {} for model in self._models}
+        self._tallies: dict[str, dict[tuple[str, str], Sums]] = {model: {} for model in self._models}
         self._sites: dict[str, dict[str, GroupFigures]] = {model: {} for model in self._models}
 
     def add(self, site: str, tallies: Tallies) -> None:
@@ -67,14 +67,20 @@ class Pool:
             warnings = [*warnings, f"No image has the class {abridged(absent)}, so the means leave it out."]
         request = latest.number if latest and before else None
         result = Evaluation(
-            **dict(current), table=table, before=before, request=request, warnings=warnings, page=page
+            **dict(current),
+            table=table,
+            before=before,
+            request=request,
+            warnings=warnings,
+            page=page,
+            titles=dict(self._task.titles) if self._task.score_name else {},
         )
         write_evaluation(result, page, self._run.path.name, self._settings.audit.min_count)
         return result
 
     def _figures(self, tallies: Tallies, model: str, key: tuple[str, str]) -> GroupFigures:
         before = tallies[BEFORE][key] if model == CURRENT and BEFORE in tallies else None
-        return group_figures(tallies[model][key], self._classes, before)
+        return group_figures(self._task, tallies[model][key], before)
 
     def _of_model(self, model: str) -> ModelFigures:
         tallies = self._tallies[model]
@@ -87,11 +93,12 @@ class Pool:
                 for name in in_order
                 if name in names
             }
+        everyone = tallies[EVERYONE]
         return ModelFigures(
             **dict(self._figures(self._tallies, model, EVERYONE)),
             model=self._models[model].digest(),
             sites=self._sites[model],
             subgroups=subgroups,
-            roc=roc_curves(tallies[EVERYONE], self._classes),
-            reliability=reliability(tallies[EVERYONE]),
+            roc=roc_curves(self._task, everyone),
+            reliability=reliability(everyone) if isinstance(everyone, Tally) else [],
         )

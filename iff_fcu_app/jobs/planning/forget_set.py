@@ -210,8 +210,9 @@ def _classes_everywhere(
     if last and (served := run.timeline().request_for(last.leaving)) and run.why_final(served):
         now = run.timeline()
         positions = [now.manifest.classes.index(name) for name in classes]
-        counts = [split for site in now.remaining() for split in now.trained_on()[site].counts.values()]
-        if not any(split[each] for split in counts for each in positions if len(split) > 1):
+        counts = [split for site in now.remaining() for split in now.trained_on()[site].by_class.values()]
+        known = [split for split in counts if len(split) == len(now.manifest.classes)]  # a purge erases some
+        if not any(split[each] for split in known for each in positions):
             return settings.with_leaving(last.leaving), Selection(classes=classes)
         last = None  # new data has brought the classes back
     check_counts_hold([name for request in run.served() for name in request.record.changed])
@@ -220,7 +221,7 @@ def _classes_everywhere(
     query = ForgetSetQuery(name="", site="", classes=classes)
     leaving, queries = at_every_site(query, records, timeline.manifest.classes, _names_in_use(run))
     positions = [timeline.manifest.classes.index(name) for name in classes]
-    is_trained_on = any(record.counts["train"][each] for record in records.values() for each in positions)
+    is_trained_on = any(record.by_class["train"][each] for record in records.values() for each in positions)
     if last:  # its parts keep their names
         names = {forget_set.part.site: forget_set.part.name for forget_set in last.record.parts}
         leaving = list(last.leaving)
@@ -256,11 +257,14 @@ def at_every_site(
     leaving, queries = [], []
     for site, record in sites.items():
         counts = {
-            name: [split[classes.index(name)] for split in record.counts.values()] for name in query.classes
+            name: [split[classes.index(name)] for split in record.by_class.values()] for name in query.classes
         }
         held = tuple(name for name in query.classes if any(counts[name]))
-        in_training = sum(record.counts["train"][classes.index(name)] for name in held)
-        if 0 < record.train_size == in_training or sum(map(sum, counts.values())) == record.size:
+        # An image that can have several classes must not be counted twice.
+        in_training = [0, *(record.by_class["train"][classes.index(name)] for name in held)]
+        in_all = [0, *map(sum, counts.values())]
+        trained, total = (max(each) if record.cases else sum(each) for each in (in_training, in_all))
+        if 0 < record.train_size == trained or total == record.size:
             leaving.append(site)
         elif held or query.share:
             leaving.append(new_part_name(site, taken))

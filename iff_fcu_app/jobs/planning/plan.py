@@ -4,6 +4,7 @@ A command plans its job before Flower starts, so that bad input is refused quick
 again once it has locked the run folder.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ from iff_fcu_app.jobs.planning.forget_set import (
 from iff_fcu_app.jobs.planning.frozen_settings import check_frozen_backbone
 from iff_fcu_app.jobs.planning.requirements import mixup_source, needs_of, unmet_need
 from iff_fcu_app.jobs.planning.run_settings import describe_changes, latest_request
+from iff_fcu_app.jobs.planning.task_settings import check_task
 from iff_fcu_app.jobs.planning.trials import plan_trials
 
 JobName = Literal[
@@ -142,6 +144,7 @@ def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) ->
     settings = registry.with_options(settings, "strategy", settings.train.strategy)
     settings = with_mod_options(settings)
     check_frozen_backbone(job, settings)
+    check_task(settings)
     if job == "evaluate":  # as in `predict`
         settings = settings.changed("compute", precision="fp32")
     if settings.report.tensorboard and not find_spec("tensorboard"):
@@ -449,12 +452,11 @@ def training_edit_warning(run: RunFolder, settings: Settings) -> str | None:
 def _check_mixup_size(settings: Settings) -> None:
     """Refuse a number of mixup samples that would take more than `MAX_POOL_BYTES`."""
     options = settings.unlearn
-    size = settings.data.image_size
-    most = MAX_POOL_BYTES // (3 * size**2)
+    most = MAX_POOL_BYTES // math.prod(settings.data.shape)
     if mixup_source(settings) and options.pool_size > most:
         raise InputError(
             f"unlearn.pool-size = {options.pool_size} is over the limit of 1 GiB of images. "
-            f"At {size} px, use at most {most}."
+            f"At {settings.data.volume_size or settings.data.image_size} px, use at most {most}."
         )
 
 

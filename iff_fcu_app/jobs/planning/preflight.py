@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from iff_fcu_app.core.config import SMALL_RESNET, ModelSettings, Settings
+from iff_fcu_app.core.config import CLASSIFICATION, ModelSettings, Settings
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown, printable
 from iff_fcu_app.core.events import Event, as_progress
 from iff_fcu_app.core.sites import SiteRecord, SiteRegistry, in_natural_order, with_joining
@@ -214,7 +214,8 @@ def _check_model(job_plan: Plan, classes: Sequence[str], run: RunFolder | None) 
     is_custom_model = ":" in settings.model.name
     if trained and not may_make_weights and not is_custom_model:
         return
-    if settings.model == ModelSettings(name=SMALL_RESNET):  # it needs no check, which spares PyTorch's import
+    is_plain = settings.data.task == CLASSIFICATION and not settings.data.volume_size
+    if is_plain and settings.model == ModelSettings():  # it needs no check, which spares PyTorch's import
         return
     from iff_fcu_app.ml.models import build_model, describe_model, initial_weights
     from iff_fcu_app.ml.starting_weights import starting_weights

@@ -1,5 +1,6 @@
 """Works out from a run's records which versions of the sites' data hold something removed."""
 
+from iff_fcu_app.core.config import CLASSIFICATION
 from iff_fcu_app.core.store.purge_record import PurgeOrder
 from iff_fcu_app.core.store.request import RequestRecord
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -40,4 +41,6 @@ def purge_order(run: RunFolder, site: str = "") -> PurgeOrder:
         for versions in data_versions(run)
     )
     markers = {name: label for name, label in timeline.manifest.markers.items() if name in names}
+    if timeline.manifest.settings.data.task != CLASSIFICATION:  # no label then has a say in a marker's images
+        markers = {}
     return PurgeOrder(site_registry=site_registry, removed=removed, kept=kept, markers=markers)

@@ -39,7 +39,8 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
     before_request = run.timeline(settings.leaving) if run else None
     # Each step returns None, or the rest of a sentence that starts with the method's name.
     lack = (
-        _unmet_backbone(settings)
+        _unmet_task(settings)
+        or _unmet_backbone(settings)
         or _unmet_training(settings)
         or _unmet_first_request(needs, settings, before_request)
         or _unmet_sums(needs, settings, run, before_request)
@@ -50,6 +51,24 @@ def unmet_need(settings: Settings, run: RunFolder | None, of_part: bool = False)
         or _unmet_recovery(needs, settings)
     )
     return f"{short_name(settings.unlearn.method)} {lack}" if lack else None
+
+
+def suits_task(settings: Settings) -> bool:
+    """Return whether the method in `settings` declares the run's task. A user's goes by its class."""
+    tasks = registry.find("method", settings.unlearn.method).tasks
+    return "*" in tasks or settings.data.task.rpartition(":")[2] in tasks
+
+
+def _unmet_task(settings: Settings) -> str | None:
+    """Object if the method is not written for the run's task."""
+    if suits_task(settings):
+        return None
+    tasks = ", ".join(registry.find("method", settings.unlearn.method).tasks) or "no task"
+    remedy = ", or add the task to its `tasks`" if ":" in settings.unlearn.method else ""
+    return (
+        f"is written for {tasks}, but this run's task is {short_name(settings.data.task)}. Choose auto, "
+        f"iff-fcu, ledger, finetune or retrain{remedy}."
+    )
 
 
 def suits_backbone(settings: Settings) -> bool:

@@ -11,12 +11,13 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.sites import Ticket
 from iff_fcu_app.core.store.request import Request, join_names
 from iff_fcu_app.core.store.run_folder import RunFolder
+from iff_fcu_app.core.tasks.lookup import find_task
 from iff_fcu_app.jobs.planning.forget_set import names_a_part, who_leaves
 
 # The fields of `data` that say how a table or a folder is read.
 READING = {
-    *("path_column", "label_column", "site_column", "group_column", "group_folder"),
-    *("images", "exclude", "class_columns", "label_map", "split_map"),
+    *("path_column", "label_column", "mask_column", "site_column", "group_column", "group_folder"),
+    *("images", "masks", "mask_values", "exclude", "class_columns", "label_map", "split_map"),
 }
 
 
@@ -195,13 +196,18 @@ def outside_settings(run: RunFolder, path: Path, overrides: Sequence[str]) -> Se
     settings = stored_settings(
         run, [each for each in overrides if each.partition("=")[0].strip() not in keys]
     )
-    kind = "folder" if path.is_dir() else "table"
+    annotation = find_task(settings.data.task).annotation
+    kind = {"boxes": "voc", "mask": "decathlon"}.get(annotation, "folder") if path.is_dir() else "table"
+    if annotation == "boxes" and not path.is_dir():
+        kind = "coco"
     reading = {
         field: getattr(settings.data if settings.data.format == kind else given, field) for field in READING
     }
     if "label_column" in given.model_fields_set:
         reading["class_columns"] = ()
-    reading |= {"images": "", "group_folder": 0}  # these describe the run's own folders
+    reading |= {"images": "", "masks": "", "group_folder": 0}  # these describe the run's own folders
     reading |= {field: getattr(given, field) for field in given.model_fields_set & READING}
+    if annotation != "class" and kind != "decathlon":  # which names its own
+        reading["classes"] = run.manifest().classes
     # Every row is scored, whatever its split.
     return settings.changed("data", **reading, format=kind, path=str(path), keep_groups=True, split_column="")

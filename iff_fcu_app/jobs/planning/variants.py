@@ -11,7 +11,7 @@ from iff_fcu_app.core.errors import InputError, abridged
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.seeds import short_hash
 from iff_fcu_app.core.store.trial import Variant
-from iff_fcu_app.jobs.planning.requirements import missing_training, suits_backbone
+from iff_fcu_app.jobs.planning.requirements import missing_training, suits_backbone, suits_task
 
 MAX_TRIALS = 2000
 OWN_FLAGS = {"seed": "--seed", "unlearn.site": "--site", "unlearn.method": "--method"}
@@ -70,7 +70,8 @@ def _methods(settings: Settings, sweep: bool) -> list[str]:
         return list(dict.fromkeys(settings.compare.methods))
     if sweep:
         return [settings.unlearn.method]
-    suitable = [name for name in METHODS if suits_backbone(settings.changed("unlearn", method=name))]
+    candidates = {name: settings.changed("unlearn", method=name) for name in METHODS}
+    suitable = [name for name, each in candidates.items() if suits_task(each) and suits_backbone(each)]
     return [name for name in suitable if not registry.find("method", name).chooses_method]
 
 

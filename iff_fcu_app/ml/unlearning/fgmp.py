@@ -25,7 +25,7 @@ class Fgmp:
     Attributes:
         rule: Whether to follow the paper, or FCU's released code.
         ratio: The share of the frequencies on each axis that count as low.
-        every_kernel: Whether the paper's rule goes beyond `Conv2d`, to linear layers and other convolutions.
+        every_kernel: Whether the rule goes beyond `Conv2d`, to linear layers and other convolutions.
     """
 
     rule: Literal["paper", "released"]
@@ -35,7 +35,7 @@ class Fgmp:
     def apply(self, model: nn.Module, trained: Mapping[str, Tensor]) -> None:
         """Restore a part of `model` in place, from the `trained` model's parameters."""
         if self.rule == "released":
-            preserve_memory_as_released(model, trained, self.ratio)
+            preserve_memory_as_released(model, trained, self.ratio, self.every_kernel)
         else:
             preserve_memory(model, trained, self.ratio, self.every_kernel)
 
@@ -43,10 +43,17 @@ class Fgmp:
         """Return the share of the parameters of `model` whose frequencies are treated."""
         treated: list[Tensor]
         if self.rule == "released":
-            treated = [parameter for parameter in model.parameters() if parameter.ndim in (2, 4)]
+            treated = [
+                parameter for parameter in model.parameters() if parameter.ndim in _axes(self.every_kernel)
+            ]
         else:
             treated = list(_kernels(model, self.every_kernel).values())
         return sum(map(torch.numel, treated)) / sum(map(torch.numel, model.parameters()))
+
+
+def _axes(every_kernel: bool) -> tuple[int, ...]:
+    """Return the numbers of axes of the kernels that the released code's rule treats."""
+    return (2, 4, 5) if every_kernel else (2, 4)
 
 
 def _kernels(model: nn.Module, every_kernel: bool) -> dict[str, Tensor]:
@@ -89,7 +96,9 @@ def preserve_memory(
 
 
 @torch.no_grad()
-def preserve_memory_as_released(model: nn.Module, trained: Mapping[str, Tensor], ratio: float) -> None:
+def preserve_memory_as_released(
+    model: nn.Module, trained: Mapping[str, Tensor], ratio: float, every_kernel: bool = False
+) -> None:
     """Reset all but the low frequencies' amplitudes to the trained model's, as FCU's released code does.
 
     That applies to the kernels of convolutional and linear layers. All other parameters are reset completely.
@@ -98,9 +107,10 @@ def preserve_memory_as_released(model: nn.Module, trained: Mapping[str, Tensor],
         model: The model that unlearns. It is changed in place.
         trained: The trained model's parameters, by name.
         ratio: The share of the frequencies on each axis that count as low.
+        every_kernel: Whether to treat 3D convolutions too.
     """
     for name, parameter in model.named_parameters():
-        if parameter.ndim in (2, 4):
+        if parameter.ndim in _axes(every_kernel):
             parameter.copy_(_fuse_as_released(parameter, trained[name], ratio))
         else:
             parameter.copy_(trained[name])

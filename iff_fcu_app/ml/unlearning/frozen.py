@@ -18,16 +18,18 @@ class FrozenModel:
     Args:
         model: The model, on the device. It is changed, and is of no other use afterwards.
         device: Gives the device and the precision.
-        image_size: The side of the model's images.
+        shape: The shape of the model's input for one image.
         is_own: Whether the model is a user's own. Its layers then stay as they are, because it may read or
             compute their weights itself.
     """
 
-    def __init__(self, model: nn.Module, device: Device, image_size: int, is_own: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, device: Device, shape: tuple[int, ...], is_own: bool = False
+    ) -> None:
         self._model = model.eval()
         self._device = device
         if not is_own:
-            _fold_batch_norms(model, torch.zeros(1, 3, image_size, image_size, device=device.target))
+            _fold_batch_norms(model, torch.zeros(1, *shape, device=device.target))
             if device.bf16:
                 _cast_kernels_to_bf16(model)
         model.requires_grad_(False)

@@ -13,6 +13,7 @@ from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.ml import models
+from iff_fcu_app.ml.tasks import objective
 from tests.conftest import FULL_WIDTH
 from tests.support.helpers import EQUIPPED, assign, do, model_bytes, of_clinic, snapshot, tiny
 from tests.support.records import sign_again
@@ -21,7 +22,7 @@ SITES = ("site-1", "site-2", "site-3")
 
 
 def test_the_sums_add_up_to_the_training_and_the_size_is_stated(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)  # beside which the buffers are slight
+    monkeypatch.setattr(objective, "SMALL_RESNET_SHAPE", FULL_WIDTH)  # beside which the buffers are slight
     do("train", tmp_path / "run", *EQUIPPED)
     run = RunFolder(tmp_path / "run")
     initial, final, sums = (
@@ -59,7 +60,7 @@ def test_without_it_the_model_is_the_same_and_a_full_disk_names_that_remedy(orig
         model_bytes(tmp_path / "run") == model_bytes(origin)
         and api.status(tmp_path / "run").history_bytes == 0
     )
-    monkeypatch.setattr(models, "SMALL_RESNET_SHAPE", FULL_WIDTH)
+    monkeypatch.setattr(objective, "SMALL_RESNET_SHAPE", FULL_WIDTH)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**7))
     with pytest.raises(InputError, match=r"10\.0 MB are free.*train\.history=false"):
         do("train", tmp_path / "full")

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from iff_fcu_app.core.config import DicomRules
+from iff_fcu_app.core.config import DataSettings, DicomRules
+from iff_fcu_app.data.dataset import Sample
+from iff_fcu_app.data.decoding.decoder import Decoder
 from iff_fcu_app.data.decoding import images
 from iff_fcu_app.data.decoding.pixels import Unreadable
 from tests.support.helpers import noise
@@ -82,5 +84,5 @@ def test_a_file_cut_anywhere_is_unreadable_or_whole(tmp_path, name):
     content, whole = file.read_bytes(), decode(file)
     for length in range(0, len(content), 7):
         file.write_bytes(content[:length])
-        (result,) = [each for some in images.decode_all([file], 8, DicomRules()) for each in some]
+        (result,) = [each for some in Decoder(DataSettings()).decode_all([Sample(file)]) for each in some]
         assert isinstance(result, str) or result.picture == whole.picture
