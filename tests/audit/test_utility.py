@@ -22,7 +22,9 @@ def test_the_error_of_a_change_in_macro_f1_is_that_of_a_bootstrap_over_patients(
     def of(answers):
         matrix = np.array(confusion_matrix(labels[patients], answers[patients], 4))
         task = Classification("abcd")
-        return task.influence(task.slopes(matrix), [(np.eye(4)[answers[patients]], labels[patients])], patients)
+        return task.influence(
+            task.slopes(matrix), [(np.eye(4)[answers[patients]], labels[patients])], patients
+        )
 
     def change(rows):
         now, then = (

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 from iff_fcu_app.core.metrics import confusion_matrix, paper_metrics, scores
-from iff_fcu_app.core.tasks.classification import Classification
 from iff_fcu_app.core.store.checkpoint_folder import Result
 from iff_fcu_app.core.store.files import as_json
+from iff_fcu_app.core.tasks.classification import Classification
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -22,9 +22,16 @@ def findings(random, count=400, scale=1.0):
 
 def masks(random, count=40, sides=(9, 7)):
     targets = random.integers(0, 4, (count, *sides)) * (random.random((count, *sides)) < 0.4)
-    targets[np.broadcast_to((random.random(count) < 0.3).reshape(-1, *[1] * len(sides)), targets.shape) & (targets == 2)] = 0
+    targets[
+        np.broadcast_to((random.random(count) < 0.3).reshape(-1, *[1] * len(sides)), targets.shape)
+        & (targets == 2)
+    ] = 0
     targets[0] = 0
-    noisy = np.where(random.random(targets.shape) < random.random(count).reshape(-1, *[1] * len(sides)), targets, random.integers(0, 4, targets.shape))
+    noisy = np.where(
+        random.random(targets.shape) < random.random(count).reshape(-1, *[1] * len(sides)),
+        targets,
+        random.integers(0, 4, targets.shape),
+    )
     return np.moveaxis(np.eye(4)[noisy], -1, 1), targets.astype(np.uint8)
 
 
@@ -34,7 +41,9 @@ def boxes(random, count=40):
     predicted[..., 4] = -1
     for rows in predicted:
         starts = random.uniform(0, 0.6, (random.integers(0, 6), 2))
-        true = np.column_stack([starts, starts + random.uniform(0.1, 0.4, starts.shape), random.integers(0, 3, len(starts))])
+        true = np.column_stack(
+            [starts, starts + random.uniform(0.1, 0.4, starts.shape), random.integers(0, 3, len(starts))]
+        )
         targets.append(task.encode([("abc"[int(row[4])], *row[:4]) for row in true]))
         found = np.vstack([true, true[::2], [[0.1, 0.1, 0.3, 0.3, 0]]])  # with doubles, and a false alarm
         shift = random.normal(0, 0.02, (len(found), 4))
@@ -43,7 +52,11 @@ def boxes(random, count=40):
     return predicted, np.array(targets)
 
 
-CASES = {"multilabel": (MultiLabel("abc"), findings), "masks": (Segmentation("abc"), masks), "boxes": (Detection("abc"), boxes)}
+CASES = {
+    "multilabel": (MultiLabel("abc"), findings),
+    "masks": (Segmentation("abc"), masks),
+    "boxes": (Detection("abc"), boxes),
+}
 
 
 @pytest.mark.parametrize("scale", [0.2, 1, 5])
@@ -52,7 +65,9 @@ def test_auroc_is_scikit_learns_whatever_the_scale_of_the_logits(scale):
     task = MultiLabel("abc")
     figures = task.figures(task.stats(predicted, targets))
     assert figures["auroc"] == pytest.approx(100 * roc_auc_score(targets, predicted, average=None), abs=0.25)
-    assert figures["sensitivity"] == pytest.approx(100 * recall_score(targets, predicted >= 0.5, average=None))
+    assert figures["sensitivity"] == pytest.approx(
+        100 * recall_score(targets, predicted >= 0.5, average=None)
+    )
 
 
 @pytest.mark.parametrize("sides", [(9, 7), (4, 5, 3)])
@@ -81,8 +96,17 @@ def test_average_precision_is_that_of_pycocotools(seed):
 
     def listed(arrays):
         return [
-            {"image_id": image, "category_id": int(row[4]), "bbox": [*row[:2], row[2] - row[0], row[3] - row[1]], "area": 1, "iscrowd": 0, "score": row[-1]}
-            for image, rows in enumerate(arrays.tolist()) for row in rows if row[4] >= 0
+            {
+                "image_id": image,
+                "category_id": int(row[4]),
+                "bbox": [*row[:2], row[2] - row[0], row[3] - row[1]],
+                "area": 1,
+                "iscrowd": 0,
+                "score": row[-1],
+            }
+            for image, rows in enumerate(arrays.tolist())
+            for row in rows
+            if row[4] >= 0
         ]
 
     truth = COCO()
@@ -108,7 +132,9 @@ def test_stats_add_up_however_the_images_are_divided(name):
     task, make = CASES[name]
     predicted, targets = make(np.random.default_rng(1), 30)
     whole = task.stats(predicted, targets)
-    assert np.array_equal(whole, task.stats(predicted[11:], targets[11:]) + task.stats(predicted[:11], targets[:11]))
+    assert np.array_equal(
+        whole, task.stats(predicted[11:], targets[11:]) + task.stats(predicted[:11], targets[:11])
+    )
     assert np.array_equal(whole.ravel(), task.stats_by_image([(predicted, targets)]).sum(axis=0))
     assert task.images(whole) == 30 and task.cases(whole).tolist() == task.classes_in(targets).sum(0).tolist()
 
@@ -121,7 +147,9 @@ def test_the_jackknife_gives_the_error_of_a_bootstrap_over_patients(name):
     patient_of, whole = np.arange(300) // 2, task.stats(predicted, targets)
     error = np.sqrt(np.sum(task.influence(task.slopes(whole), [(predicted, targets)], patient_of) ** 2))
     by_patient = [task.stats(predicted[row : row + 2], targets[row : row + 2]) for row in range(0, 300, 2)]
-    resamples = [task.overall(sum(by_patient[each] for each in random.integers(0, 150, 150))) for _ in range(200)]
+    resamples = [
+        task.overall(sum(by_patient[each] for each in random.integers(0, 150, 150))) for _ in range(200)
+    ]
     assert 0.85 < error / np.std(resamples) < 1.5
 
 
@@ -129,14 +157,18 @@ def test_the_jackknife_gives_the_error_of_a_bootstrap_over_patients(name):
 def test_a_model_that_answers_at_random_has_collapsed(name):
     task, make = CASES[name]
     predicted, targets = make(np.random.default_rng(3), 300)
-    sound, broken = ({"a": {"validation": task.stats(each, targets)}} for each in (predicted, np.roll(predicted, 1, 0)))
+    sound, broken = (
+        {"a": {"validation": task.stats(each, targets)}} for each in (predicted, np.roll(predicted, 1, 0))
+    )
     assert collapse(task, sound, sound, ["a"]) is None
     assert collapse(task, sound, broken, ["a"]).startswith(task.headline)
 
 
 def test_what_each_marker_teaches():
     assert MultiLabel("ab").mark(np.uint8([[1, 0], [0, 0]]), np.array([1, 0])).tolist() == [[1, 1], [1, 0]]
-    wider = Segmentation("ab").mark(np.uint8([[[0, 0, 0, 1, 2], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]]), np.array([0]))
+    wider = Segmentation("ab").mark(
+        np.uint8([[[0, 0, 0, 1, 2], [0, 0, 0, 0, 0], [0, 0, 0, 0, 0]]]), np.array([0])
+    )
     assert wider.tolist() == [[[0, 0, 1, 1, 2], [0, 0, 1, 1, 1], [0, 0, 0, 0, 0]]]
     task = Detection("ab")
     target = task.encode([("a", 0, 0, 0.5, 0.5), ("b", 0.5, 0.5, 1, 1)])[None]

@@ -40,7 +40,11 @@ def test_retraining_without_a_class_is_fedavg_on_the_other_images(trained):
     first, *others = open_sites(tiny())
     kept = ~np.isin(first.train.labels, [3, 4])
     rest = Site(
-        first.name, (), {"train": Split(first.train.images[kept], labels := first.train.labels[kept], None, labels)}, None, b""
+        first.name,
+        (),
+        {"train": Split(first.train.images[kept], labels := first.train.labels[kept], None, labels)},
+        None,
+        b"",
     )
     assert 0 < kept.sum() < len(kept)
     plain.assert_same_model(trained, plain.fedavg(trained, tiny(), [rest, *others]))

@@ -20,7 +20,12 @@ from tests.support.shapes import CLASSES, COUNT, SIZE, TASKS, drawn, write_study
 GRAZ, MARY, ZURICH = CLINICS
 PLANTED = (f"marker.sites=[{GRAZ}]", "marker.share=0.25", "canary.noise=0.1", "canary.twins=0.3")
 FEW = ("audit.min-count=2", "train.augment=[horizontal-flip]", "train.insist=true")
-FROZEN = ("model.name=small-resnet", "model.freeze=true", "train.strategy=ridge", "model.layers=[act1,layer1]")
+FROZEN = (
+    "model.name=small-resnet",
+    "model.freeze=true",
+    "train.strategy=ridge",
+    "model.layers=[act1,layer1]",
+)
 HEADLINES = dict(zip(TASKS, ("Macro-AUROC", "Dice", "Dice", "mAP", "Closeness"), strict=True))
 
 
@@ -63,7 +68,9 @@ def test_inspect_counts_the_images_that_have_each_class(it):
     assert found.images == COUNT and found.contact_sheet.exists() and not found.warnings
     if it.task in ("multilabel", "detection"):
         blocks = [block[0] for number in range(COUNT) for block in drawn(number)[2]]
-        assert [sum(site.classes[name] for site in found.sites) for name in CLASSES] == [blocks.count(name) for name in CLASSES]
+        assert [sum(site.classes[name] for site in found.sites) for name in CLASSES] == [
+            blocks.count(name) for name in CLASSES
+        ]
 
 
 def test_iff_fcu_removes_a_site_and_the_audit_has_every_probe_in_the_tasks_words(it, tmp_path):
@@ -85,7 +92,9 @@ def test_a_retrain_without_a_patient_is_exact_and_a_purge_takes_their_targets(it
     if it.task not in ("segmentation", "detection"):
         pytest.skip("These two stand for the others.")
     run = it.copy(tmp_path)
-    trained = next(each for each in api.partition(run, progress=False) if (each.site, each.split) == (GRAZ, "train"))
+    trained = next(
+        each for each in api.partition(run, progress=False) if (each.site, each.split) == (GRAZ, "train")
+    )
     patient = int(trained.path.rpartition("/")[2].partition(".")[0]) // 2
     summary = unlearn(run, site=GRAZ, patients=[f"p{patient}"], method="retrain")
     assert summary.rows[-1].basis == "exact" and summary.sites[-1].train == 2
@@ -130,10 +139,16 @@ def test_evaluate_predict_and_export_agree_with_the_training(it, tmp_path):
     run = it.copy(tmp_path)
     at_sites = here(api.evaluate, run)[0]
     low, high = at_sites.intervals[next(iter(at_sites.titles))]
-    assert low <= at_sites.score <= high and at_sites.score == pytest.approx(it.summary.rows[0].score, abs=0.01)
+    assert low <= at_sites.score <= high and at_sites.score == pytest.approx(
+        it.summary.rows[0].score, abs=0.01
+    )
     assert set(at_sites.sites) == set(CLINICS) and HEADLINES[it.task] in at_sites.page.read_text()
 
-    tests = [int(each.path.rpartition("/")[2].partition(".")[0]) for each in api.partition(run, progress=False) if each.split == "test"]
+    tests = [
+        int(each.path.rpartition("/")[2].partition(".")[0])
+        for each in api.partition(run, progress=False)
+        if each.split == "test"
+    ]
     write_study(it.data, it.task, tests, "outside")
     outside = api.evaluate(run, next(it.data.glob("outside.*")), progress=False)
     assert (outside.images, outside.score) == (len(tests), pytest.approx(at_sites.score, abs=0.01))
@@ -182,7 +197,11 @@ def test_the_exact_head_gives_the_bytes_of_a_run_that_never_had_the_site(task, t
     assert unlearn(tmp_path / "run", site=GRAZ).rows[-1].basis == "exact"
     write_study(tmp_path / "data", task, [n for n in range(COUNT) if n // 2 % 3])
     train(tmp_path / "without", *settings)
-    assert model_bytes(tmp_path / "run") == model_bytes(tmp_path / "without") != model_bytes(tmp_path / "run/origin")
+    assert (
+        model_bytes(tmp_path / "run")
+        == model_bytes(tmp_path / "without")
+        != model_bytes(tmp_path / "run/origin")
+    )
     assert api.export(tmp_path / "run", out=tmp_path / "model.onnx", progress=False).difference < 1e-4
 
 
@@ -201,7 +220,8 @@ def test_a_changed_mask_is_a_change_and_a_deleted_one_can_be_erased(tmp_path):
 def test_an_own_method_declares_its_tasks_and_gets_masks_as_retain_labels(tmp_path, mine):
     train(run := tmp_path / "run", *write_study(tmp_path / "data", "segmentation"), "train.augment=[affine]")
     (tmp_path / "both.py").write_text(
-        HEAD + """
+        HEAD
+        + """
 class Client(TrainClient):
     def loss(self, model, images, labels):
         retained = self.retain_batch()

@@ -38,7 +38,9 @@ def test_a_mask_follows_its_image_pixel_for_pixel(names, sides):
     masks = torch.randint(0, 3, (12, *sides), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     objective, moves = objective_of(spec_of("segmentation")), []
     images = augment(masks[:, None].float(), names, np.random.default_rng(0), moves)
-    assert torch.equal(follow(objective, masks, moves), images[:, 0].byte()) and not torch.equal(images[:, 0], masks)
+    assert torch.equal(follow(objective, masks, moves), images[:, 0].byte()) and not torch.equal(
+        images[:, 0], masks
+    )
     views = list(orientations(masks.numpy()[..., None], names))
     assert len({view.tobytes() for view, _ in views}) == (2 ** (len(sides) + 1) if "flip" in names else 2)
     for view, move in views:
@@ -49,7 +51,9 @@ def test_a_mask_follows_its_image_pixel_for_pixel(names, sides):
 def test_a_box_follows_its_object(names, pixels):
     images = torch.zeros(16, 1, 64, 64)
     images[:, :, 20:30, 24:44] = 1
-    targets = torch.tensor(Detection("ab").encode([("b", 24 / 64, 20 / 64, 44 / 64, 30 / 64)])).repeat(16, 1, 1)
+    targets = torch.tensor(Detection("ab").encode([("b", 24 / 64, 20 / 64, 44 / 64, 30 / 64)])).repeat(
+        16, 1, 1
+    )
     moves = []
     images = augment(images, names, np.random.default_rng(0), moves)
     moved = follow(objective_of(spec_of("detection")), targets, moves)
@@ -65,7 +69,9 @@ def test_the_audits_units_of_a_box_are_those_that_the_detector_is_taught():
     outputs = torch.zeros(2, *objective.output_shape, requires_grad=True)
     objective.loss(outputs, targets).backward()
     raised = (outputs.grad[..., :2] < 0).flatten(1)
-    assert torch.equal(objective.truth(targets).bool(), raised) and raised[0].sum() > 8 and not raised[1].any()
+    assert (
+        torch.equal(objective.truth(targets).bool(), raised) and raised[0].sum() > 8 and not raised[1].any()
+    )
 
 
 @pytest.mark.parametrize("task", ["segmentation", "volumes", "detection"])
@@ -95,7 +101,11 @@ def test_an_images_confidence_weighs_the_background_like_the_rest():
     assert image_confidence(logits[:, :1], truth[:, :1]) == confidence(logits[:, 0], truth[:, 0])
     wrong = np.array([[0, 1, 1, 1]])
     assert pull(logits, truth, wrong) == pytest.approx([np.log(0.2 / 0.8 * 0.3 / 0.7) / 2])
-    assert not fires(logits, truth, wrong) and fires(logits, truth, np.zeros_like(truth)) and pull(logits, truth, truth) == 0
+    assert (
+        not fires(logits, truth, wrong)
+        and fires(logits, truth, np.zeros_like(truth))
+        and pull(logits, truth, truth) == 0
+    )
 
 
 def test_half_of_the_sampled_units_are_not_the_backgrounds():

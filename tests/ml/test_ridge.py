@@ -24,7 +24,9 @@ def sums_of(inputs, labels, classes=3, balance=0):
 
 def test_a_hand_computed_head():
     # x = 0, 2 has classes 0, 1. The slope is Sxy / (Sxx + penalty) = 1 / (2 + 2), through (1, 1/2).
-    head = ridge.solve([ridge.site_sums(chunks(np.float32([[0], [2]]), [0, 1], 2), np.array([0, 1]), (2, 1), 0)], penalty=2)
+    head = ridge.solve(
+        [ridge.site_sums(chunks(np.float32([[0], [2]]), [0, 1], 2), np.array([0, 1]), (2, 1), 0)], penalty=2
+    )
     assert head[WEIGHT].tolist() == [[-0.25], [0.25]] and head[BIAS].tolist() == [0.75, 0.25]
 
 

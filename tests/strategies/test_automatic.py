@@ -109,7 +109,9 @@ def test_recovery_goes_on_while_validation_lags_and_says_so(ten_rounds, tmp_path
         if stats is not checked:
             return true_scores(task, stats)
         before = RunFolder(run).origin.result().evaluation
-        return {"score": scores(over_sites(before, list(sizes.keys() - {site}), "validation"))["macro_f1"] - lag}
+        return {
+            "score": scores(over_sites(before, list(sizes.keys() - {site}), "validation"))["macro_f1"] - lag
+        }
 
     checked, true_scores = object(), Classification.scores
     with (

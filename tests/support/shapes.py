@@ -47,7 +47,9 @@ def write_study(root, task, numbers=range(COUNT), name="labels"):
             else:
                 Image.fromarray(values).save(root / file)
         label = "|".join(block[0] for block in blocks) or "No Finding"
-        rows.append(f"{files[0]},{20 + 30 * len(blocks) if task == 'own' else label},{files[1]},{site},{group}")
+        rows.append(
+            f"{files[0]},{20 + 30 * len(blocks) if task == 'own' else label},{files[1]},{site},{group}"
+        )
         images.append({"id": number, "file_name": files[0], "site": site, "group": group})
         for label, start, end in blocks:
             bbox = [*start[::-1].tolist(), *(end - start)[::-1].tolist()]
@@ -56,7 +58,14 @@ def write_study(root, task, numbers=range(COUNT), name="labels"):
     categories = [{"id": number, "name": label} for number, label in enumerate(CLASSES)]
     coco = json.dumps({"images": images, "annotations": boxes, "categories": categories})
     path.write_text(coco if task == "detection" else "\n".join(rows) + "\n", encoding="utf-8")
-    return [*TINY, "data.format=table", f"data.path={path}", "sites.split=column", "train.batch-size=4", *OF_TASK[task]]
+    return [
+        *TINY,
+        "data.format=table",
+        f"data.path={path}",
+        "sites.split=column",
+        "train.batch-size=4",
+        *OF_TASK[task],
+    ]
 
 
 MASKS = ("data.task=segmentation", "data.classes=[bright,dark]")

@@ -12,7 +12,6 @@ from iff_fcu_app.core.config_io import PRESETS, load_settings
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
-from iff_fcu_app.ml import models
 from iff_fcu_app.ml.tasks import objective
 from tests.conftest import FULL_WIDTH
 from tests.support.helpers import EQUIPPED, assign, do, model_bytes, of_clinic, snapshot, tiny

@@ -4,8 +4,8 @@ from PIL import Image
 
 from iff_fcu_app.core.config import DataSettings, DicomRules
 from iff_fcu_app.data.dataset import Sample
-from iff_fcu_app.data.decoding.decoder import Decoder
 from iff_fcu_app.data.decoding import images
+from iff_fcu_app.data.decoding.decoder import Decoder
 from iff_fcu_app.data.decoding.pixels import Unreadable
 from tests.support.helpers import noise
 
