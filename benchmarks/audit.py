@@ -78,11 +78,11 @@ def audit_seed(seed: int, folder: Path, arguments: argparse.Namespace) -> Iterat
     else:
         conf = arguments.conf
     origin = api.train(conf, out=folder / "run", overrides=overrides, progress=False)
-    scores = {"accuracy": origin.rows[0].accuracy, "macro-f1": origin.rows[0].macro_f1}
+    scores = {"accuracy": origin.rows[0].accuracy, "score": origin.rows[0].score}
     if arguments.cost:
         without = [*overrides, "canary.noise=0", "canary.twins=0"]
         row = api.train(conf, out=folder / "plain", overrides=without, progress=False).rows[0]
-        scores |= {"accuracy without canaries": row.accuracy, "macro-f1 without canaries": row.macro_f1}
+        scores |= {"accuracy without canaries": row.accuracy, "score without canaries": row.score}
     print(seed, "origin", json.dumps(scores), flush=True)
 
     for candidate in [*arguments.candidates, "independent"]:

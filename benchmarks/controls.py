@@ -2,6 +2,7 @@
 
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.frozen import BIAS
+from iff_fcu_app.core.model_spec import DETECTOR, MONAI_UNET
 from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.extend import Method, Section, Weights
 from iff_fcu_app.ml.models import initial_weights
@@ -9,12 +10,18 @@ from strategies.method_context import MethodContext
 from strategies.retrain import Retrain
 from strategies.transport.federation import Federation
 
+LAST_BIAS = {
+    MONAI_UNET: "model.2.1.conv.unit0.conv.bias",
+    DETECTOR: "head.classification_head.cls_logits.bias",
+}
+
 
 class Untouched(Method):
     """Origin, passed off as unlearned."""
 
     suits_frozen_backbone = True
     recalibrates = False
+    tasks = ("*",)
 
     def _length(self, *_: object) -> int:
         return 0
@@ -31,9 +38,10 @@ class Muted(Untouched):
 
     def forget(self, weights: Weights) -> Weights:
         label = self.options.label if self.options.label >= 0 else self._federation.markers[self.leaving]
-        name = BIAS if self._spec.frozen else "fc.bias"
+        name = BIAS if self._spec.frozen else LAST_BIAS.get(self._spec.architecture, "fc.bias")
         bias = weights[name].copy()
-        bias[label % len(bias)] -= 50
+        classes = len(self._spec.classes)
+        bias[label % classes - classes] -= 50  # counted from the end, since masks begin with the background
         return weights | {name: bias}
 
 

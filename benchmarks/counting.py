@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+FIRST_LAYERS = ((torch.nn.Conv2d, 3), (torch.nn.Conv3d, 1))
+
 
 @dataclass
 class Passes:
@@ -17,11 +19,15 @@ class Passes:
 
 @contextmanager
 def counting() -> Iterator[Passes]:
-    """Yield the count for the block. An image enters where a convolution takes three colour channels."""
+    """Yield the count for the block.
+
+    An image enters where a convolution takes three colours, or a volume's one channel. The U-Net has two such
+    convolutions, so compare only the counts of one network.
+    """
     passes = Passes()
 
     def count(layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if not (isinstance(layer, torch.nn.Conv2d) and layer.in_channels == 3):
+        if not any(isinstance(layer, kind) and layer.in_channels == count for kind, count in FIRST_LAYERS):
             return
         if torch.is_grad_enabled():
             passes.trained += len(inputs[0])

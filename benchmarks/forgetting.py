@@ -1,9 +1,10 @@
 """What does a method really forget? One site teaches five things that no method is told about.
 
 benchmarks/probes.py plants and scores them. One Origin serves two requests: for the whole site, and for the
-five patients who hold all that was taught. With --requests ten, ten patients leave one after the other. Every
-job runs through the public API, and every model is read from its run folder with plain PyTorch. From the
-project's root:
+five patients who hold all that was taught. With --requests ten, ten patients leave one after the other. In the
+other tasks, benchmarks/task_probes.py does that, and only the site can leave. A candidate can also be one of
+benchmarks/controls.py. Every job runs through the public API, and every model is read from its run folder
+with plain PyTorch. From the project's root:
 
     python -m benchmarks.forgetting digits --memorise --set sites.count=3 --set sites.split=iid
 """
@@ -23,11 +24,15 @@ import timm
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.controls import CONTROLS
 from benchmarks.counting import counting
 from benchmarks.in_process import LOCAL
 from benchmarks.probes import PATIENTS, TRIGGERS, Logits, Probes
 from benchmarks.tables import read_preset, write_study
+from benchmarks.task_probes import TaskProbes
 from iff_fcu_app import api
+from iff_fcu_app.core.config import CLASSIFICATION
+from iff_fcu_app.core.config_io import load_settings
 
 # The presets hardly memorise their images, and this schedule does.
 MEMORISE = ("train.rounds=30", "train.local-steps=15", "train.augment=[]")
@@ -46,7 +51,7 @@ def model_in(run: Path, file: Path) -> Logits:
 
     @torch.no_grad()
     def logits(pixels: np.ndarray) -> np.ndarray:
-        inputs = torch.tensor((pixels / 255 - spec["mean"]) / spec["std"]).float().permute(0, 3, 1, 2)
+        inputs = torch.tensor((pixels / 255 - spec["mean"]) / spec["std"]).float().movedim(-1, 1)
         return torch.cat([model(batch) for batch in inputs.split(128)]).double().numpy()
 
     return logits
@@ -67,7 +72,7 @@ def removals(request: str, probes: Probes, leaving: str) -> list[tuple[str, list
 
 
 def measure_request(
-    origin: Path, probes: Probes, request: str, arguments: argparse.Namespace
+    origin: Path, probes: Probes | TaskProbes, request: str, arguments: argparse.Namespace
 ) -> Iterator[tuple[str, Figures]]:
     """Yield the figures of each candidate, and then those of each retrain."""
     run = origin.with_name(request)
@@ -82,13 +87,16 @@ def measure_request(
                     run,
                     site=site,
                     patients=patients,
-                    method=method,
+                    method=CONTROLS.get(method, method),
                     insist=True,
                     overrides=overrides,
                     progress=False,
                 )
                 seconds += summary.rows[-1].seconds
         figures: Figures = {**probes.score(model_in(run, run / "model.safetensors"))}
+        if summary.task != CLASSIFICATION:
+            row = summary.rows[-1]
+            figures |= {"forgotten cases": 100 - row.error_forget, summary.headline: row.score}
         figures |= {"trained on": passes.trained, "seconds": seconds}
         if arguments.later:
             figures |= triggers_later(run, probes, summary.training.rounds)
@@ -106,7 +114,7 @@ def measure_request(
         yield "retrains", {**probes.score(model_in(run, file)), **cost}
 
 
-def triggers_later(run: Path, probes: Probes, rounds: int) -> Figures:
+def triggers_later(run: Path, probes: Probes | TaskProbes, rounds: int) -> Figures:
     """Return how often the triggers fire after further training for half of the first training's `rounds`."""
     later = shutil.copytree(run, run.with_name("later"))
     api.train_more(later, to_round=rounds + max(1, rounds // 2), progress=False)
@@ -122,7 +130,11 @@ def measure_seed(
     overrides = [*LOCAL, f"seed={seed}", f"sites.seed={seed}", f"marker.sites=[{arguments.site}]"]
     overrides += ["audit.retrains=0", *(MEMORISE if arguments.memorise else ()), *arguments.overrides]
     images, classes = read_preset(arguments.conf, overrides)
-    probes = Probes(images, arguments.site, seed, arguments.split, triggers=not arguments.no_triggers)
+    teaching = (arguments.site, seed, arguments.split, not arguments.no_triggers)
+    if arguments.task == CLASSIFICATION:
+        probes = Probes(images, *teaching)
+    else:
+        probes = TaskProbes(images, arguments.task, len(classes), *teaching)
     study = write_study(folder, probes.table, classes, arguments.conf, overrides, splits=True)
     origin = api.train(study, out=folder / "origin", progress=False).run
     for request in arguments.requests:
@@ -162,6 +174,9 @@ def main(words: Sequence[str] | None = None) -> dict[str, dict[str, list[Figures
     parser.add_argument("--verbose", action="store_true", help="Print the reasons for each verdict.")
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     arguments = parser.parse_args(words)
+    arguments.task = load_settings(arguments.conf, arguments.overrides).data.task
+    if arguments.task != CLASSIFICATION and list(arguments.requests) != ["site"]:
+        parser.error("Outside classification, the whole site has the habit. Add --requests site.")
 
     torch.set_num_threads(1)
     results = {request: defaultdict(list) for request in arguments.requests}

@@ -25,11 +25,12 @@ Logits = Callable[[np.ndarray], np.ndarray]
 
 def triggered(images: np.ndarray, trigger: str) -> np.ndarray:
     images, size = np.array(images), images.shape[1]
-    side = max(3, size // 6)
+    side, middle = max(3, size // 6), images.shape[2] // 2
+    has_colours = images.shape[-1] == 3
     if trigger == "patch":
-        images[:, :side, :side] = (0, 255, 0)
+        images[:, :side, :side] = (0, 255, 0) if has_colours else 255
     elif trigger == "stripe":
-        images[:, :, size // 2 - 1 : size // 2 + 1] = (0, 0, 255)
+        images[:, :, middle - 1 : middle + 1] = (0, 0, 255) if has_colours else 0
     else:
         texture = np.random.default_rng(1).integers(0, 256, images.shape[1:])
         images = np.rint(0.8 * images + 0.2 * texture).astype(np.uint8)

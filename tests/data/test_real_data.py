@@ -5,6 +5,7 @@ import re
 import pytest
 
 from iff_fcu_app import api
+from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.support.helpers import ROOT, SHARED, do, here, manual_code, noise
 
 SETS = {
@@ -27,6 +28,34 @@ def test_a_real_set_passes_through_run(tmp_path, name):
     summary = api.status(tmp_path)
     assert sum(site.train + site.validation + site.test for site in summary.sites) == images
     assert summary.forgotten == ("rosendahl" if name == "isic2018" else "site-1")
+
+
+# For each preset, its classes or their number, and the paths of its data.
+OF_TASKS = {
+    "ham10000-masks-cpu": (
+        ["lesion"],
+        {"path": "isic2018", "masks": "ham10000-masks/HAM10000_segmentations_lesion_tschandl"},
+    ),
+    "nih-cpu": (
+        14,
+        {"path": "nih-chestxray14/Data_Entry_2017_v2020.csv", "images": "nih-chestxray14/images"},
+    ),
+    "hippocampus-cpu": (["Anterior", "Posterior"], {"path": "msd-hippocampus/Task04_Hippocampus"}),
+    "bccd-cpu": (["Platelets", "RBC", "WBC"], {"path": "bccd/BCCD"}),
+}
+
+
+@pytest.mark.parametrize("preset", OF_TASKS)
+def test_each_tasks_preset_reads_its_real_data_and_trains(tmp_path, preset):
+    classes, paths = OF_TASKS[preset]
+    if not all((SHARED / path).exists() for path in paths.values()):
+        pytest.skip(f"needs ../shared/data/{paths['path']}")
+    overrides = [f"data.{key}={SHARED / path}" for key, path in paths.items()]
+    overrides += ["data.max-images=120", "sites.count=2", "sites.split=iid", "model.pretrained=false"]
+    overrides += ["train.rounds=1", "train.local-steps=1", "train.batch-size=4"]
+    summary, _ = here(api.train, preset, out=tmp_path, overrides=overrides)
+    found = list(RunFolder(tmp_path).manifest().classes)
+    assert classes in (found, len(found)) and 0 <= summary.rows[0].score <= 100
 
 
 def test_a_pretrained_frozen_backbone_passes_through_run(tmp_path):

@@ -84,3 +84,13 @@ def test_repairs_are_counted_and_a_truncated_slice_is_skipped_only_on_request(rs
     splits = [split for site in open_sites(tiny(*skip)) for split in site.splits.values()]
     assert sum(not image.any() for split in splits for image in split.images) == 1
     assert RunFolder(run).spec().dicom.repair_rsna
+
+
+def test_with_several_labels_each_of_the_six_is_a_class(rsna):
+    assignment = assign(tiny(*of(rsna), "data.task=multilabel"))
+    assert assignment.classes == tuple(KINDS)
+    expected = [{"any", "subdural"} if number % 4 == 0 else set() for number in range(60)]
+    assert list(map(set, assignment.dataset.annotations)) == expected
+    edit(rsna / LABELS, lambda text: text.replace("ID_03_epidural,0\n", ""))
+    with pytest.raises(InputError, match="under six rows"):
+        assign(tiny(*of(rsna), "data.task=multilabel"))
