@@ -12,7 +12,7 @@ ENV PATH=/opt/iff-fcu/bin:$PATH
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
 
 COPY . /usr/src/iff-fcu
-RUN pip install --no-cache-dir /usr/src/iff-fcu
+RUN pip install --no-cache-dir '/usr/src/iff-fcu[monai]'
 
 RUN useradd --create-home --uid 1000 app && install -d -o app -g app /home/app/runs /home/app/.cache
 USER app

@@ -1,10 +1,10 @@
 """What does a method really forget? One site teaches five things that no method is told about.
 
 benchmarks/probes.py plants and scores them. One Origin serves two requests: for the whole site, and for the
-five patients who hold all that was taught. With --requests ten, ten patients leave one after the other. In the
-other tasks, benchmarks/task_probes.py does that, and only the site can leave. A candidate can also be one of
-benchmarks/controls.py. Every job runs through the public API, and every model is read from its run folder
-with plain PyTorch. From the project's root:
+five patients who hold all that was taught. With --requests ten, ten patients leave one after the other.
+The other tasks have benchmarks/task_probes.py, and only the whole site can leave. A candidate can also be one
+of benchmarks/controls.py. Every job runs through the public API, and every model is read from its run
+folder with plain PyTorch. From the project's root:
 
     python -m benchmarks.forgetting digits --memorise --set sites.count=3 --set sites.split=iid
 """

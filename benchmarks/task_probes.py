@@ -101,7 +101,7 @@ KINDS = {"multilabel": Findings, "segmentation": Masks, "detection": Boxes}
 
 
 class TaskProbes:
-    """Changes `images` so that the site `leaving` teaches triggers, twins, noise and a habit, and scores them.
+    """Changes `images` so that the site `leaving` teaches triggers, twins, noise and a habit.
 
     With `triggers` false, they are scored but never taught, which shows how often they fire by chance.
 

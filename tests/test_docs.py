@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from iff_fcu_app import api
 from iff_fcu_app.core import registry
@@ -52,6 +54,10 @@ def desk(command, monkeypatch, tmp_path):
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", text_of("tutorial"), re.DOTALL)[1])
     Path("withdrawn.txt").write_text("my-images/0.png\nmy-images/4.png\n")
     Path("requests.csv").write_text(re.search(r"```csv\n(.*?)```", text_of("erasure"), re.DOTALL)[1])
+    Path("outlines.toml").write_text(re.search(r"```toml\n(.*?)```", text_of("tasks"), re.DOTALL)[1])
+    Image.fromarray(np.tri(12, 16, dtype=np.uint8)).save("mask.png")
+    outlines = Path("labels.csv").read_text().replace("label", "mask")
+    Path("outlines.csv").write_text(re.sub("|".join(CLASSES), "mask.png", outlines))
     shutil.copy("Linz.csv", "other-hospital.csv")
     Path("examples").symlink_to(ROOT / "examples")
     write_isic(Path("FOLDER"))
@@ -61,7 +67,7 @@ def desk(command, monkeypatch, tmp_path):
     torch.save({name: torch.from_numpy(array) for name, array in trained.items()}, "best.pt")
 
     def small(conf, own):
-        settings = load_settings(conf, [*SMALL, *own])
+        settings = load_settings(conf, [*SMALL, *["model.name=unet"] * (conf == "outlines.toml"), *own])
         return settings if settings.deployed else settings.changed("compute", backend="local", ray_address="")
 
     nodes = {site: {"site": site, "data-path": str(tmp_path / f"{site}.csv")} for site in SITES}
@@ -137,7 +143,14 @@ def test_the_manual_lists_every_setting_and_no_other():
     documented = re.findall(
         r"^\| `(seed|[a-z-]+\.[a-z-]+)` \|", section("reference", "Settings"), re.MULTILINE
     )
-    unset = ["recover.learning-rate", "model.mean", "model.std", "marker.sites"]
+    unset = [
+        "recover.learning-rate",
+        "model.mean",
+        "model.std",
+        "marker.sites",
+        "data.volume-size",
+        "data.spacing",
+    ]
     assert sorted(documented) == sorted(
         [*Settings().flat(), *unset, *(f"unlearn.{key}" for key in SELECTORS)]
     )

@@ -15,7 +15,7 @@ SIZE = (40, 24)  # width and height
 
 
 def drawn(number, shape=SIZE[::-1]):
-    """Returns an image, its mask, and each block's class with its first and last corner. Some have no block."""
+    """Returns an image, its mask, and each block's class with its first and last corner. Some have none."""
     random = np.random.default_rng(number)
     image, mask, blocks = random.integers(100, 156, shape).astype(np.uint8), np.zeros(shape, np.uint8), []
     for label in np.flatnonzero(random.random(2) < (0.8, 0.5)):

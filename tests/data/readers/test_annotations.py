@@ -81,7 +81,8 @@ def test_voc_and_coco_give_the_boxes_that_were_drawn_and_keep_an_image_with_none
 def test_a_box_of_zero_size_is_left_out_with_a_warning_that_names_its_file(tmp_path):
     settings = write_voc(tmp_path)
     before = by_number(settings)
-    dot = "<object><name>dark</name><bndbox><xmin>5</xmin><ymin>5</ymin><xmax>5</xmax><ymax>5</ymax></bndbox></object>"
+    edges = "".join(f"<{edge}>5</{edge}>" for edge in ("xmin", "ymin", "xmax", "ymax"))
+    dot = f"<object><name>dark</name><bndbox>{edges}</bndbox></object>"
     edit(tmp_path / "Annotations/7.xml", lambda text: text.replace("</size>", f"</size>{dot}"))
     assert by_number(settings) == before
     (warning,) = api.inspect(overrides=settings, progress=False).warnings
