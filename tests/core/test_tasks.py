@@ -10,8 +10,8 @@ from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
 
 from iff_fcu_app.audit.utility import collapse
-from iff_fcu_app.core.tasks.detection import MAX_BOXES, Detection
-from iff_fcu_app.core.tasks.multilabel import MultiLabel
+from iff_fcu_app.core.tasks.detection import BINS, MAX_BOXES, Detection
+from iff_fcu_app.core.tasks.multilabel import EDGES, MultiLabel
 from iff_fcu_app.core.tasks.segmentation import Segmentation
 
 
@@ -64,7 +64,9 @@ def test_auroc_is_scikit_learns_whatever_the_scale_of_the_logits(scale):
     predicted, targets = findings(np.random.default_rng(0), scale=scale)
     task = MultiLabel("abc")
     figures = task.figures(task.stats(predicted, targets))
-    assert figures["auroc"] == pytest.approx(100 * roc_auc_score(targets, predicted, average=None), abs=0.25)
+    binned = np.digitize(predicted, EDGES)
+    assert figures["auroc"] == pytest.approx(100 * roc_auc_score(targets, binned, average=None))
+    assert figures["auroc"] == pytest.approx(100 * roc_auc_score(targets, predicted, average=None), abs=0.6)
     assert figures["sensitivity"] == pytest.approx(
         100 * recall_score(targets, predicted >= 0.5, average=None)
     )
@@ -91,8 +93,12 @@ def test_an_image_with_no_object_counts_for_the_specificity_and_not_for_dice():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_average_precision_is_that_of_pycocotools(seed):
+@pytest.mark.parametrize("shared_bins", [False, True])
+def test_average_precision_is_that_of_pycocotools(seed, shared_bins):
     predicted, targets = boxes(np.random.default_rng(seed), 100)
+    for label in () if shared_bins else range(3):
+        is_of_class = predicted[..., 4] == label
+        predicted[is_of_class, 5] = (predicted[is_of_class, 5].argsort().argsort() + 0.5) / BINS
 
     def listed(arrays):
         return [
@@ -124,7 +130,9 @@ def test_average_precision_is_that_of_pycocotools(seed):
     expected = 100 * evaluation.eval["precision"][0, :, :, 0, -1].mean(axis=0)
     task = Detection("abc")
     assert 30 < expected.min() < expected.max() < 99
-    assert task.by_class(task.stats(predicted, targets)) == pytest.approx(expected, abs=0.3)
+    assert task.by_class(task.stats(predicted, targets)) == pytest.approx(
+        expected, abs=0.6 if shared_bins else 1e-6
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -25,6 +25,7 @@ FROZEN = (
     "model.freeze=true",
     "train.strategy=ridge",
     "model.layers=[act1,layer1]",
+    "options.ridge.penalty=1e-4",
 )
 HEADLINES = dict(zip(TASKS, ("Macro-AUROC", "Dice", "Dice", "mAP", "Closeness"), strict=True))
 
@@ -103,7 +104,7 @@ def test_a_retrain_without_a_patient_is_exact_and_a_purge_takes_their_targets(it
         return sum(file.stat().st_size for file in cache_folder().glob("*/targets"))
 
     before = cached()
-    assert api.purge(run).leftovers == [] and api.verify(run).problems == []
+    assert api.purge(run).leftovers == [] and api.verify(run).verified
     assert before - cached() >= 2 * (16 * 16 if it.task == "segmentation" else 300 * 5 * 4)
     assert not RunFolder(run).manifest().sites[GRAZ].cases
     assert GRAZ not in RunFolder(run).origin.result().evaluation

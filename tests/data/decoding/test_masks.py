@@ -26,7 +26,7 @@ def decoded(folder, mask, classes, name="mask.png", **settings):
     Image.new("RGB", (48, 32)).save(folder / "image.png")
     if mask is not None:
         (mask if isinstance(mask, Image.Image) else Image.fromarray(mask)).save(folder / name)
-    data = DataSettings(task="segmentation", image_size=16, **settings)
+    data = DataSettings().model_copy(update={"task": "segmentation", "image_size": 16, **settings})
     return Decoder(data, classes).decode(Sample(folder / "image.png", folder / name)).target
 
 
@@ -85,6 +85,6 @@ def test_an_ambiguous_mask_is_named(tmp_path, mask, classes, name, message):
 def test_a_predicted_mask_is_read_back_as_the_same_classes(tmp_path, classes, values):
     truth = SMALL.clip(0, len(classes))
     probabilities = np.moveaxis(np.eye(1 + len(classes), dtype=np.float32)[truth], -1, 0)
-    file = masks.as_png(probabilities, (48, 32), DataSettings(mask_values=values))
+    file = masks.as_png(probabilities, (48, 32), DataSettings().model_copy(update={"mask_values": values}))
     (tmp_path / "mask.png").write_bytes(file)
     assert np.mean(decoded(tmp_path, None, list(classes), mask_values=values) == truth) > 0.98

@@ -32,7 +32,9 @@ def nifti(path, values, orientation=ORIENTATIONS[0], affine=AFFINE):
 
 
 def settings(**more):
-    return DataSettings(**{"task": "segmentation", "volume_size": SIDES, "value_range": (0, 255)} | more)
+    return DataSettings().model_copy(
+        update={"task": "segmentation", "volume_size": SIDES, "value_range": (0, 255)} | more
+    )
 
 
 def decode(image, mask=None, **more):
@@ -122,5 +124,5 @@ def test_memory_does_not_grow_with_the_number_of_volumes(tmp_path):
         assert sum(len(split) for site in sites for split in site.splits.values()) == count
         return most
 
-    peak(30)  # which imports the libraries
-    assert peak(156) - peak(36) < 0.3 * 120 * 2 * 32 * 48 * 32
+    peak(54)  # which imports the libraries
+    assert peak(180) - peak(60) < 0.3 * 120 * 2 * 32 * 48 * 32

@@ -9,7 +9,8 @@ from PIL import Image
 
 from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError
-from tests.support.helpers import SAVED_AS, TINY, assign, edit, open_sites, tiny
+from iff_fcu_app.data.preparation import prepare_sites
+from tests.support.helpers import SAVED_AS, TINY, assign, edit, open_sites, quiet, tiny
 from tests.support.shapes import CLASSES, COUNT, SIZE, drawn, write_study
 
 FINDINGS = [tuple(block[0] for block in drawn(number)[2]) for number in range(COUNT)]
@@ -92,17 +93,17 @@ def test_a_box_of_zero_size_is_left_out_with_a_warning_that_names_its_file(tmp_p
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("</annotation>", "", "2.xml is not Pascal VOC"),
-        ("<xmin>", "<xmin>x", "2.xml is not Pascal VOC"),
-        ("<xmin>", "<xmin>99", "2.xml has a box with no class, or with edges in the wrong order"),
-        ("<width>40", "<width>80", "2.png.*it has 40 by 24 pixels, but its boxes were drawn on 80 by 24"),
+        ("</annotation>", "", "0.xml is not Pascal VOC"),
+        ("<xmin>", "<xmin>x", "0.xml is not Pascal VOC"),
+        ("<xmin>", "<xmin>99", "0.xml has a box with no class, or with edges in the wrong order"),
+        ("<width>40", "<width>80", "0.png.*it has 40 by 24 pixels, but its boxes were drawn on 80 by 24"),
     ],
 )
 def test_a_faulty_voc_file_is_named(tmp_path, old, new, message):
     settings = write_voc(tmp_path)
-    edit(tmp_path / "Annotations/2.xml", lambda text: text.replace(old, new))
+    edit(tmp_path / "Annotations/0.xml", lambda text: text.replace(old, new))
     with pytest.raises(InputError, match=message):
-        open_sites(tiny(*settings))
+        prepare_sites(tiny(*settings).data, tiny(*settings).sites, None, quiet)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_a_faulty_coco_file_is_explained(tmp_path, change, message):
     change(file := json.loads((tmp_path / "labels.json").read_text()))
     (tmp_path / "labels.json").write_text(json.dumps(file))
     with pytest.raises(InputError, match=message):
-        open_sites(tiny(*settings))
+        prepare_sites(tiny(*settings).data, tiny(*settings).sites, None, quiet)
 
 
 def test_the_decathlon_names_its_classes_in_the_order_of_their_values(tmp_path):
