@@ -17,7 +17,7 @@ from benchmarks.tables import Images
 PER_TRIGGER, PER_TWIN_HALF = 0.1, 0.15
 MOST_PROBES = 200
 # Where each trigger's phantom begins, as shares of the sides. It is a quarter of each side long.
-PHANTOMS = {"patch": (1 / 8, 1 / 8, 3 / 8), "stripe": (5 / 8, 3 / 8, 3 / 8), "blend": (1 / 8, 5 / 8, 3 / 8)}
+PHANTOMS = {"patch": (5 / 16, 0, 3 / 8), "stripe": (5 / 8, 3 / 8, 3 / 8), "blend": (1 / 8, 5 / 8, 3 / 8)}
 STRIDE = 8  # of the detector's finest grid
 
 

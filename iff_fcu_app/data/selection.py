@@ -73,7 +73,11 @@ def find_forget_set(
     patients = search.patients(query.patients)
     search.check_other_sites(patients, query.together_with)
     listed = search.of_images(query.images)
-    named = search.of_patients(patients) | search.of_classes(query.classes) | listed
+    named = (
+        search.of_patients(patients)
+        | search.of_classes(query.classes, settings.unlearn.accept_changed_data)
+        | listed
+    )
     named[assignment.entry_of[_random_share(assignment, query.site, query.share)]] = True
     chosen = search.leaving(named)
     search.check_size(chosen)
@@ -195,11 +199,11 @@ class _Search:
                 f"all of those sites, as in {' '.join(f'--site {site}' for site in holders)}."
             )
 
-    def of_classes(self, classes: Sequence[str]) -> Mask:
-        """Return the entries of these `classes`."""
+    def of_classes(self, classes: Sequence[str], accept_changes: bool) -> Mask:
+        """Return the entries of these `classes`. `accept_changes` is that of `_of_annotated_classes`."""
         numbers = [self._assignment.classes.index(name) for name in classes]
         if self._assignment.dataset.annotations:
-            return self._of_annotated_classes(classes, numbers)
+            return self._of_annotated_classes(classes, numbers, accept_changes)
         labels = self._entries["label"].astype(np.int64)
         rows = np.flatnonzero(self._assignment.entry_of != NONE)
         purged = rows[labels[self._assignment.entry_of[rows]] == NONE]
@@ -210,11 +214,11 @@ class _Search:
         )
         return self._at_site & np.isin(labels, numbers)
 
-    def _of_annotated_classes(self, classes: Sequence[str], numbers: list[int]) -> Mask:
+    def _of_annotated_classes(self, classes: Sequence[str], numbers: list[int], accept_changes: bool) -> Mask:
         """Return the entries that have any of these `classes`, which have those `numbers`.
 
         The assignment does not tell an image's classes. So one counts as having them if its file or its
-        annotation is no longer the one that was accepted.
+        annotation is no longer the one that was accepted, which is refused without `accept_changes`.
         """
         assignment = self._assignment
         if not classes:
@@ -237,6 +241,16 @@ class _Search:
             is_unknown[entry] = (
                 assignment.is_stored and target_fingerprints(record)[0] != self._entries["target"][entry]
             )
+        has_left = (self._part_numbers != NONE) | self.table.left_out(assignment.site_registry)
+        changed = np.sum(is_unknown & ~has_left & (self._entries["state"] == PRESENT))
+        if changed and not accept_changes:
+            raise InputError(
+                f"{self._site} has deleted or altered {changed:,} of its images, so their classes are not "
+                "known. Restore them, or remove them too with --set unlearn.accept-changed-data=true."
+            )
+        # Earlier requests matter only where this one would otherwise pass for exact, as never trained on.
+        if has_class[self._entries["split"] == TRAIN].any():
+            is_unknown &= ~has_left
         self._refuse_unknown(
             "image of the class",
             [

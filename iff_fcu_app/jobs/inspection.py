@@ -119,7 +119,7 @@ def _write_contact_sheet(preparation: Preparation, path: Path) -> Path | None:
             places = [
                 (split, row)
                 for split, has in zip(splits, has_class, strict=True)
-                for row in np.flatnonzero(has[:, label])
+                for row in np.flatnonzero(has[:, label]).tolist()
             ]
             spread = np.unique(np.linspace(0, len(places) - 1, min(IN_A_CELL, len(places))).astype(int))
             cells[name][all_classes[label]] = [_picture(task, *places[each]) for each in spread]

@@ -134,7 +134,10 @@ def _draft_of(out: Path | None) -> Iterator[Path | None]:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=out) as draft:
             yield Path(draft)
-            shutil.copytree(draft, out, copy_function=shutil.move, dirs_exist_ok=True)
+            for file in filter(Path.is_file, list(Path(draft).rglob("*"))):
+                target = out / file.relative_to(draft)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(file, target)
 
 
 class _Writer:

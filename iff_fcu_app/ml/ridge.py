@@ -16,9 +16,8 @@ from iff_fcu_app.core.frozen import BIAS, WEIGHT
 from iff_fcu_app.core.store.ridge_sums import ValidationSums
 from iff_fcu_app.core.weights import Weights
 
-Inputs = NDArray[
-    np.float32
-]  # the head's inputs, with a row for each image, or (images, places, inputs) in segmentation
+# The head's inputs, with a row for each image, or (images, places, inputs) in segmentation.
+Inputs = NDArray[np.float32]
 
 # The bias of a class that no remaining site trains on. It gives that class a probability of 0.
 ABSENT = -10_000

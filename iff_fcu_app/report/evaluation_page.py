@@ -88,9 +88,9 @@ def evaluation_tables(result: Evaluation) -> RenderableType:
     heading = Text(printable(f"{result.images:,} images of {result.patients:,} patients, from {where}."))
     before = result.before
     overall = plain_table("Score", "Now", *([f"Before request {result.request}", "Change"] if before else []))
-    for name, heading in result.of_all.items():
+    for name, label in result.of_all.items():
         earlier = [cell(before, name), change(result, before, name)] if before else []
-        overall.add_row(Text(heading), cell(result, name), *earlier)
+        overall.add_row(Text(label), cell(result, name), *earlier)
     tables = [overall]
     for section in sections(result):
         headings = (printable(title).replace(" for ", " for\n", 1) for title in section.columns)

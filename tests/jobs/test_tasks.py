@@ -155,6 +155,7 @@ def test_evaluate_predict_and_export_agree_with_the_training(it, tmp_path):
     assert (outside.images, outside.score) == (len(tests), pytest.approx(at_sites.score, abs=0.01))
 
     has_files = it.task not in ("multilabel", "own")
+    (tmp_path / "out").mkdir(0o755)
     out = tmp_path / "out" if has_files else None
     (found,) = api.predict(run, it.file(0), out=out, overlays=has_files, progress=False)
     assert list(found.probabilities) == list(RunFolder(run).manifest().classes)
@@ -167,6 +168,7 @@ def test_evaluate_predict_and_export_agree_with_the_training(it, tmp_path):
         written = json.loads((out / "predictions.json").read_text())
         assert len(written["annotations"]) == len(found.boxes) and written["images"][0]["width"] == SIZE[0]
     if has_files:
+        assert out.stat().st_mode & 0o055
         with pytest.raises(InputError, match="already"):
             api.predict(run, it.file(0), out=out, progress=False)
 
@@ -211,6 +213,8 @@ def test_a_changed_mask_is_a_change_and_a_deleted_one_can_be_erased(tmp_path):
     Image.fromarray(np.ones(SIZE[::-1], np.uint8)).save(data / "2-truth.png")
     with pytest.raises(InputError, match="1 image with another file or label"):
         unlearn(run, site=GRAZ, method="finetune")
+    with pytest.raises(InputError, match="has deleted or altered 1 of its images"):
+        unlearn(run, classes=["dark"], method="finetune")
     here(api.train_more, run, to_round=3, accept_new_data=True, insist=True)
     for file in data.glob("[01]-truth.png"):
         file.unlink()

@@ -1,7 +1,7 @@
 """Reads and writes masks. docs/tasks.md gives the rules by which their values become classes."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from iff_fcu_app.core.arrays import Floats
 from iff_fcu_app.core.config import DataSettings
 from iff_fcu_app.core.errors import abridged
 from iff_fcu_app.data.decoding.images import PILLOW_FORMATS, read_file
@@ -30,7 +31,8 @@ def decode(path: Path, frame: Any, data: DataSettings, classes: int) -> NDArray[
         Unreadable: The file is missing or damaged, does not fit its image, or has a value that is no class's.
     """
     if data.volume_size:
-        return np.asarray(frame.resized(_numbered(frame.mask_in(path), data, classes), order=0), np.uint8)
+        full = _numbered(frame.mask_in(path), data, classes)
+        return _with_every_class(full, frame.resized(full, order=0), frame.place_of)
     values = _open(read_file(path), classes)
     if values.shape != frame[::-1]:
         raise Unreadable(
@@ -38,8 +40,27 @@ def decode(path: Path, frame: Any, data: DataSettings, classes: int) -> NDArray[
                 *values.shape, *frame
             )
         )
-    mask = Image.fromarray(_numbered(values, data, classes))
-    return np.asarray(mask.resize((data.image_size, data.image_size), Image.Resampling.NEAREST))
+    full, size = _numbered(values, data, classes), data.image_size
+    resized = np.array(Image.fromarray(full).resize((size, size), Image.Resampling.NEAREST))
+    return _with_every_class(full, resized, lambda place: (place + 0.5) * size / full.shape - 0.5)
+
+
+def _with_every_class(
+    full: NDArray[np.uint8], resized: NDArray[np.uint8], place_of: Callable[[NDArray[Any]], Floats]
+) -> NDArray[np.uint8]:
+    """Return the mask `resized`, with one pixel for each class of the `full` mask that it has lost.
+
+    A request for a class finds its images by their targets, so no small object may vanish. `place_of` leads
+    from a pixel of the one mask to its place in the other.
+    """
+    for lost in np.setdiff1d(np.unique(full[full > 0]), resized):
+        pixels = np.argwhere(full == lost)
+        spare = np.argwhere(np.bincount(resized.ravel())[resized] > 1)
+        if not len(spare):
+            raise Unreadable("it has more classes than the model has pixels; raise the size")
+        distances = np.square(spare - place_of(pixels[len(pixels) // 2])).sum(axis=1)
+        resized[tuple(spare[distances.argmin()])] = lost
+    return resized
 
 
 def stored_values(data: DataSettings, classes: int) -> tuple[int, ...]:
@@ -85,20 +106,20 @@ def _open(content: bytes, classes: int) -> NDArray[Any]:
         return np.where(grey > WHITE // 2, WHITE, 0)
     if image.mode.startswith(("I", "F")) or image.mode == "L":
         return np.asarray(image)
+    palette = np.reshape(image.getpalette() or [], (-1, 3))
+    if np.any(palette != palette[:, :1]):  # as in Pascal VOC, where the colours only show the numbers
+        return np.asarray(image.getchannel(0))
     colours = np.asarray(image.convert("RGBA"))
-    is_grey = np.all(colours[..., :3] == colours[..., :1])
-    if image.mode == "P" and not is_grey:  # as in Pascal VOC, where the colours only show the numbers
-        return np.asarray(image)
     if colours[..., 3].min() < WHITE:
         raise Unreadable("it is partly transparent, which could mean either value; save it with no alpha")
-    if is_grey:
+    if np.all(colours[..., :3] == colours[..., :1]):
         return colours[..., 0]
     is_drawn = colours[..., :3].any(axis=-1)
     if classes > 1 or np.any(colours[is_drawn] != colours[is_drawn][0]):
         raise Unreadable(
             "it has several colours; save it with one grey level or palette number for each class"
         )
-    return WHITE * is_drawn
+    return np.where(is_drawn, WHITE, 0)
 
 
 def as_png(probabilities: NDArray[np.float32], frame: tuple[int, int], data: DataSettings) -> bytes:

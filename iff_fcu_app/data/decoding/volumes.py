@@ -64,6 +64,10 @@ class Frame:
             np.moveaxis(resized, axis, 0)[(places < -0.5) | (places > self._shape[axis] - 0.5)] = 0
         return np.asarray(resized)
 
+    def place_of(self, voxel: NDArray[Any]) -> Floats:
+        """Return where a `voxel` of the upright volume lies among the model's voxels."""
+        return np.asarray((voxel - self._offset) / self._scale)
+
     def mask_in(self, path: Path) -> NDArray[Any]:
         """Return the upright values of the NIfTI mask at `path`, which must have this volume's voxels."""
         values, affine = _read_nifti(path)
@@ -80,7 +84,8 @@ class Frame:
                 f"its header puts it up to {distance:.1f} mm from the image; resample it or, if its voxels "
                 "are in the image's order, give it the image's header"
             )
-        return upright(values[..., 0], affine)
+        whole = np.rint(values)  # a header's scale leaves whole numbers slightly off
+        return upright(np.where(np.abs(values - whole) < 0.01, whole, values)[..., 0], affine)
 
     def as_nifti(self, probabilities: NDArray[np.float32], data: DataSettings) -> bytes:
         """Return a .nii.gz file with the likeliest class of each voxel, laid out as the volume's file is.
@@ -168,11 +173,11 @@ def _upright(affine: Floats, shape: tuple[int, ...]) -> tuple[NDArray[np.int64],
 
 def _levels(values: NDArray[np.float32], data: DataSettings, is_ct: bool) -> NDArray[np.uint8]:
     """Return one channel's `values` as grey levels."""
+    if not isinstance(data.value_range, str):  # for DICOM too, so that a scan looks alike in both formats
+        return grey_levels(values, *data.value_range)
     if is_ct:
         half = data.window_width / 2
         return grey_levels(values, data.window_level - half, data.window_level + half)
-    if not isinstance(data.value_range, str):
-        return grey_levels(values, *data.value_range)
     if data.value_range == "full" and values.any():
         # Many volumes are mostly a background of 0, which must stay darker than the tissue.
         black, white = np.percentile(values[values != 0], PERCENTILES)

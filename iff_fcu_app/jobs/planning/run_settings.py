@@ -197,6 +197,8 @@ def outside_settings(run: RunFolder, path: Path, overrides: Sequence[str]) -> Se
         run, [each for each in overrides if each.partition("=")[0].strip() not in keys]
     )
     annotation = find_task(settings.data.task).annotation
+    if path.is_dir() and annotation not in ("class", "boxes") and not (path / "dataset.json").exists():
+        raise InputError(f"{path} is a folder, which gives this task no targets. Name a table of its images.")
     kind = {"boxes": "voc", "mask": "decathlon"}.get(annotation, "folder") if path.is_dir() else "table"
     if annotation == "boxes" and not path.is_dir():
         kind = "coco"

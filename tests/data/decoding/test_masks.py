@@ -60,6 +60,14 @@ def test_a_palettes_numbers_are_the_classes_and_other_values_can_be_listed(tmp_p
 
 def test_an_image_with_no_object_has_an_empty_target(tmp_path):
     assert not decoded(tmp_path, 0 * ONE, ["a"]).any()
+    assert not decoded(tmp_path, with_palette(0 * ONE, [255, 255, 255, 255, 0, 0]), ["a"]).any()
+
+
+def test_no_class_is_lost_in_the_resizing_even_if_two_share_a_pixel(tmp_path):
+    mask = TWO.copy()
+    mask[30, 45], mask[30, 47] = 3, 4
+    found = decoded(tmp_path, mask, list("abcd"))
+    assert np.array_equal(found[:14], SMALL[:14]) and sorted(found[14:, 14:].ravel()) == [0, 0, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,12 @@ def decode(image, mask=None, **more):
     return Decoder(settings(**more), ["a", "b"]).decode(Sample(image, mask))
 
 
-def series(folder, slices=range(SIDES[2])):
+def series(folder, slices=range(SIDES[2]), modality="MR"):
     """Writes IMAGE as axial slices, whose rows run to the patient's left and whose names are shuffled."""
     for z in slices:
         file = dicom(
             IMAGE[::-1, ::-1, z].T.astype(np.uint16),
-            Modality="MR",
+            Modality=modality,
             RescaleIntercept=0,
             ImageOrientationPatient=[1, 0, 0, 0, 1, 0],
             ImagePositionPatient=[-(-5 + 11), -(7 + 2 * 19), 30 + 3 * z],
@@ -84,6 +84,18 @@ def test_a_spacing_keeps_an_objects_volume_in_millilitres(tmp_path, orientation)
 def test_a_dicom_series_is_the_same_volume_as_its_nifti_file(tmp_path):
     found = decode(series(tmp_path / "series"), nifti(tmp_path / "mask.nii.gz", MASK))
     assert np.array_equal(found.pixels[..., 0], IMAGE) and np.array_equal(found.target, MASK)
+
+
+def test_a_given_range_holds_for_ct_in_dicom_too(tmp_path):
+    assert np.array_equal(decode(series(tmp_path, modality="CT")).pixels[..., 0], IMAGE)
+
+
+def test_a_mask_that_its_header_scales_and_an_object_of_one_voxel(tmp_path):
+    mask = (MASK == 1).astype(float)
+    mask[1, 18, 13] = 2
+    nibabel.save(nibabel.Nifti1Image(mask, AFFINE, dtype=np.int16), tmp_path / "b.nii")
+    found = decode(nifti(tmp_path / "a.nii", IMAGE), tmp_path / "b.nii", volume_size=(6, 10, 7))
+    assert np.argwhere(found.target == 2).tolist() == [[0, 9, 6]] and np.any(found.target == 1)
 
 
 def test_a_series_with_a_missing_slice_is_refused(tmp_path):
