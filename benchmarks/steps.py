@@ -59,7 +59,9 @@ def as_baseline(options: argparse.Namespace, trained: nn.Module, other: nn.Modul
 
 def as_ours(options: argparse.Namespace, trained: nn.Module, other: nn.Module, bf16: bool) -> Job:
     device, random = Device(torch.device(options.device), bf16), np.random.default_rng(0)
-    spec = SimpleNamespace(channels_last=True, mean=baseline.MEAN, std=baseline.STD)
+    spec = SimpleNamespace(
+        channels_last=True, mean=baseline.MEAN, std=baseline.STD, sides=(options.size,) * 2
+    )
     batcher, order = (
         Batcher(spec, device, options.batch_size),
         shuffled_rows(IMAGES, options.batch_size, random),

@@ -8,6 +8,7 @@ from iff_fcu_app.audit.basis import Proof
 from iff_fcu_app.audit.checks import Rules, judge
 from iff_fcu_app.audit.verdict import judge_all, overall, uphold_earlier_verdict
 from iff_fcu_app.core.store.audit_record import WORST_FIRST, Audit, Measure
+from iff_fcu_app.core.tasks.classification import Classification
 
 RULES = Rules(level=0.05, utility_margin=5, collapsed=False)
 
@@ -241,7 +242,10 @@ def test_true_retrains_are_refuted_no_more_than_one_time_in_twenty():
 
 
 def evaluation(**sites):
-    return {site: dict.fromkeys(("train", "validation", "test"), matrix) for site, matrix in sites.items()}
+    return {
+        site: dict.fromkeys(("train", "validation", "test"), np.array(matrix))
+        for site, matrix in sites.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -253,13 +257,17 @@ def evaluation(**sites):
     ],
 )
 def test_collapse(before, after, collapsed):
-    assert bool(utility.collapse(evaluation(a=before), evaluation(a=after), ["a"])) == collapsed
+    assert (
+        bool(utility.collapse(Classification("xy"), evaluation(a=before), evaluation(a=after), ["a"]))
+        == collapsed
+    )
 
 
 def test_effects_by_hand_and_without_small_counts():
     before = evaluation(a=[[8, 2], [1, 2]], b=[[10, 0], [0, 7]], gone=[[1, 0], [0, 1]])
     after = evaluation(a=[[6, 4], [3, 0]], b=[[10, 0], [0, 7]], gone=[[0, 1], [1, 0]])
-    assert [tuple(dict(e).values()) for e in utility.effects(before, after, ["a", "b"], "xy", 10)] == [
+    effects = utility.effects(Classification("xy"), before, after, ["a", "b"], 10)
+    assert [(e.site, e.label, e.before, e.after) for e in effects] == [
         (None, None, 90, 76.7),
         (None, "x", 90, 80),
         (None, "y", 90, 70),

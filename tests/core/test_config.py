@@ -2,11 +2,12 @@ import pytest
 
 from iff_fcu_app.core.config_io import PRESET_FOLDER, PRESETS, load_settings
 from iff_fcu_app.core.errors import InputError
+from iff_fcu_app.core.tasks.lookup import TASKS
 
 
 def test_every_preset_is_listed_and_loads():
     assert sorted(PRESETS) == sorted(file.stem for file in PRESET_FOLDER.glob("*.toml"))
-    assert {load_settings(name).data.format for name in PRESETS} == {"digits", "isic2018", "rsna-ich"}
+    assert {load_settings(name).data.task for name in PRESETS} == set(TASKS)
 
 
 def test_the_isic2018_preset_has_the_papers_values():

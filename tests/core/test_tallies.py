@@ -6,6 +6,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from iff_fcu_app.core import tallies
+from iff_fcu_app.core.tasks.classification import Classification
 from iff_fcu_app.report.evaluation import group_figures, reliability, roc_curves
 
 
@@ -30,7 +31,7 @@ def pooled(logits, labels, groups, sites=3):
 
 
 def figures(*data, before=None):
-    return group_figures(pooled(*data), list(map(str, range(data[0].shape[1]))), before)
+    return group_figures(Classification(list(map(str, range(data[0].shape[1])))), pooled(*data), before)
 
 
 @pytest.mark.parametrize("spread", [1e-3, 1, 5])

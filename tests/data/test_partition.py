@@ -15,7 +15,7 @@ def dataset(groups=1500):
     random = np.random.RandomState(0)
     group_of = np.repeat(np.arange(groups), random.randint(1, 5, groups))
     labels = random.choice(4, groups, p=[0.6, 0.25, 0.1, 0.05])[group_of]
-    return Dataset([], NameColumn(tuple("abcd"), labels), group_of)
+    return Dataset([], NameColumn(tuple("abcd"), labels), groups=group_of)
 
 
 def deal(data=None, **sites):

@@ -258,15 +258,17 @@ def test_a_patient_at_several_generated_sites_leaves_them_all_or_none(clinic, tm
     assert sum(image.removed for image in api.partition(run, progress=False)) == 8
 
 
-def test_requests_decode_and_copy_nothing(study, tmp_path, monkeypatch):
+def test_requests_decode_only_their_own_images_and_copy_nothing(study, tmp_path, monkeypatch):
     decoded, decode_all = [], Decoder.decode_all
     monkeypatch.setattr(
         Decoder, "decode_all", lambda self, samples: decoded.extend(samples) or decode_all(self, samples)
     )
     before = size_of(tmp_path / "cache")
-    for place in (0, 2, 4, 6, 8):
-        study.unlearn(patients=f"p{study.rows[place] // 2}", method="auto")
-    assert not decoded and size_of(tmp_path / "cache") < 1.5 * before
+    patients = [study.rows[place] // 2 for place in (0, 2, 4, 6, 8)]
+    for patient in patients:
+        study.unlearn(patients=f"p{patient}", method="auto")
+    assert {int(each.source.stem) // 2 for each in decoded} == set(patients)  # for their fingerprints
+    assert size_of(tmp_path / "cache") < 1.5 * before
 
 
 def test_a_site_that_has_lost_its_assignment_cannot_train_on_what_was_removed(study):

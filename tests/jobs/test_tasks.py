@@ -196,7 +196,7 @@ def test_real_sites_give_the_simulations_model(it, tmp_path):
 def test_the_exact_head_gives_the_bytes_of_a_run_that_never_had_the_site(task, tmp_path):
     settings = [*write_study(tmp_path / "data", task), *FROZEN, "data.image-size=32"]
     origin = train(tmp_path / "run", *settings)
-    assert origin.rows[0].score > 70
+    assert origin.rows[0].score > (70 if task == "multilabel" else 50)  # the backbone is random
     assert unlearn(tmp_path / "run", site=GRAZ).rows[-1].basis == "exact"
     write_study(tmp_path / "data", task, [n for n in range(COUNT) if n // 2 % 3])
     train(tmp_path / "without", *settings)

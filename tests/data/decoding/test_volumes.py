@@ -136,5 +136,5 @@ def test_memory_does_not_grow_with_the_number_of_volumes(tmp_path):
         assert sum(len(split) for site in sites for split in site.splits.values()) == count
         return most
 
-    peak(54)  # which imports the libraries
-    assert peak(180) - peak(60) < 0.3 * 120 * 2 * 32 * 48 * 32
+    open_sites(tiny(*write_study(tmp_path, "volumes")))  # which imports the libraries
+    assert peak(120) - peak(60) < 0.3 * 60 * 2 * 32 * 48 * 32

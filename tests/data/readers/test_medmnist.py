@@ -38,9 +38,9 @@ def test_every_image_keeps_its_label_and_its_official_split(tmp_path, shape):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (arrays(8, 8, 8), "3D ones are not supported"),
-        (arrays(8, 8) | {"train_labels": np.zeros((60, 14), np.uint8)}, "multi-label"),
-        (arrays(8, 8) | {"val_labels": np.array([None] * 9)}, "not one whole number"),
+        (arrays(8, 8, 8), "holds 3D volumes"),
+        (arrays(8, 8) | {"train_labels": np.zeros((60, 14), np.uint8)}, "task=multilabel"),
+        (arrays(8, 8) | {"val_labels": np.array([None] * 9)}, "not whole numbers"),
         (arrays(8, 8) | {"val_labels": np.full(9, -1)}, "between 0 and 999"),
         ({"images": np.zeros(1)}, "no array 'train_images'"),
     ],
