@@ -109,6 +109,8 @@ def measure_request(
         return
     with counting() as passes:
         summary = api.audit(run, retrains=arguments.retrains, progress=False)
+    if arguments.verbose:
+        print(f"    Against the retrains: {summary.audit.verdict}", *summary.audit.reasons, sep="\n    ")
     for file in sorted(run.glob("retrains/*/*/model.safetensors")):
         cost = {"trained on": passes.trained / arguments.retrains, "seconds": summary.rows[1].seconds}
         yield "retrains", {**probes.score(model_in(run, file)), **cost}

@@ -77,7 +77,7 @@ class SiteClient(NumPyClient):
         self.site_registry = header.site_registry
         self.options = SimpleNamespace(**header.options)
         self.arrays = arrays
-        self.device = Device.choose(self.settings.compute)
+        self.device = Device.choose(self.settings.compute, volumes=bool(self.settings.data.volume_size))
         self._all_names = all_names
         self._open_site = open_site
         self._spec = header.spec

@@ -7,14 +7,16 @@ A verdict is reached in four steps:
    describe.
 2. `overall` combines the deciding checks into that site's verdict. An exact removal (see `basis.py`) is
    forgotten by construction. An approximate one needs two kinds of check to vouch for it, and no doubt.
+   Outside classification, it must also score as the retrains do on the removed images.
 3. `over_all_sites` takes the worst verdict, if several sites left together.
 4. `uphold_earlier_verdict` keeps another audit from lifting what an earlier one has found.
 """
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import get_args
 
-from iff_fcu_app.audit.checks import RULINGS, Rules, judge
+from iff_fcu_app.audit.checks import MAX_MARGIN, RULINGS, Rules, judge
 from iff_fcu_app.core.store.audit_record import (
     WORST_FIRST,
     Audit,
@@ -100,7 +102,26 @@ def overall(checks: Sequence[Check], basis: Basis = "approximate") -> Verdict:
     if basis == "exact":
         return "forgotten"
     utility_passed = any(check.name in HEADLINE_CHECKS and check.verdict == "forgotten" for check in deciding)
+    if must_match_retrains(checks) and not matches_retrains(checks):
+        return "inconclusive"
     return "forgotten" if utility_passed and forgetting_shown(checks) else "inconclusive"
+
+
+def must_match_retrains(checks: Sequence[Check]) -> bool:
+    """Return whether the `checks` are of a task in which no removal passes without `matches_retrains`.
+
+    That is every task but classification. There, fine-tuning can wash out all canaries, while the model
+    keeps both a backdoor and its lead on the removed images.
+    """
+    return any(check.score for check in checks)
+
+
+def matches_retrains(checks: Sequence[Check]) -> bool:
+    """Return whether one site's `checks` show an Error^f that is near that of two or more retrains."""
+    for check in checks:
+        if check.name == "error-forget" and len(check.retrains) > 1 and not check.outdated:
+            return abs(check.candidate - fmean(check.retrains)) <= MAX_MARGIN
+    return False
 
 
 def forgetting_shown(checks: Sequence[Check]) -> bool:

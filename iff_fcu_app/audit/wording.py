@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from math import isinf
 
 from iff_fcu_app.audit.basis import SOLVED, Proof
-from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, utility_allowance
+from iff_fcu_app.audit.checks import FALSE_POSITIVE_RATE, MAX_MARGIN, utility_allowance
 from iff_fcu_app.audit.verdict import (
     DOUBTS,
     HEADLINE_CHECKS,
     OF_UTILITY,
     doubts,
     exposure_doubts,
+    matches_retrains,
     memory_shown_gone,
+    must_match_retrains,
     vouching_kinds,
 )
 from iff_fcu_app.core.score_names import SCORE_NAMES
@@ -174,7 +176,7 @@ def _tells_of_exposure(check: Check, checks: Sequence[Check]) -> bool:
 
 
 def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
-    """Say for each leaving site that too few kinds of check vouch for it, and if utility is not measured."""
+    """Say for each leaving site which evidence a pass lacks, and if utility is not measured."""
     lines = []
     sites = dict.fromkeys(check.site for check in checks if check.site) or [None]
     for site in sites:
@@ -191,6 +193,11 @@ def _too_little_evidence(checks: Sequence[Check]) -> list[str]:
             lines.append(
                 f"{prefix}The method trained on the noisy images, which can cancel the noise's score and "
                 "leave them memorised. Only twins or membership could show that they are forgotten."
+            )
+        elif must_match_retrains(checks) and not matches_retrains(site_checks):
+            lines.append(
+                f"{prefix}In this task, a pass needs an Error^f within {MAX_MARGIN} points of the mean of "
+                "two or more retrains."
             )
     if not any(check.name in HEADLINE_CHECKS for check in checks):
         lines.append("The remaining sites have too few test images to show that the model is still accurate.")

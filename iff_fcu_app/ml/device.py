@@ -31,8 +31,10 @@ class Device:
     bf16: bool
 
     @classmethod
-    def choose(cls, compute: "ComputeSettings") -> "Device":
+    def choose(cls, compute: "ComputeSettings", volumes: bool = False) -> "Device":
         """Return the device that the settings `compute` ask for, with each `auto` decided for this machine.
+
+        With `volumes`, the device is for a model with 3D convolutions.
 
         Raises:
             InputError: The settings ask for a GPU, and there is none.
@@ -43,7 +45,8 @@ class Device:
         if cuda:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            native = torch.cpu._is_avx512_bf16_supported()  # true on AMX processors too
+            # The check is true on AMX processors too. In a CPU's bf16, a 3D ResNet can train to NaN.
+            native = torch.cpu._is_avx512_bf16_supported() and not volumes
         # Emulated bf16 is slower than fp32, so only an explicit request gets it.
         bf16 = native if compute.precision == "auto" else compute.precision == "bf16"
         return cls(torch.device("cuda" if cuda else "cpu"), bf16)

@@ -132,6 +132,8 @@ def inspection_page(found: Inspection) -> RenderableType:
         split.capitalize(): [sum(site.splits[split][name] for site in found.sites) for name in found.classes]
         for split in SPLITS
     }
+    if sum(map(sum, classes.values())) != found.images:
+        heading += " In the tables by class, an image counts once for each class that it has."
     return Group(
         Text(heading),
         *_count_tables("Site", names, splits),

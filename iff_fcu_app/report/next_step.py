@@ -3,7 +3,7 @@
 import shlex
 
 from iff_fcu_app.audit import basis
-from iff_fcu_app.audit.verdict import HEADLINE_CHECKS, OF_UTILITY, forgetting_shown
+from iff_fcu_app.audit.verdict import HEADLINE_CHECKS, OF_UTILITY, forgetting_shown, must_match_retrains
 from iff_fcu_app.core.store.audit_record import Audit
 from iff_fcu_app.core.store.request import Request
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -47,7 +47,7 @@ def next_step(run: RunFolder, request: Request, folder: str) -> str | None:
 
 
 def _lacks_only_retrains(audit: Audit) -> bool:
-    """Return whether forgetting is shown, and a loss of utility may be due to the missing images alone."""
+    """Return whether forgetting is shown, and the task or a loss of utility calls for retrains."""
     of_forgetting = [check for check in audit.checks if check.name not in OF_UTILITY]
     sites = {check.site for check in of_forgetting}
     shown = all(forgetting_shown([check for check in of_forgetting if check.site == site]) for site in sites)
@@ -55,4 +55,4 @@ def _lacks_only_retrains(audit: Audit) -> bool:
         check.primary and check.name in HEADLINE_CHECKS and check.finding == "outside-margin"
         for check in audit.checks
     )
-    return bool(sites) and shown and has_lost and audit.retrains < 2
+    return bool(sites) and shown and (has_lost or must_match_retrains(audit.checks)) and audit.retrains < 2

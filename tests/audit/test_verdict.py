@@ -346,3 +346,27 @@ def test_an_exact_basis_lifts_a_false_residue_but_no_damage():
     exact = audit("forgotten", basis="exact", retrains=0)
     assert uphold_earlier_verdict(exact, [audit("residue", rules=1)]).verdict == "forgotten"
     assert uphold_earlier_verdict(exact, [audit("damaged")]).verdict == "damaged"
+
+
+@pytest.mark.parametrize(
+    ("now", "retrains", "expected"),
+    [
+        (50, None, "inconclusive"),
+        (50, [], "inconclusive"),
+        (50, [50], "inconclusive"),
+        (46, [49, 53], "forgotten"),
+        (45.9, [49, 53], "inconclusive"),  # two retrains give so wide a band that even Origin is inside
+        (56.1, [49, 53], "inconclusive"),
+    ],
+)
+def test_outside_classification_a_pass_needs_the_retrains_score_on_the_removed_images(
+    now, retrains, expected
+):
+    served = {"score": measure(60, 60, error=1, score="Dice"), "noise": GONE, "marker-margin": GONE}
+    if retrains is not None:
+        served["error-forget"] = measure(22, now, retrains, error=2, score="Dice")
+    checks = judge_all({"served": served}, 5, False)
+    assert overall(checks) == expected
+    reasons = wording.reasons(checks, expected, Proof("approximate", "Why."))
+    assert ("two or more retrains" in reasons[0]) == (expected == "inconclusive")
+    assert overall(checks, "exact") == "forgotten"

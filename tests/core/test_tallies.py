@@ -66,9 +66,9 @@ def test_the_scores_are_those_of_scikit_learn(classes, spread):
     )
     tally = pooled(logits, labels, groups)
     assert sum(images for _, _, images in reliability(tally)) == 600
-    assert metrics.auc(*np.transpose(roc_curves(Classification("abcd"[:classes]), tally)["a"])) / 100 == pytest.approx(
-        found.classes["0"].auroc, abs=0.2
-    )
+    assert metrics.auc(
+        *np.transpose(roc_curves(Classification("abcd"[:classes]), tally)["a"])
+    ) / 100 == pytest.approx(found.classes["0"].auroc, abs=0.2)
 
 
 def test_a_model_that_is_sure_beyond_float64_keeps_its_order():

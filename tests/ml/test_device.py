@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from iff_fcu_app.core.config import ComputeSettings
 from iff_fcu_app.ml.device import Device
 
 
@@ -19,3 +20,11 @@ def test_bf16_gradients_match_float64_on_inputs_narrower_than_the_stride(side, k
             output = layer(images)
         (gradient,) = torch.autograd.grad(output.float().square().sum(), layer.weight)
         assert (gradient - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("precision", "volumes", "bf16"), [("auto", False, True), ("auto", True, False), ("bf16", True, True)]
+)
+def test_volumes_get_bf16_on_a_cpu_only_on_request(monkeypatch, precision, volumes, bf16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert Device.choose(ComputeSettings(device="cpu", precision=precision), volumes).bf16 == bf16

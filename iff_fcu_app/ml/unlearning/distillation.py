@@ -44,7 +44,7 @@ def distil(
         optimiser: Returns the optimiser for the student.
         seed: Decides the batches, the augmentations and the dropout.
     """
-    device = Device.choose(settings.compute)
+    device = Device.choose(settings.compute, volumes=bool(spec.volume_size))
     student_model = device.place(build_model(spec, student), spec.channels_last)
     teacher_model = device.place(build_model(spec, teacher), spec.channels_last)
     teacher_model.eval().requires_grad_(False)
