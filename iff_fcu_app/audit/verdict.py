@@ -118,10 +118,9 @@ def must_match_retrains(checks: Sequence[Check]) -> bool:
 
 def matches_retrains(checks: Sequence[Check]) -> bool:
     """Return whether one site's `checks` show an Error^f that is near that of two or more retrains."""
-    for check in checks:
-        if check.name == "error-forget" and len(check.retrains) > 1 and not check.outdated:
-            return abs(check.candidate - fmean(check.retrains)) <= MAX_MARGIN
-    return False
+    errors = [check for check in checks if check.name == "error-forget" and len(check.retrains) > 1]
+    is_measured = any(check.state == "served" and not check.outdated for check in errors)
+    return is_measured and all(abs(check.candidate - fmean(check.retrains)) <= MAX_MARGIN for check in errors)
 
 
 def forgetting_shown(checks: Sequence[Check]) -> bool:

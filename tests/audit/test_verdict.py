@@ -370,3 +370,5 @@ def test_outside_classification_a_pass_needs_the_retrains_score_on_the_removed_i
     reasons = wording.reasons(checks, expected, Proof("approximate", "Why."))
     assert ("two or more retrains" in reasons[0]) == (expected == "inconclusive")
     assert overall(checks, "exact") == "forgotten"
+    drifted = {"error-forget": measure(22, 40, [49, 53], error=2, score="Dice")}
+    assert overall(judge_all({"served": served, "continued": drifted}, 5, False)) == "inconclusive"
