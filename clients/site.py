@@ -325,8 +325,11 @@ class SiteClient(NumPyClient):
     def _images_on_gpu(self) -> Pixels | Tensor | None:
         """All training images on the GPU, or None if there is no GPU with room for them.
 
-        They are kept with the site's data, so a Ray worker still has them in the next round.
+        They are kept with the site's data, so a Ray worker still has them in the next round. A real site's
+        process ends with its message, so it copies only the batches that it needs.
         """
+        if self.settings.deployed:
+            return None
         kept = self.site.kept
         train = self.site.train
         planted = (self._marker_label, self.settings.canaries)

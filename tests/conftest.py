@@ -5,7 +5,6 @@ import sys
 from unittest import mock
 
 import pytest
-import timm
 import torch
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
@@ -16,7 +15,7 @@ from iff_fcu_app.core.store.signing import KEY_VARIABLE
 from iff_fcu_app.data.cache import CACHE_VARIABLE
 from iff_fcu_app.ml.tasks.objective import SMALL_RESNET_SHAPE
 from iff_fcu_app.runtime import flower_job
-from tests.support.helpers import EQUIPPED, do, write_clinic, write_isic
+from tests.support.helpers import EQUIPPED, do, pretrained_weights, write_clinic, write_isic
 from tests.support.study import Study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -109,10 +108,7 @@ def isic(tmp_path):
 
 @pytest.fixture(scope="session")
 def imagenet():
-    try:
-        return timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-    except OSError:
-        pytest.skip("needs resnet18.a1_in1k from the Hugging Face Hub")
+    return pretrained_weights("resnet18.a1_in1k")
 
 
 @pytest.fixture

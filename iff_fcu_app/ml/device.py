@@ -1,5 +1,6 @@
 """Chooses the device and the precision."""
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,11 +38,18 @@ class Device:
         With `volumes`, the device is for a model with 3D convolutions.
 
         Raises:
-            InputError: The settings ask for a GPU, and there is none.
+            InputError: The settings ask for a GPU, and there is none that PyTorch can use.
         """
         cuda = compute.device != "cpu" and torch.cuda.is_available()
         if compute.device == "cuda" and not cuda:
             raise InputError("compute.device = 'cuda', but PyTorch finds no GPU. Choose from: auto, cpu.")
+        if cuda and _gpu_is_too_old():
+            if compute.device == "cuda":
+                raise InputError(
+                    "compute.device = 'cuda', but this build of PyTorch has no code for so old a GPU. "
+                    "Install a build for an older CUDA, or choose from: auto, cpu."
+                )
+            cuda = False
         if cuda:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
@@ -59,6 +67,8 @@ class Device:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.target.type == "cpu":
             replace_convolutions(model, channels_last, self.bf16)
+        elif not self.bf16:
+            torch.backends.cudnn.allow_tf32 = False  # by default, convolutions round fp32 to 10 bits
         return model
 
     def can_keep(self, size: int) -> bool:
@@ -85,6 +95,13 @@ class Device:
     def __str__(self) -> str:
         name = f"cuda ({torch.cuda.get_device_name()})" if self.target.type == "cuda" else "cpu"
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
+
+
+def _gpu_is_too_old() -> bool:
+    """Return whether the GPU's compute capability is below all that this build of PyTorch has code for."""
+    built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    major, minor = torch.cuda.get_device_capability()
+    return bool(10 * major + minor < min(map(int, built_for), default=0))
 
 
 def to_device(tensor: Tensor, target: torch.device) -> Tensor:

@@ -168,7 +168,10 @@ class RetryingSender:
         """Return the fault of `site`, from its error reply `failure`, or from None if it has no reply."""
         if failure is None or failure.error.code == SILENT:
             limit = f"compute.timeout = {self._compute.timeout:g} seconds"
-            return Fault(f"No reply from {site} within {limit}. Raise that if the work takes longer.", SILENT)
+            advice = "Raise that if the work takes longer."
+            if self._compute.connection:
+                advice += " If it does not, a transfer has stalled, so check the site's log and its network."
+            return Fault(f"No reply from {site} within {limit}. {advice}", SILENT)
         reason = str(failure.error.reason)
         code = failure.error.code
         if reason.startswith(f"{site} "):

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from iff_fcu_app import api
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -37,6 +38,7 @@ from tests.support.helpers import (
     model_bytes,
     needs_isic,
     open_sites,
+    pretrained_weights,
     snapshot,
     tiny,
 )
@@ -397,6 +399,7 @@ def test_flwr_run_works_as_the_readme_shows_it(tmp_path):
 @needs_isic
 @pytest.mark.slow
 def test_the_papers_preset_passes_all_four_stages(tmp_path, command):
+    published = pretrained_weights("densenet121.tv_in1k")["features.conv0.weight"].numpy()
     few = (
         "train.rounds=1",
         "train.local-steps=1",
@@ -405,7 +408,7 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path, command):
         "recover.rounds=1",
     )
     small = ("data.max-images=48", "sites.count=3", "sites.min-size=4", "unlearn.pool-size=8")
-    overrides = flags(f"data.path={ISIC}", "model.pretrained=false", "audit.retrains=0", *few, *small)
+    overrides = flags(f"data.path={ISIC}", "audit.retrains=0", *few, *small)
     status, out, errors = command("run", "isic2018", "--json", *overrides, *flags(LOCAL))
     assert status == 0, errors
     rows = json.loads(out)["rows"]
@@ -414,6 +417,8 @@ def test_the_papers_preset_passes_all_four_stages(tmp_path, command):
     assert (run.spec().architecture, run.spec().image_size) == ("densenet121.tv_in1k", 224)
     result = run.served()[0].checkpoint.result()
     assert result.rounds == 1 and result.details["pool_size"] == 8
+    final = load_file(run.path / "model.safetensors")["features.conv0.weight"]
+    assert 0 < abs(final - published).max() < 1e-3  # four of Adam's steps from ImageNet's weights
 
 
 @pytest.mark.slow

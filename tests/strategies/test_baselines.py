@@ -17,6 +17,7 @@ from iff_fcu_app.core.seeds import derive_seed
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.public import public_images
 from iff_fcu_app.ml.batches import shuffled_rows
+from iff_fcu_app.ml.unlearning.distillation import distil
 from iff_fcu_app.ml.unlearning.quantiser import dead_zone
 from strategies.fedosd import _orthogonal
 from tests.support import plain
@@ -137,6 +138,16 @@ def test_fukd_subtracts_the_sites_updates_and_distils_from_origin(training, equi
     distilled = Request(equipped, "fukd")
     assert len(images) == 30 and not distilled.steps
     assert_same_step(distilled.forgotten, of_module(student), subtracted, 0.01)
+
+
+def test_the_server_distils_without_the_gpu_that_the_sites_use(equipped, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    run, images = RunFolder(equipped), public_images(tiny(*EQUIPPED), ())
+    job = (run.initial_weights(), run.origin.model(), images, run.spec())
+    options = {"epochs": 1, "temperature": 3, "seed": 0}
+    options["optimiser"] = lambda model: torch.optim.SGD(model.parameters(), 0.1)
+    cpu, cuda = (distil(*job, tiny(f"compute.device={name}"), **options) for name in ("cpu", "cuda"))
+    assert np.array_equal(flat(cpu), flat(cuda)) and not np.array_equal(flat(cpu), flat(job[0]))
 
 
 @pytest.mark.parametrize(("radius", "threshold"), [(1e-3, 1e6), (1 / 3, 0.02)])

@@ -224,3 +224,12 @@ def write_isic(root, count=90):
         with path.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(rows)
     return root
+
+
+def pretrained_weights(name):
+    import timm
+
+    try:
+        return timm.create_model(name, pretrained=True).state_dict()
+    except OSError:
+        pytest.skip(f"needs {name} from the Hugging Face Hub")

@@ -44,7 +44,10 @@ def distil(
         optimiser: Returns the optimiser for the student.
         seed: Decides the batches, the augmentations and the dropout.
     """
-    device = Device.choose(settings.compute, volumes=bool(spec.volume_size))
+    compute = settings.compute
+    if compute.device == "cuda":  # that is about the sites, and the server need not have a GPU
+        compute = compute.model_copy(update={"device": "auto"})
+    device = Device.choose(compute, volumes=bool(spec.volume_size))
     student_model = device.place(build_model(spec, student), spec.channels_last)
     teacher_model = device.place(build_model(spec, teacher), spec.channels_last)
     teacher_model.eval().requires_grad_(False)
