@@ -47,7 +47,7 @@ class RoundLoop(Strategy):
     # These attributes are made anew for each job. All others are in the checkpoint, a subclass's too.
     _unsaved: ClassVar[tuple[str, ...]] = (
         *("settings", "_plan", "_federation", "_details", "_progress", "_meter", "_start_weights"),
-        *("_checkpoint", "_sums", "_curves", "_evaluate_fn", "_outcome"),
+        *("_checkpoint", "_sums", "_curves", "_evaluate_fn", "_outcome", "_unwritten"),
     )
 
     def __init__(self, training_plan: TrainingPlan, settings: Settings) -> None:
@@ -59,6 +59,7 @@ class RoundLoop(Strategy):
         self._progress = Progress()
         self._checkpoint: CheckpointFolder | None = None
         self._sums: UpdateSums | None = None  # where the sites' updates are recorded, if they are to be kept
+        self._unwritten: tuple[Weights, Progress, bytes] | None = None  # a checkpoint that waits for the sums
         self._curves: Curves | None = None
         self._is_resumable = True
 
@@ -98,6 +99,7 @@ class RoundLoop(Strategy):
         try:
             self._outcome.arrays = to_record(self._run(self._start_weights))
         finally:
+            self._write_checkpoint()  # so that a site's failure costs no finished round
             if self._curves:
                 self._curves.close()
         return self._outcome
@@ -134,6 +136,7 @@ class RoundLoop(Strategy):
             events.progress(
                 self._plan.title, number, rounds, f"loss {metrics['loss']:.3f}" if "loss" in metrics else ""
             )
+        self._write_checkpoint()
         if self._progress.rounds:
             weights = self._conclude(weights)
         self._update_progress()  # `_length` and `_conclude` may have sent messages, and measured something
@@ -247,14 +250,23 @@ class RoundLoop(Strategy):
         try:
             saved_state = state.dump((attributes_of(self), self._federation.site_states))
         except state.UnsavableError as error:
-            self._is_resumable = False
+            self._is_resumable, self._unwritten = False, None
             self._checkpoint.drop_checkpoint()
             events.note(
                 f"Warning: {type(self).__name__} keeps a value that cannot be saved ({error}), so an "
                 f"interrupted job will start this model afresh. A checkpoint can hold {state.KINDS}."
             )
         else:
-            self._checkpoint.save(weights, self._update_progress(), saved_state)
+            self._unwritten = (weights, self._update_progress().model_copy(deep=True), saved_state)
+            if not (self._sums and self._sums.may_wait):
+                self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        """Write the latest checkpoint if it still waits, after the sums that a resumed job would need."""
+        if self._checkpoint and self._unwritten:
+            (weights, progress, saved_state), self._unwritten = self._unwritten, None
+            if self._sums is None or self._sums.flush(progress.rounds):
+                self._checkpoint.save(weights, progress, saved_state)
 
     @contextmanager
     def _only_sites(self, sites: list[str]) -> Iterator[None]:

@@ -5,6 +5,7 @@ An update is a site's trainable parameters after a round, minus the global model
 
 import hashlib
 import shutil
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -19,6 +20,10 @@ COPIES = 3
 MOST_UNEXPLAINED = 0.01
 # Before a site's name as an array's, since safetensors reserves one name. No site's name begins with a space.
 ESCAPE = " "
+# From this many bytes of parameters on, writing every site's sum in every round would take too long and wear
+# out the disk. The sums then wait in memory, and an interruption can cost this many rounds or seconds.
+LARGE_MODEL = 20_000_000
+ROUNDS_IN_MEMORY, SECONDS_IN_MEMORY = 5, 600
 
 
 class UpdateSums:
@@ -32,6 +37,10 @@ class UpdateSums:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._in_memory: dict[str, Weights] = {}
+        self._round_in_memory: int | None = None  # None if nothing waits, or while a round is being added
+        self._round_on_disk = 0  # whose sums were read last, and which the checkpoint on disk has reached
+        self._read_at = 0.0
 
     def summed_update(self, site: str) -> Weights:
         """Return the sum of the updates of `site`, each weighted by the site's share in that round's average.
@@ -84,8 +93,7 @@ class UpdateSums:
     ) -> None:
         """Add one round, unless the sums of the round before are missing.
 
-        An interrupted round is repeated, so the previous round's sums stay on disk until this round has been
-        checkpointed.
+        A large model's sums stay in memory until `flush`, which must come before the round's checkpoint.
 
         Args:
             number: The round, counted from 1.
@@ -97,16 +105,44 @@ class UpdateSums:
         """
         if not self._is_kept_up_to(number - 1):
             return
-        shutil.rmtree(self.folder / f"sums-{number - 2}", ignore_errors=True)
-        for site, model in models.items():
-            so_far = read_with_checksum(self._file(f"sums-{number - 1}", site))
-            total = {
-                name: np.asarray(so_far[name] + shares[site] * (model[name] - before[name])) for name in names
-            }
-            write_with_checksum(self._file(f"sums-{number}", site), total)
+        if self._round_in_memory != number - 1:
+            self._in_memory, self._round_on_disk, self._read_at = {}, number - 1, time.monotonic()
+        self._round_in_memory = None
+
+        def total(site: str) -> Weights:
+            so_far = self._in_memory.get(site) or read_with_checksum(self._file(f"sums-{number - 1}", site))
+            model, share = models[site], shares[site]
+            return {name: np.asarray(so_far[name] + share * (model[name] - before[name])) for name in names}
+
+        totals = ((site, total(site)) for site in models)
+        if sum(before[name].nbytes for name in names) < LARGE_MODEL:
+            self._write(number, totals)
+        else:
+            self._in_memory.update(totals)
+            self._round_in_memory = number
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether the latest sums are in memory, and may stay there for another round."""
+        return (
+            self._round_in_memory is not None
+            and self._round_in_memory - self._round_on_disk < ROUNDS_IN_MEMORY
+            and time.monotonic() - self._read_at < SECONDS_IN_MEMORY
+        )
+
+    def flush(self, number: int) -> bool:
+        """Write the sums if they wait in memory, and return whether round `number` may be checkpointed.
+
+        It may not if the sums in memory have already taken in some of a later round.
+        """
+        if self._in_memory and self._round_in_memory == number:
+            self._write(number, self._in_memory.items())
+            self._in_memory, self._round_in_memory = {}, None
+        return not self._in_memory
 
     def close(self, rounds: int) -> None:
         """Keep only the sums after all `rounds`. Call this once the last round has been checkpointed."""
+        self.flush(rounds)
         if self._is_kept_up_to(rounds):
             shutil.rmtree(self.folder / "sums", ignore_errors=True)
             with writing(self.folder / "sums"):
@@ -114,8 +150,16 @@ class UpdateSums:
         for folder in self.folder.glob("sums-*"):
             shutil.rmtree(folder)
 
+    def _write(self, number: int, sums: Iterable[tuple[str, Weights]]) -> None:
+        """Write the `sums` after round `number`. Those from which an interrupted job would resume stay."""
+        for folder in self.folder.glob("sums-*"):
+            if folder.name != f"sums-{self._round_on_disk}":
+                shutil.rmtree(folder)
+        for site, summed_update in sums:
+            write_with_checksum(self._file(f"sums-{number}", site), summed_update)
+
     def _is_kept_up_to(self, number: int) -> bool:
-        return (self.folder / f"sums-{number}").is_dir()
+        return self._round_in_memory == number or (self.folder / f"sums-{number}").is_dir()
 
     def _file(self, subfolder: str, site: str) -> Path:
         return self.folder / subfolder / f"{hashlib.sha256(site.encode()).hexdigest()[:16]}.safetensors"

@@ -10,6 +10,7 @@ import pytest
 from iff_fcu_app import api
 from iff_fcu_app.core.config_io import PRESETS, load_settings
 from iff_fcu_app.core.errors import InputError, JobError
+from iff_fcu_app.core.store import history
 from iff_fcu_app.core.store.checkpoint_folder import CheckpointFolder
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.ml.tasks import objective
@@ -51,6 +52,95 @@ def test_a_round_that_dies_before_its_checkpoint_is_counted_once(training, tmp_p
         do("train", tmp_path, *EQUIPPED)
     do("train", tmp_path, *EQUIPPED)
     assert snapshot(RunFolder(tmp_path).history.folder) == snapshot(RunFolder(training[0]).history.folder)
+
+
+LONG = ("train.rounds=7", "train.local-steps=1")
+
+
+@pytest.fixture(scope="module")
+def written_every_round(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    do("train", folder, *LONG)
+    return RunFolder(folder)
+
+
+@pytest.fixture
+def checkpointed(monkeypatch):
+    """Makes every model count as large, and lists the rounds that get a checkpoint."""
+    rounds = []
+
+    def save(self, weights, progress, state=b"", original=CheckpointFolder.save):
+        rounds.append(progress.rounds)
+        original(self, weights, progress, state)
+
+    monkeypatch.setattr(history, "LARGE_MODEL", 0)
+    monkeypatch.setattr(CheckpointFolder, "save", save)
+    return rounds
+
+
+def assert_same_training(folder, other):
+    assert model_bytes(folder) == model_bytes(other.path)
+    assert snapshot(RunFolder(folder).history.folder) == snapshot(other.history.folder)
+    assert [line["round"] for line in RunFolder(folder).origin.log()] == [1, 2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(600, [0, 5, 7]), (0, [0, 1, 2, 3, 4, 5, 6, 7])])
+def test_a_large_model_is_written_every_fifth_round_unless_the_rounds_are_slow(
+    written_every_round, checkpointed, tmp_path, monkeypatch, seconds, rounds
+):
+    folders = []
+
+    def write(path, weights, original=history.write_with_checksum):
+        folders.append(path.parent.name)
+        original(path, weights)
+
+    monkeypatch.setattr(history, "write_with_checksum", write)
+    monkeypatch.setattr(history, "SECONDS_IN_MEMORY", seconds)
+    do("train", tmp_path, *LONG)
+    assert checkpointed == rounds
+    assert [name for name in folders if "sums" in name] == [f"sums-{n}" for n in rounds for _ in SITES]
+    assert_same_training(tmp_path, written_every_round)
+
+
+def test_a_failing_site_costs_a_large_model_no_round(written_every_round, checkpointed, tmp_path):
+    log = RunFolder(tmp_path).origin.log
+    with pytest.raises(JobError):
+        do("train", tmp_path, *LONG, tamper=lambda e: None if len(log()) == 3 else e.reply)
+    assert api.status(tmp_path).training.rounds_done == 3
+    do("train", tmp_path, *LONG)
+    assert checkpointed == [0, 3, 7]
+    assert_same_training(tmp_path, written_every_round)
+
+
+# In turn: a first update, a sum of round 5, and the norms and a sum of the last round.
+@pytest.mark.parametrize("dies_at", ["first", "sums-5", "7.safetensors", "sums-7"])
+def test_a_large_model_resumes_from_a_death_amid_its_history(
+    written_every_round, checkpointed, tmp_path, monkeypatch, dies_at
+):
+    def write(path, weights, original=history.write_with_checksum):
+        original(path, weights)
+        if dies_at in path.parts:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(history, "write_with_checksum", write)
+        do("train", tmp_path, *LONG)
+    assert api.status(tmp_path).training.rounds_done == (5 if "7" in dies_at else 0)
+    do("train", tmp_path, *LONG)
+    assert_same_training(tmp_path, written_every_round)
+
+
+def test_a_large_model_has_the_same_sums_after_an_automatic_recovery(
+    written_every_round, tmp_path, monkeypatch
+):
+    small, large = (shutil.copytree(written_every_round.path, tmp_path / name) for name in ("small", "large"))
+    ledger = (*LONG, "unlearn.method=ledger", "recover.rounds=auto")
+    do("unlearn", small, *ledger)
+    monkeypatch.setattr(history, "LARGE_MODEL", 0)
+    do("unlearn", large, *ledger)
+    assert model_bytes(large) == model_bytes(small)
+    sums = snapshot(large / "requests/0001/history")
+    assert len(sums) == 2 and sums == snapshot(small / "requests/0001/history")
 
 
 def test_without_it_the_model_is_the_same_and_a_full_disk_names_that_remedy(origin, tmp_path, monkeypatch):
