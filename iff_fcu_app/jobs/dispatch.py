@@ -51,7 +51,8 @@ def run_job(job: JobName, settings: Settings, run: RunFolder, grid: Grid) -> Non
         JobError: The job failed, or its model collapsed.
     """
     settings = resolve_settings(job, settings, run)
-    plan(job, settings, run)  # refuses bad input before the lock, which would create the folder
+    if not run.begun:
+        plan(job, settings, run)  # refuses bad input before the lock, which would create the folder
     with run.locked():
         job_plan = plan(job, settings, run)
         if not job_plan:

@@ -36,8 +36,9 @@ def evaluate_at_sites(federation: Federation, settings: Settings, run: RunFolder
         )
 
     events.progress("Evaluating", 0, 2)
+    first = ask({}) if federation.task.annotation == "class" or divisions(settings) else {}
     answers = [
-        {key: json.loads(str(text)) for key, text in reply.metrics.items()} for reply in ask({}).values()
+        {key: json.loads(str(text)) for key, text in reply.metrics.items()} for reply in first.values()
     ]
     subgroups = 0
     for division in divisions(settings):

@@ -51,6 +51,8 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
     models = {name: checkpoint.model() for name, checkpoint in models_to_score(run).items()}
     answers, records = _answers(run, task, models, settings, dataset, show)
     groups = group_numbers(dataset, data)
+    of_classes = answers if task.annotation == "class" else {}
+    scales = {name: tallies.scale_of(tallies.moments(logits)) for name, logits in of_classes.items()}
     pool = Pool(run, settings)
     for number, site in enumerate(dataset.sites.names if dataset.sites else [""]):
         rows = np.flatnonzero(dataset.sites.codes == number) if dataset.sites else np.arange(len(groups))
@@ -59,9 +61,8 @@ def evaluate_table(run: RunFolder, settings: Settings, page: Path, show: Show) -
         for name, each in answers.items():
             sums: Iterable[tuple[tuple[str, str], tallies.Sums]]
             if task.annotation == "class":
-                scale = tallies.scale_of(tallies.moments(each))
                 sums = tallies.of_subgroups(
-                    each[rows], dataset.labels.codes[rows], groups[rows], own, scale, seed
+                    each[rows], dataset.labels.codes[rows], groups[rows], own, scales[name], seed
                 )
             else:
                 sums = resampled(task, each[rows], groups[rows], own, seed)
@@ -126,6 +127,7 @@ def _read(data: DataSettings, classes: tuple[str, ...], has_runs_map: bool, show
     If it `has_runs_map` for its labels, that is not applied to labels that are the classes already.
     """
     progress, with_sites = as_progress(show), _has_folders_of_sites(data, classes)
+    dataset = None
     # A class that is named by a number could as well be a grade that the map is meant for.
     if (
         data.task == CLASSIFICATION
@@ -135,9 +137,11 @@ def _read(data: DataSettings, classes: tuple[str, ...], has_runs_map: bool, show
     ):
         unmapped = data.model_copy(update={"label_map": {}})
         with suppress(InputError):
-            if set(read_dataset(unmapped, with_sites, progress).labels.names) <= set(classes):
-                data = unmapped
-    dataset = read_dataset(data, with_sites, progress)
+            as_given = read_dataset(unmapped, with_sites, progress)
+            if set(as_given.labels.names) <= set(classes):
+                data, dataset = unmapped, as_given
+    if dataset is None:
+        dataset = read_dataset(data, with_sites, progress)
     if dataset.has_unread_sites:
         with suppress(InputError):
             dataset = read_dataset(data, True, progress)
