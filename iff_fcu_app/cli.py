@@ -130,7 +130,7 @@ def run(
 ) -> None:
     """Train, unlearn one site, recover, audit and report."""
     if insist:
-        overrides = [*(overrides or ()), "unlearn.insist=true"]
+        overrides = [*(overrides or ()), "train.insist=true", "unlearn.insist=true"]
     summary = api.run(conf, out=out, connection=connection, overrides=overrides or [])
     _print(summary, closing_table(summary), as_json)
 

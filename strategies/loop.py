@@ -179,16 +179,15 @@ class RoundLoop(Strategy):
         answers = {site: unpack_reply(reply) for site, reply in replies.items()}  # a hook may empty `replies`
         with self._only_sites(list(replies)):
             arrays, metrics = self.aggregate_train(number, list(replies.values()))
-        if self._sums:
-            self._record_updates(self._sums, number, rounds, weights, answers)
         if metrics is not None:
             self._outcome.train_metrics_clientapp[number] = metrics
         logged = {**round_metrics(self._run_task, list(answers.values())), **(metrics or {})}
         if validated := self._validate_elsewhere(number, weights):
             logged |= round_metrics(self._run_task, [*answers.values(), *validated])
-        if arrays is not None:
-            weights = self._result_of("aggregate_train", to_weights(arrays), weights)
-        return weights, logged, absent
+        after = weights if arrays is None else self._result_of("aggregate_train", to_weights(arrays), weights)
+        if self._sums:  # last, so that after a failure they still fit the checkpoint that waits for them
+            self._record_updates(self._sums, number, rounds, weights, answers)
+        return after, logged, absent
 
     def _validate_elsewhere(self, number: int, weights: Weights) -> list[Reply]:
         """Have the sites that do not train validate `weights`. A round with a quorum waits for none."""

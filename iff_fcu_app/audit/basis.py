@@ -6,6 +6,7 @@ that, so every doubt in the records makes the removal approximate.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.errors import abridged
@@ -66,7 +67,13 @@ def of_retrains(copies: Collection[str], changed: Collection[str]) -> Proof:
 def of_request(record: RequestRecord, before: Timeline) -> Proof:
     """Return what a request's `record` proves about its own model. `before` is the timeline up to it."""
     if _has_retrained(record):
-        return of_exact_method(before.manifest, remaining_copies(record, before), record.gained)
+        own = of_exact_method(before.manifest, remaining_copies(record, before), record.gained)
+        # The request also speaks for those of its images that have left before.
+        earlier = (
+            _after_changes(each, before, [*before.changes_after(each.leaving), record])
+            for each in _earlier_removals(record, before)
+        )
+        return next((proof for proof in chain([own], earlier) if proof.basis != "exact"), own)
     if record.has_training_images:
         return Proof("approximate")
     return of_untrained(record, before, record.covered_by, any(each.removed.size for each in record.parts))
@@ -108,20 +115,37 @@ def of_latest_model(request: Request, timeline: Timeline, own: Proof | None = No
     A later retraining makes an earlier removal exact. Later training on changed data puts it in doubt again.
     `own` is the proof for the request's own model, if only some of its images matter.
     """
+    return _after_changes(request, timeline, timeline.changes_after(request.leaving), own)
+
+
+def made_exact_by(request: Request, timeline: Timeline) -> Request:
+    """Return the first request in whose model the removal by `request` is exact or, failing that, itself."""
+    for later in timeline.served_from(request.leaving):
+        if of_latest_model(request, timeline.before(later.leaving).then(later)).basis == "exact":
+            return later
+    return request
+
+
+def _after_changes(
+    request: Request,
+    timeline: Timeline,
+    changes: Sequence[RequestRecord | Addition],
+    own: Proof | None = None,
+) -> Proof:
+    """Return what `of_latest_model` does, for the model after these `changes` since the request."""
     before = timeline.before(request.leaving)
     proof = own or of_request(request.record, before)
-    # The changes up to the request, and its own record.
-    for change in list(timeline.changes())[len(list(before.changes())) + 1 :]:
+    copies, gained = doubts_of_request(request, before.then(request))
+    for change in changes:
         if isinstance(change, Addition):
             if not request.record.screened:  # no later retraining mends that, since it has those images too
                 return _unproven("images have been added since, which could not be compared with the removed")
             continue
-        if _has_retrained(change):
-            # The copies that matter are those of the earlier request's images.
-            copies = change.remaining.keys() & remaining_copies(request.record, before)
-            retraining = of_exact_method(timeline.manifest, copies, change.gained)
-            if retraining.basis == "exact" and proof.reason != NEVER_TRAINED:
-                proof = retraining
+        # What a site has gained stays in its data, so only that site's removal ends the doubt.
+        copies, gained = copies & change.remaining.keys(), gained & change.remaining.keys()
+        gained.update(change.gained)
+        if _has_retrained(change) and proof.reason != NEVER_TRAINED:
+            proof = of_exact_method(timeline.manifest, copies, gained)
         if proof.basis == "exact":
             proof = _doubt_about_data((), change.gained) or proof
     return proof
@@ -129,15 +153,24 @@ def of_latest_model(request: Request, timeline: Timeline, own: Proof | None = No
 
 def needs_retraining(request: Request, timeline: Timeline) -> bool:
     """Return whether the removal by `request` is approximate, and no exact method has run for it or since."""
-    since = timeline.served[len(timeline.before(request.leaving).served) :]
-    has_retrained = any(_has_retrained(later.record) for later in since)
+    has_retrained = any(_has_retrained(later.record) for later in timeline.served_from(request.leaving))
     return not has_retrained and of_latest_model(request, timeline).basis != "exact"
 
 
 def of_references(request: Request, timeline: Timeline) -> Proof:
     """Return what is proven about the retrains that `request` is compared with at the end of `timeline`."""
-    copies = remaining_copies(request.record, timeline.before(request.leaving)) & timeline.remaining().keys()
-    return of_retrains(copies, timeline.served[-1].record.gained)
+    return of_retrains(*doubts_of_request(request, timeline))
+
+
+def doubts_of_request(request: Request, timeline: Timeline) -> tuple[set[str], set[str]]:
+    """Return the `copies` and `changed` of `of_method`, if `request` were retrained for after `timeline`."""
+    related = [*_earlier_removals(request.record, timeline.before(request.leaving)), request]
+    copies = {
+        site for each in related for site in remaining_copies(each.record, timeline.before(each.leaving))
+    }
+    gained = {site for later in timeline.served_from(related[0].leaving) for site in later.record.gained}
+    remaining = timeline.remaining().keys()
+    return copies & remaining, gained & remaining
 
 
 def doubts_of_trial(
@@ -152,7 +185,7 @@ def doubts_of_trial(
     """
     holders = _holders_of_parts(leaving, timeline)
     for name, record in leaving.items():
-        holders.update(timeline.manifest.sites.get(name, record).copies)
+        holders.update(record.copies, timeline.manifest.sites.get(name, record).copies)
     changed = {name for request in timeline.served for name in request.record.gained}
     return holders.intersection(remaining), changed
 
@@ -160,6 +193,13 @@ def doubts_of_trial(
 def remaining_copies(record: RequestRecord, before: Timeline) -> set[str]:
     """Return the sites that hold copies of what `record` removes, or of its sites' parts from `before`."""
     return {*record.copies, *(record.remaining.keys() & _holders_of_parts(record.settings.leaving, before))}
+
+
+def _earlier_removals(record: RequestRecord, before: Timeline) -> list[Request]:
+    """Return the requests in `before` that removed some of what `record` names, such as a site's part."""
+    parts = [each.part for request in before.served for each in request.record.parts]
+    of_its_sites = [part.name for part in parts if part.site in record.settings.leaving]
+    return before.covering([*record.covered_by, *of_its_sites])
 
 
 def _holders_of_parts(sites: Collection[str], timeline: Timeline) -> set[str]:

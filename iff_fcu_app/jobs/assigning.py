@@ -170,7 +170,7 @@ def holders_of_copies(
 
 def hosts_of_removed(timeline: Timeline) -> dict[str, str]:
     """Return, for each site and part that `timeline` has removed, the site that held it."""
-    parts = {each.part.name: each.part.site for request in timeline.served for each in request.record.parts}
+    parts = {part: site for request in timeline.served for part, site in request.record.hosts.items()}
     return {name: parts.get(name, name) for name in timeline.removed()}
 
 

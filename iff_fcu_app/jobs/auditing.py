@@ -57,7 +57,7 @@ def audit_request(
     timeline = run.timeline()
     known = timeline.trained_on()
     later_request = timeline.later_request(request)
-    hosts = {forget_set.part.name: forget_set.part.site for forget_set in request.record.parts}
+    hosts = request.record.hosts
     for site in settings.leaving:
         names = [site]
         if site in hosts and later_request:  # its canaries are found through its site's files
@@ -78,12 +78,17 @@ def audit_request(
             before = score_model(federation, start.model(), before)
     elif federation.sites.keys() - candidate.result().evaluation.keys():  # as after further training
         candidate.save_result(score_model(federation, candidate.model(), candidate.result()))
+    collapse = last.record.collapse
+    if candidate is not last.checkpoint:  # further training may have mended a collapse, or caused one
+        after = candidate.result().evaluation
+        sites = timeline.remaining().keys() & before.evaluation.keys() & after.keys()
+        collapse = utility.collapse(federation.task, before.evaluation, after, sites)
     audit = Auditor(federation, settings, run, timeline.remaining()).audit(
         start,
         candidate,
         retrains,
         basis.of_latest_model(request, timeline),
-        collapsed=last.record.collapse is not None and candidate is last.checkpoint,
+        collapsed=collapse is not None,
         making=request.checkpoint.result(),
         record=request.record,
         before=before.evaluation,

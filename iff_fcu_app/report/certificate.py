@@ -142,11 +142,10 @@ def certificate_of(run: RunFolder, request: Request, filing: Filing | None, left
     """
     record, timeline = request.record, run.timeline()
     before = timeline.before(request.leaving)
-    hosts = {each.part.name: each.part.site for each in record.parts}
     sites = (
         list(filing.sites)
         if filing
-        else list(dict.fromkeys(hosts.get(name, name) for name in request.leaving))
+        else list(dict.fromkeys(record.hosts.get(name, name) for name in request.leaving))
     )
     covering = before.covering(filing.covered_by if filing else record.covered_by)
     known = timeline.trained_on() | {each.part.name: each.removed for each in record.parts}
@@ -157,12 +156,16 @@ def certificate_of(run: RunFolder, request: Request, filing: Filing | None, left
         [each for each in [request] * bool(images) + covering if each.record.audit] if record.served else []
     )
     worst = max(audited, key=lambda each: each.audits[-1].verdict == "residue", default=None)
-    purges = [purge for purge in run.purges() if set(request.leaving) <= set(purge.removed)]
-    others = [site for site in run.unconfirmed(request) if site not in sites and site not in hosts.values()]
+    purges = run.purges_of(request)
+    others = [
+        site for site in run.unconfirmed(request) if site not in sites and site not in record.hosts.values()
+    ]
     unconfirmed = [site for each in (request, *covering) for site in run.unconfirmed(each) if site in sites]
     receipts = {
         each.site: each for purge in reversed(purges) for each in purge.receipts if each.site in sites
     }
+    # A purge from before a later retraining has kept the approximate model, which was current then.
+    leftovers = leftovers or not basis.made_exact_by(request, timeline).record.purged
     links = run.chain.links()
     upgraded = timeline.manifest.upgraded
     return Certificate(
@@ -232,11 +235,7 @@ def _earlier_models(run: RunFolder, request: Request) -> dict[str, datetime | No
             if earlier.number < request.number and earlier.record.model_after:
                 models[earlier.record.model_after] = earlier.record.served
     # Until a retraining has made the removal exact, later models may hold the images too.
-    last = request
-    for later in timeline.served[len(timeline.before(request.leaving).served) :]:
-        if basis.of_latest_model(request, timeline.before(later.leaving).then(later)).basis == "exact":
-            last = later
-            break
+    last = basis.made_exact_by(request, timeline)
     if not (upgraded and last.record.served and last.record.served < upgraded):
         for link in run.chain.links():
             if link.event == f"request {last.number} served":

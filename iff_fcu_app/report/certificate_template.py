@@ -88,7 +88,7 @@ that nothing of them is left in it.
 <li>The central server deleted its earlier models and its logs on {{ day(it.purged) }}.
 {% if not it.deployed %}The hospitals are simulated on that machine, and their working copies of the images
 were deleted with those.{% endif %}
-{% if it.leftovers %}<strong>Some files there hold removed images again, and must be
+{% if it.leftovers %}<strong>Some files there may still hold the images or their influence, and must be
 deleted.</strong>{% endif %}
 </li>
 {% else %}
@@ -123,6 +123,8 @@ similar patient number, and those were not removed.</strong> Ask the hospital wh
 {% if it.screened %}Also coded fingerprints, by which the images are recognised and kept out of any later
 training of this model. No image can be made from them.
 {% else %}The images may not be recognised if somebody supplies them again.{% endif %}</li>
+{% if not it.whole_sites %}<li>Any images of the same person that the request did not name, such as those
+under another patient number or at another hospital. The model may have learnt from them.</li>{% endif %}
 <li>Any backups, and any earlier model that somebody has copied. This system cannot reach those.</li>
 {% if it.imported %}<li>The model that the training began with, which was made elsewhere.</li>{% endif %}
 </ul>

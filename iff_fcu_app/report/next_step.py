@@ -25,8 +25,7 @@ def next_step(run: RunFolder, request: Request, folder: str) -> str | None:
         site = f" --site {shlex.quote(request.leaving[0])}" if run.timeline().later_request(request) else ""
         return f"To settle it, compare with retrained models: `iff-fcu audit {folder}{site} --retrains 3`."
 
-    copies = basis.remaining_copies(record, run.timeline(request.leaving))
-    retraining = basis.of_exact_method(run.manifest(), copies, record.gained)
+    retraining = basis.of_exact_method(run.manifest(), *basis.doubts_of_request(request, run.timeline()))
     if retraining.basis != "exact" or not basis.needs_retraining(request, run.timeline()):
         return (
             "This removal cannot be redone exactly. To settle it, take the removed images and any copies out "

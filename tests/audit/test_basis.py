@@ -10,6 +10,7 @@ from iff_fcu_app import api
 from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from tests.support.helpers import CLINICS, assign, do, edit, here, model_bytes, of_clinic, tiny
+from tests.support.study import GRAZ, MARY, ZURICH
 
 SMALL = ("audit.min-count=2", "unlearn.insist=true")
 
@@ -187,3 +188,32 @@ def test_an_earlier_part_keeps_its_canaries_and_a_purge_leaves_only_outdated_fig
     assert last.audit.verdict != "forgotten" and all(
         c.outdated for c in last.audit.checks if c.name == "noise"
     )
+
+
+def test_no_later_retraining_ends_the_doubt_about_changed_data_until_that_site_leaves(study):
+    study.add(ZURICH, "unknown", "recompressed")
+    study.unlearn(method="retrain", overrides=["unlearn.accept-changed-data=true"])
+    study.unlearn(site=MARY, patients="p1", method="retrain")
+    again, _ = here(api.audit, study.run, site=GRAZ, retrains=1)
+    assert "exact" not in {row.basis for row in again.rows} and again.audit.verdict != "forgotten"
+    assert "cannot be redone exactly" in again.next_step
+
+    study.unlearn(site=ZURICH, method="retrain")
+    assert here(api.audit, study.run, site=GRAZ)[0].audit.basis == "exact"
+
+
+def test_a_doubt_that_came_after_a_request_outlasts_the_retraining_for_it(study):
+    study.unlearn(method="finetune")
+    study.add(ZURICH, "unknown", "recompressed")
+    study.unlearn(site=MARY, patients="p1", method="finetune", overrides=["unlearn.accept-changed-data=true"])
+    summary, _ = study.unlearn(site=(), request=1)
+    assert (
+        bases(summary) == {"approximate"} and f"the data of {ZURICH} had changed" in summary.audit.limits[0]
+    )
+
+
+def test_a_trial_is_not_exact_if_a_site_has_joined_with_copies(study):
+    shutil.copy(study.files(study.trained)[0], study.add_site("Linz")[0])
+    study.grow()
+    compared, _ = here(api.compare, study.run, sites=[GRAZ], methods=["retrain"], retrains=1)
+    assert "exact" not in {row.basis for row in compared.rows} and compared.rows[-1].verdict != "forgotten"

@@ -1,6 +1,7 @@
 """A bad model never becomes the current one, and the operator can hold a model and go back."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,6 +75,19 @@ def test_a_training_that_collapses_in_its_last_round_gives_no_model_unless_the_o
         api.predict(tmp_path, noise(tmp_path / "a.png", 0))
     summary, grid = here(api.train, out=tmp_path, overrides=[*TINY, *SOUND], insist=True)
     assert summary.rows[0].accuracy < 20 and not any(each.kind == "train" for each in grid.exchanges)
+
+
+def test_the_flag_that_the_error_names_works_for_a_whole_run_too(command):
+    with mock.patch.object(api, "run", side_effect=JobError("Enough.")) as run:
+        command("run", "--insist")
+    assert run.call_args.kwargs["overrides"] == ["train.insist=true", "unlearn.insist=true"]
+
+
+def test_an_exact_removal_is_damaged_once_further_training_has_collapsed(sound, tmp_path):
+    run = shutil.copytree(sound, tmp_path / "run")
+    assert here(api.unlearn, run, site="site-1", method="retrain")[0].audit.verdict == "forgotten"
+    here(api.train_more, run, to_round=5, insist=True, tamper=spoiling(1, one_answer))
+    assert here(api.audit, run, retrains=0)[0].audit.verdict == "damaged"
 
 
 def test_further_training_that_collapses_is_withheld_and_can_be_taken_back(sound, tmp_path):

@@ -61,6 +61,18 @@ def test_the_first_line_follows_what_is_known(study):
     assert read(study).startswith("Is my data gone? Partly.")
 
 
+def test_a_purge_from_before_the_retraining_has_not_deleted_the_approximate_model(study):
+    study.unlearn(patients=f"p{study.trained}", method="auto")
+    api.purge(study.run)
+    study.unlearn(site=(), request=1)
+    assert (study.run / "requests/0001/model.safetensors").exists()
+    assert read(study).startswith("Is my data gone? Partly.")
+    api.purge(study.run)
+    study.unlearn(site=MARY, method="auto")  # whose leftovers hold nothing of that patient
+    text = read(study)
+    assert text.startswith("Is my data gone? Yes.") and "at another hospital" in text
+
+
 def test_a_trace_that_was_found_gives_no_even_for_a_patient_whom_that_removal_covers(study):
     study.unlearn(method="finetune")
     request = RunFolder(study.run).latest()

@@ -155,6 +155,11 @@ class RequestRecord(BaseModel, frozen=True):
         return (self.part, *self.further_parts) if self.part else ()
 
     @property
+    def hosts(self) -> dict[str, str]:
+        """The site that each of the forget sets belongs to, by the forget set's name."""
+        return {each.part.name: each.part.site for each in self.parts}
+
+    @property
     def described(self) -> str | None:
         """What the request has selected, in words, or None if it just names whole sites."""
         if self.classes:

@@ -178,14 +178,18 @@ class RunFolder:
         """Whether the run's sites are real machines."""
         return any(settings.deployed for settings in self.all_settings())
 
+    def purges_of(self, request: Request) -> list[PurgeRecord]:
+        """Return the purges that have covered all that `request` removed."""
+        return [purge for purge in self.purges() if set(request.leaving) <= set(purge.removed)]
+
     def unconfirmed(self, request: Request) -> list[str]:
         """Return the machines that may hold images of the served `request`, and have given no receipt."""
-        record = request.record
-        purges = [purge for purge in self.purges() if set(request.leaving) <= set(purge.removed)]
+        record, purges = request.record, self.purges_of(request)
         if not self.is_deployed:
             return list(purges[-1].unreached) if purges else []
-        parts = {each.part.name: each.part.site for each in record.parts}
-        holders = [parts.get(name, name) for name in request.leaving] + list(record.assignments.left_out)
+        holders = [record.hosts.get(name, name) for name in request.leaving] + list(
+            record.assignments.left_out
+        )
         # A site that has confirmed the purge of all its images has nothing more to delete.
         confirmed = {
             each.site for purge in self.purges() for each in purge.receipts if each.site in purge.removed

@@ -34,6 +34,10 @@ class Timeline:
         earlier = takewhile(lambda request: request.leaving != tuple(leaving), self.served)
         return replace(self, served=list(earlier))
 
+    def served_from(self, leaving: Sequence[str]) -> Sequence[Request]:
+        """Return the request that removed `leaving`, and all later ones."""
+        return self.served[len(self.before(leaving).served) :]
+
     def then(self, request: Request) -> "Timeline":
         """Return the timeline with `request` added at its end."""
         return replace(self, served=[*self.served, request])
@@ -102,6 +106,10 @@ class Timeline:
             for training in checkpoint.further():
                 if training.finished and (addition := training.addition()):
                     yield addition
+
+    def changes_after(self, leaving: Sequence[str]) -> list[RequestRecord | Addition]:
+        """Return the `changes` that have followed the request that removed `leaving`."""
+        return list(self.changes())[len(list(self.before(leaving).changes())) + 1 :]
 
     def site_names(self) -> tuple[str, ...]:
         """Return the names of all sites that the run has had, including removed ones."""

@@ -129,9 +129,8 @@ def _earlier_names(
         found = ([each.selection for each in record.parts], [filing.reference for filing in record.filings])
         if found == wanted and not record.classes:
             names = {each.part.site: each.part.name for each in record.parts}
-    timeline = run.timeline()
-    later_changes = list(timeline.changes())[len(list(timeline.before(list(names.values())).changes())) + 1 :]
-    for change in later_changes:  # the same words may name more images by now
+    # The same words may name more images by now.
+    for change in run.timeline().changes_after(list(names.values())):
         if not names.keys().isdisjoint([*change.sites, *getattr(change, "changed", ())]):
             return {}
     return names
