@@ -40,14 +40,9 @@ from iff_fcu_app.jobs.evaluation.of_table import evaluate_table
 from iff_fcu_app.jobs.inspection import inspect_data
 from iff_fcu_app.jobs.listing import AssignedImage, list_partition
 from iff_fcu_app.jobs.planning import run_settings
+from iff_fcu_app.jobs.planning.folders import is_site_folder, run_folder
 from iff_fcu_app.jobs.planning.forget_set import covering_request, who_leaves
-from iff_fcu_app.jobs.planning.plan import (
-    DEFAULT_PRESET,
-    JobName,
-    is_site_folder,
-    resolve_settings,
-    run_folder,
-)
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, JobName, resolve_settings
 from iff_fcu_app.jobs.prediction import Prediction
 from iff_fcu_app.jobs.verifying import Verification
 from iff_fcu_app.report.certificate_page import certificate_fault
@@ -57,7 +52,8 @@ from iff_fcu_app.report.evaluation_page import write_evaluation
 from iff_fcu_app.report.inspection import Inspection
 from iff_fcu_app.report.page import refresh_report, write_report
 from iff_fcu_app.report.progress import display
-from iff_fcu_app.report.summary import Row, Summary, summarise
+from iff_fcu_app.report.summarising import summarise
+from iff_fcu_app.report.summary import Row, Summary
 from iff_fcu_app.runtime.launcher import launch
 from iff_fcu_app.runtime.workspace import delete_abandoned
 

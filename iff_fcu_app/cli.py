@@ -19,7 +19,8 @@ from iff_fcu_app.core.errors import abridged, printable
 from iff_fcu_app.core.registry import METHODS
 from iff_fcu_app.core.store.chain import PUBLIC_KEY
 from iff_fcu_app.jobs import prediction_table
-from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET, is_site_folder, run_folder
+from iff_fcu_app.jobs.planning.folders import is_site_folder, run_folder
+from iff_fcu_app.jobs.planning.plan import DEFAULT_PRESET
 from iff_fcu_app.report.evaluation_page import evaluation_tables
 from iff_fcu_app.report.export import as_cell, as_terminal
 from iff_fcu_app.report.inspection import findings, inspection_page

@@ -17,15 +17,14 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.core.store.signing import KEY_VARIABLE
 from iff_fcu_app.jobs.comparison_files import write_comparison_files
 from iff_fcu_app.jobs.dispatch import run_job
+from iff_fcu_app.jobs.planning.folders import new_run_folder, run_folder
 from iff_fcu_app.jobs.planning.plan import (
     COMPARING,
     DEFAULT_PRESET,
     FROM_RECORDS,
     JobName,
-    new_run_folder,
     plan,
     resolve_settings,
-    run_folder,
 )
 from iff_fcu_app.jobs.planning.run_settings import (
     audit_settings,
@@ -35,7 +34,7 @@ from iff_fcu_app.jobs.planning.run_settings import (
     stored_settings,
 )
 from iff_fcu_app.report.export import as_terminal
-from iff_fcu_app.report.summary import summarise
+from iff_fcu_app.report.summarising import summarise
 from iff_fcu_app.report.terminal import as_text
 from iff_fcu_app.runtime.processes import KEY_LINK, end_with_launcher
 from strategies.transport.discovery import count_simulated_nodes

@@ -1,17 +1,23 @@
-"""Finds and runs the user's own Python files: a model, a method or a training Strategy."""
+"""Finds and runs the user's own Python files: a model, a method or a training Strategy.
+
+It also keeps the user's packages from standing in for ours.
+"""
 
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module, invalidate_caches
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
 from iff_fcu_app.core.errors import InputError
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("iff_fcu_app", "strategies", "clients")
+COMMON_NAMES = ("strategies", "clients")  # our packages whose names another program may use too
+PACKAGES = ("iff_fcu_app", *COMMON_NAMES)
+_set_aside: dict[str, ModuleType] = {}  # our modules of those names, while a program's own are in place
 
 
 def folder_of(name: str) -> str:
@@ -74,3 +80,38 @@ def where_in_user_code(error: BaseException) -> str:
     if not user_frames:
         return ""
     return f" in line {user_frames[-1].lineno} of {user_frames[-1].filename}"
+
+
+@contextmanager
+def our_packages_first() -> Iterator[None]:
+    """Make `strategies` and `clients` mean our packages within the block.
+
+    A program that calls the commands may have its own packages of those names. It gets them back afterwards.
+    """
+    if all(_is_ours(package) for package in COMMON_NAMES):
+        yield
+        return
+
+    callers_modules = _unload_common_names()
+    sys.modules.update(_set_aside)
+    sys.path.insert(0, str(ROOT))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(ROOT))
+        _set_aside.update(_unload_common_names())
+        sys.modules.update(callers_modules)
+
+
+def _is_ours(package: str) -> bool:
+    """Return whether an import of `package` would find ours."""
+    spec = find_spec(package)
+    if spec is None or not spec.origin:
+        return False
+    return Path(spec.origin).parents[1] == ROOT
+
+
+def _unload_common_names() -> dict[str, ModuleType]:
+    """Take `strategies`, `clients` and their submodules out of sys.modules, and return them by name."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in COMMON_NAMES]
+    return {name: sys.modules.pop(name) for name in names}

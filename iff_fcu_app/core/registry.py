@@ -4,10 +4,8 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
@@ -17,7 +15,14 @@ from iff_fcu_app import __version__
 from iff_fcu_app.core.config import SELECTORS, Section, Settings, options_key, short_name
 from iff_fcu_app.core.config_io import checked_options
 from iff_fcu_app.core.errors import InputError, describe_unknown, nearest
-from iff_fcu_app.core.plugins import ROOT, add_import_path, folder_of, import_user_module
+from iff_fcu_app.core.plugins import (
+    COMMON_NAMES,
+    ROOT,
+    add_import_path,
+    folder_of,
+    import_user_module,
+    our_packages_first,
+)
 from iff_fcu_app.core.store.files import file_digest
 
 # The classes are named and not imported, so that `--help` can list the methods without loading Flower.
@@ -68,9 +73,7 @@ Role = Literal["method", "strategy"]
 BUILT_IN = {"method": METHODS, "strategy": STRATEGIES}
 BASES = {"method": "Method", "strategy": "FedAvg"}
 NAME = r"(\w[\w.-]*):(\w+)"  # a user's module, and a class or function in it
-COMMON_NAMES = ("strategies", "clients")  # our packages whose names another program may use too
 _digests: dict[str, str] = {}  # the digest that each of the user's files had when it was imported
-_set_aside: dict[str, ModuleType] = {}  # our modules of those names, while a program's own are in place
 
 
 def find(role: Role, name: str) -> Any:
@@ -285,38 +288,3 @@ def _check_class(user_class: Any, is_flowers: bool = False) -> None:
         raise InputError(f"{name}.tasks must be a tuple, such as ('segmentation',), with the comma.")
     if unknown := list(set(needs).difference(get_args(Need))):
         raise InputError(f"{name}.needs: {describe_unknown('need', unknown[0], get_args(Need))}")
-
-
-@contextmanager
-def our_packages_first() -> Iterator[None]:
-    """Make `strategies` and `clients` mean our packages within the block.
-
-    A program that calls the commands may have its own packages of those names. It gets them back afterwards.
-    """
-    if all(_is_ours(package) for package in COMMON_NAMES):
-        yield
-        return
-
-    callers_modules = _unload_common_names()
-    sys.modules.update(_set_aside)
-    sys.path.insert(0, str(ROOT))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(ROOT))
-        _set_aside.update(_unload_common_names())
-        sys.modules.update(callers_modules)
-
-
-def _is_ours(package: str) -> bool:
-    """Return whether an import of `package` would find ours."""
-    spec = find_spec(package)
-    if spec is None or not spec.origin:
-        return False
-    return Path(spec.origin).parents[1] == ROOT
-
-
-def _unload_common_names() -> dict[str, ModuleType]:
-    """Take `strategies`, `clients` and their submodules out of sys.modules, and return them by name."""
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in COMMON_NAMES]
-    return {name: sys.modules.pop(name) for name in names}

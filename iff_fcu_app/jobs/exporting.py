@@ -19,7 +19,8 @@ from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.inference import predictor
 from iff_fcu_app.report.evaluation import Evaluation
 from iff_fcu_app.report.model_card import model_card
-from iff_fcu_app.report.summary import Summary, summarise
+from iff_fcu_app.report.summarising import summarise
+from iff_fcu_app.report.summary import Summary
 
 TOLERANCE = 1e-3  # of a probability, and of a logit as a share of its size
 MAX_RECIPIENT = 1000

@@ -12,8 +12,9 @@ from iff_fcu_app.core.errors import InputError
 from iff_fcu_app.jobs.apply_method import method_context
 from iff_fcu_app.jobs.planning.auto_method import choose_method
 from iff_fcu_app.jobs.planning.data_changes import changed_sites
+from iff_fcu_app.jobs.planning.folders import run_folder
 from iff_fcu_app.jobs.planning.forget_set import in_run_order
-from iff_fcu_app.jobs.planning.plan import Plan, resolve_settings, run_folder
+from iff_fcu_app.jobs.planning.plan import Plan, resolve_settings
 from iff_fcu_app.jobs.planning.requirements import unmet_need
 from iff_fcu_app.jobs.planning.run_settings import stored_settings
 from strategies.fedavg import FedAvg

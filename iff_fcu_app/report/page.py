@@ -20,7 +20,8 @@ from iff_fcu_app.report.comparison import Comparison
 from iff_fcu_app.report.export import MOST_COLUMNS, TextTable
 from iff_fcu_app.report.heatmaps import Heatmaps
 from iff_fcu_app.report.next_step import next_step
-from iff_fcu_app.report.summary import Summary, references, summarise
+from iff_fcu_app.report.summarising import references, summarise
+from iff_fcu_app.report.summary import Summary
 from iff_fcu_app.report.template import TEMPLATE
 
 MOST_BARS = 25  # in one panel of the plot of who is affected

@@ -16,7 +16,8 @@ from iff_fcu_app.core.store import signing
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.assignment import sites_in_data
 from iff_fcu_app.jobs.planning import preflight
-from iff_fcu_app.jobs.planning.plan import DONE_ALREADY, JobName, Plan, new_run_folder, plan, resolve_settings
+from iff_fcu_app.jobs.planning.folders import new_run_folder
+from iff_fcu_app.jobs.planning.plan import DONE_ALREADY, JobName, Plan, plan, resolve_settings
 from iff_fcu_app.report.progress import display
 from iff_fcu_app.runtime.flower_job import run_on_flower, run_on_ray
 from iff_fcu_app.runtime.resources import Resources, usable_gpus

@@ -21,7 +21,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from threadpoolctl import threadpool_limits
 
-from iff_fcu_app.core import events, registry
+from iff_fcu_app.core import events, plugins
 from iff_fcu_app.core.config import Settings
 from iff_fcu_app.core.errors import IffFcuError, JobError
 from iff_fcu_app.core.store.run_folder import RunFolder
@@ -162,7 +162,7 @@ def run_locally(
         show: Is called with each note and each step of progress.
     """
     with (
-        registry.our_packages_first(),
+        plugins.our_packages_first(),
         local_grid(sites, resources) as grid,
         events.listening(show),
         _flower_logging_to(log),

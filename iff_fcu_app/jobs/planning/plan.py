@@ -14,7 +14,6 @@ from typing import Literal
 
 from iff_fcu_app.core import registry
 from iff_fcu_app.core.config import Settings, short_name
-from iff_fcu_app.core.config_io import typed_path
 from iff_fcu_app.core.errors import InputError, abridged, describe_unknown
 from iff_fcu_app.core.mods import with_mod_options
 from iff_fcu_app.core.sites import SiteRegistry
@@ -57,7 +56,6 @@ FROM_RECORDS = ("purge", "collect")
 COMPARING = ("compare", "sweep")
 DONE_ALREADY = "This has been done already. Nothing changes."
 DEFAULT_PRESET = "digits"
-DEFAULT_PARENT = Path("runs")
 MAX_POOL_BYTES = 2**30
 
 
@@ -93,38 +91,6 @@ class Plan:
 
     def __bool__(self) -> bool:
         return self.train or self.unlearn or self.audit or self.more or self.contact or bool(self.trials)
-
-
-def run_folder(path: str | Path) -> RunFolder:
-    """Return the run folder at a `path` that the user has typed. The folder need not exist."""
-    return RunFolder(typed_path(path).absolute())
-
-
-def is_site_folder(path: str | Path) -> bool:
-    """Return whether the `path` that the user has typed is a real site's folder of a kit."""
-    return (typed_path(path) / "node.toml").is_file()
-
-
-def new_run_folder(conf: str | Path) -> RunFolder:
-    """Create a run folder that is named after the preset or settings file `conf`, and return it.
-
-    The folder is runs/NAME or, if that is taken, runs/NAME-2 and so on.
-    """
-    name = Path(conf).stem
-    number = 1
-    try:
-        DEFAULT_PARENT.mkdir(exist_ok=True)
-        while True:
-            run = run_folder(DEFAULT_PARENT / (name if number == 1 else f"{name}-{number}"))
-            try:
-                run.path.mkdir()
-                return run
-            except FileExistsError:
-                number += 1
-    except OSError as error:
-        raise InputError(
-            f"Cannot create {error.filename}: {error.strerror}. Name a folder with --out."
-        ) from None
 
 
 def resolve_settings(job: JobName, settings: Settings, run: RunFolder | None) -> Settings:

@@ -10,7 +10,7 @@ from iff_fcu_app.core.config_io import load_settings
 from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.data.readers.isic2018 import IMAGES
-from iff_fcu_app.jobs.planning.plan import new_run_folder
+from iff_fcu_app.jobs.planning.folders import new_run_folder
 from iff_fcu_app.jobs.planning.run_settings import request_settings
 from tests.support.helpers import TINY, assign, do, model_bytes, snapshot, tiny, write_isic
 
