@@ -53,9 +53,10 @@ def main() -> None:
     if not files:
         parser.error(f"{arguments.folder} has no figures. Name the --keep of benchmarks.side_by_side.")
 
+    models = stored(files)
     figure = Figure((11, 5), layout="constrained")
     for axes, key in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
-        draw(axes, stored(files), key)
+        draw(axes, models, key)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False)
     figure.savefig(arguments.out, dpi=100)
 
