@@ -51,9 +51,8 @@ class Ridge(FedAvg):
         meter = CostMeter(self._federation, Progress())
         compute_features(self._federation, initial)
         digests: dict[str, str] = {}
-        head = ridge.solve(self._all_sums(initial, self.earlier, digests), self.options.penalty)
-        if self._run_task.annotation == "findings":
-            head = ridge.as_margins(head)
+        findings = self._run_task.annotation == "findings"
+        head = ridge.solve(self._all_sums(initial, self.earlier, digests), self.options.penalty, findings)
         classes = self._spec.classes
         biases = head[BIAS][-len(classes) :]  # a mask's background comes first
         absent = [name for name, bias in zip(classes, biases, strict=True) if bias == ridge.ABSENT]

@@ -186,7 +186,8 @@ def _solved_again(run: RunFolder, record: HeadRecord) -> Weights:
     penalty = run.manifest().settings.options["ridge"]["penalty"]
     assert isinstance(penalty, int | float)
     temperature = ridge.best_temperature([site.validation for site in contributions])
-    return ridge.calibrated(ridge.solve(sums, penalty), temperature)
+    head = ridge.solve(sums, penalty, findings=run.task().annotation == "findings")
+    return ridge.calibrated(head, temperature)
 
 
 def _equal_up_to_rounding(current: Weights, head: Weights) -> bool:

@@ -71,10 +71,11 @@ def site_sums(
     return {"gram": linalg.lapack.dtrttp(gram)[0], "cross": cross}
 
 
-def solve(sums: Iterable[Weights], penalty: float) -> Weights:
+def solve(sums: Iterable[Weights], penalty: float, findings: bool = False) -> Weights:
     """Add the sites' `sums` in their order, and return the head that minimises the weighted squared error.
 
-    The `penalty` is on the squares of the weights, and not on the biases.
+    The `penalty` is on the squares of the weights, and not on the biases. With `findings`, each score
+    estimates -1 or 1 in place of 0 or 1, so that its sign is the answer.
 
     Raises:
         JobError: The system is singular at this penalty.
@@ -101,12 +102,9 @@ def solve(sums: Iterable[Weights], penalty: float) -> Weights:
     weight = np.zeros((classes, side - 1), np.float32)
     bias = np.full(classes, ABSENT, np.float32)
     weight[present], bias[present] = solution[:-1].T, solution[-1]
+    if findings:
+        weight[present], bias[present] = 2 * weight[present], 2 * bias[present] - 1
     return {WEIGHT: weight, BIAS: bias}
-
-
-def as_margins(head: Weights) -> Weights:
-    """Return a `head` whose scores estimate 0 or 1 for each finding, changed to estimate -1 or 1."""
-    return {WEIGHT: 2 * head[WEIGHT], BIAS: np.where(head[BIAS] == ABSENT, head[BIAS], 2 * head[BIAS] - 1)}
 
 
 def validation_sums(

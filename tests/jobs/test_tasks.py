@@ -198,6 +198,7 @@ def test_the_exact_head_gives_the_bytes_of_a_run_that_never_had_the_site(task, t
     origin = train(tmp_path / "run", *settings)
     assert origin.rows[0].score > (70 if task == "multilabel" else 50)  # the backbone is random
     assert unlearn(tmp_path / "run", site=GRAZ).rows[-1].basis == "exact"
+    assert api.verify(tmp_path / "run").identical
     write_study(tmp_path / "data", task, [n for n in range(COUNT) if n // 2 % 3])
     train(tmp_path / "without", *settings)
     assert (
