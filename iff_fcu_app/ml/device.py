@@ -67,7 +67,9 @@ class Device:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
         if self.target.type == "cpu":
             replace_convolutions(model, channels_last, self.bf16)
-        elif not self.bf16:
+            return model
+        torch.backends.cudnn.deterministic = True  # otherwise a seed does not give the same model twice
+        if not self.bf16:
             torch.backends.cudnn.allow_tf32 = False  # by default, convolutions round fp32 to 10 bits
         return model
 

@@ -51,7 +51,8 @@ def test_a_gpu_that_pytorch_has_no_code_for_is_not_taken(monkeypatch, capability
             Device.choose(ComputeSettings(device="cuda"))
 
 
-def test_fp32_on_a_gpu_is_not_rounded_to_tf32(monkeypatch):
+def test_fp32_on_a_gpu_is_repeatable_and_not_rounded_to_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     Device(torch.device("cuda"), bf16=False).place(torch.nn.Identity(), channels_last=False)
-    assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.allow_tf32
