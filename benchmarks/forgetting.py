@@ -48,11 +48,17 @@ def model_in(run: Path, file: Path) -> Logits:
     name, arguments = spec["architecture"], spec["arguments"]
     model = resolve_name(name)(**arguments) if ":" in name else timm.create_model(name, **arguments)
     model.eval().load_state_dict(load_file(file))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model.to(device)
+    mean, std = (torch.tensor(spec[key], dtype=torch.float64, device=device) for key in ("mean", "std"))
 
     @torch.no_grad()
     def logits(pixels: np.ndarray) -> np.ndarray:
-        inputs = torch.tensor((pixels / 255 - spec["mean"]) / spec["std"]).float().movedim(-1, 1)
-        return torch.cat([model(batch) for batch in inputs.split(128)]).double().numpy()
+        outputs = []
+        for batch in torch.tensor(pixels).split(128):
+            inputs = (batch.to(device).double() / 255 - mean) / std
+            outputs.append(model(inputs.float().movedim(-1, 1)))
+        return torch.cat(outputs).cpu().double().numpy()
 
     return logits
 

@@ -40,8 +40,10 @@ def set_public_aside(images: Images, share: float, seed: int, folder: Path) -> I
     public = np.random.default_rng(seed).choice(patients, round(share * len(patients)), replace=False)
     is_public = np.isin(images.group, public) & (images.split == "train")
     folder.mkdir()
+    private = {pixels.tobytes() for pixels in images.pixels[~is_public]}
     for row in np.flatnonzero(is_public):
-        Image.fromarray(images.pixels[row]).save(folder / f"{row}.png")
+        if images.pixels[row].tobytes() not in private:  # the RSNA slices have copies
+            Image.fromarray(images.pixels[row]).save(folder / f"{row}.png")
     return images[~is_public]
 
 
