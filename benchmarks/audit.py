@@ -94,12 +94,12 @@ def audit_seed(seed: int, folder: Path, arguments: argparse.Namespace) -> Iterat
             patients=patients,
             method=method,
             insist=True,
-            overrides=more,
+            overrides=[*LOCAL, *more],
             progress=False,
         )
         yield candidate, summary.audit
     if arguments.retrains:
-        summary = api.audit(origin.run, retrains=arguments.retrains, progress=False)
+        summary = api.audit(origin.run, retrains=arguments.retrains, overrides=LOCAL, progress=False)
         yield "independent, with retrains", summary.audit
 
 

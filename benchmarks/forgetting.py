@@ -95,7 +95,7 @@ def measure_request(
                     patients=patients,
                     method=CONTROLS.get(method, method),
                     insist=True,
-                    overrides=overrides,
+                    overrides=[*LOCAL, *overrides],
                     progress=False,
                 )
                 seconds += summary.rows[-1].seconds
@@ -114,7 +114,7 @@ def measure_request(
     if not arguments.retrains:
         return
     with counting() as passes:
-        summary = api.audit(run, retrains=arguments.retrains, progress=False)
+        summary = api.audit(run, retrains=arguments.retrains, overrides=LOCAL, progress=False)
     if arguments.verbose:
         print(f"    Against the retrains: {summary.audit.verdict}", *summary.audit.reasons, sep="\n    ")
     for file in sorted(run.glob("retrains/*/*/model.safetensors")):
@@ -125,7 +125,7 @@ def measure_request(
 def triggers_later(run: Path, probes: Probes | TaskProbes, rounds: int) -> Figures:
     """Return how often the triggers fire after further training for half of the first training's `rounds`."""
     later = shutil.copytree(run, run.with_name("later"))
-    api.train_more(later, to_round=rounds + max(1, rounds // 2), progress=False)
+    api.train_more(later, to_round=rounds + max(1, rounds // 2), overrides=LOCAL, progress=False)
     scores = probes.score(model_in(later, later / "model.safetensors"))
     shutil.rmtree(later)
     return {f"{name} later": scores[name] for name in TRIGGERS}

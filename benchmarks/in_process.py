@@ -20,6 +20,7 @@ from iff_fcu_app.runtime.resources import Resources
 from strategies.transport.federation import Federation
 
 # With this many workers asked for, each site gets one thread on any machine. Threads change a model's bytes.
+# A run does not pass its workers on to later jobs, so every call needs these.
 LOCAL = ("compute.backend=local", "compute.workers=1000")
 
 

@@ -67,7 +67,7 @@ def measure_seed(seed: int, folder: Path, arguments: argparse.Namespace) -> dict
             sites=arguments.site,
             methods=methods,
             retrains=arguments.retrains,
-            overrides=own_settings,
+            overrides=[*LOCAL, *own_settings],
             progress=arguments.verbose,
         ).trials
         if not models:
