@@ -1,6 +1,6 @@
 """Times the commands as a user waits for them, through Flower and Ray.
 
-python -m benchmarks.commands unlearn isic2018-cpu --set data.path=FOLDER   # against --method retrain
+python -m benchmarks.commands unlearn isic2018-cpu --set data.path=FOLDER   # auto against retrain
 python -m benchmarks.commands scaling digits --set train.local-steps=5      # with sites, and with rounds
 python -m benchmarks.commands run digits                                    # from an empty image cache
 """
@@ -62,12 +62,12 @@ def unlearn(options: argparse.Namespace, scratch: Path) -> None:
         "train", options.conf, "--out", origin := options.keep or scratch / "run", overrides=options.overrides
     )
 
-    def request(more: Sequence[str], repeat: int) -> Figures:
+    def request(method: str, repeat: int) -> Figures:
         run = shutil.copytree(origin, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True)
-        figures, row = command("unlearn", run, "--site", "site-1", *more)
+        figures, row = command("unlearn", run, "--site", "site-1", "--method", method)
         return {**figures, "of them the method's": row["seconds"]}
 
-    sides = {"unlearn": partial(request, []), "retrain": partial(request, ["--method", "retrain"])}
+    sides = {method: partial(request, method) for method in ("auto", "retrain")}
     alternate(f"iff-fcu unlearn on {options.conf}", sides, options.repeats)
 
 

@@ -154,6 +154,12 @@ class Recovery(FedAvg):
         with super()._only_sites(sites), self._training._only_sites(sites):
             yield
 
+    @cached_property
+    def _trainable(self) -> list[str]:
+        """Taken from the sums if there are any. Building the model costs the server seconds of imports."""
+        sums = self._context.sums
+        return sums.parameter_names() if sums else super()._trainable
+
     @property
     def _evaluates_itself(self) -> bool:
         return super()._evaluates_itself or self._training._evaluates_itself

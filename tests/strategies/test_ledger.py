@@ -13,6 +13,7 @@ from iff_fcu_app.core.errors import InputError, JobError
 from iff_fcu_app.core.messages import unpack_reply
 from iff_fcu_app.core.store.run_folder import RunFolder
 from iff_fcu_app.jobs.planning.auto_method import choose_method
+from iff_fcu_app.ml.models import trainable_names
 from strategies import iff_fcu
 from strategies.carried_sums import carried_sums
 from tests.support.helpers import CLINICS, EQUIPPED, assign, do, of_clinic, snapshot, tiny
@@ -88,6 +89,13 @@ def test_only_the_sums_that_a_request_can_start_from_are_kept(equipped):
     for label in range(3):
         do("unlearn", equipped, *LEDGER, f"unlearn.classes=[{label}]")
     assert sorted(folder.parent.name for folder in equipped.rglob("history")) == ["0002", "0003", "origin"]
+
+
+def test_the_server_needs_no_model_to_know_the_trainable_parameters(equipped):
+    run = RunFolder(equipped)
+    with mock.patch("iff_fcu_app.ml.models.trainable_names", side_effect=AssertionError):
+        do("unlearn", equipped, *LEDGER)
+    assert run.latest().checkpoint.sums.parameter_names() == trainable_names(run.spec())
 
 
 def test_an_interrupted_recovery_leaves_the_same_sums(equipped, tmp_path):

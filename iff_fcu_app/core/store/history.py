@@ -54,18 +54,22 @@ class UpdateSums:
         """Whether the sums were kept up to the model's last round, and are still there."""
         return (self.folder / "sums").is_dir()
 
+    def parameter_names(self) -> list[str]:
+        """Return the sorted names of the trainable parameters, or none if there are no sums."""
+        file = next(self.folder.glob("sums/*.safetensors"), None)
+        return sorted(read_with_checksum(file)) if file else []
+
     def add_up_to(self, weights: Weights, initial: Weights) -> bool:
         """Return whether the sums are there, and lead from the `initial` weights to `weights`.
 
         They do not if any round has combined the sites' models in another way than by their average.
         """
-        files = sorted(self.folder.glob("sums/*.safetensors"))
-        if not files:
+        names = self.parameter_names()
+        if not names:
             return False
-        names = sorted(read_with_checksum(files[0]))
         unexplained = flatten(weights, names) - flatten(initial, names)
         distance = np.linalg.norm(unexplained)
-        for file in files:
+        for file in sorted(self.folder.glob("sums/*.safetensors")):
             unexplained -= flatten(read_with_checksum(file), names)
         return bool(np.linalg.norm(unexplained) <= MOST_UNEXPLAINED * distance)
 
