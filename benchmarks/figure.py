@@ -4,6 +4,7 @@ python -m benchmarks.figure runs/side-by-side --out docs/forgetting.png
 """
 
 import argparse
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from statistics import fmean
@@ -23,6 +24,14 @@ PANELS = {
 }
 
 
+def label_of(name: str) -> str:
+    """Return a row's `name`, in short if all its own settings are `auto`."""
+    method, *own_settings = name.split()
+    if own_settings and all(setting.endswith("=auto") for setting in own_settings):
+        return method if method == "auto" else f"{method}, automatic"
+    return name
+
+
 def draw(axes: Axes, models: dict[str, list[Figures]], key: str) -> None:
     """Draw each method's mean of `key` at its mean cost, with a line across the range of its seeds."""
     styles = zip(cycle(COLOURS), cycle(SHAPES))
@@ -34,21 +43,21 @@ def draw(axes: Axes, models: dict[str, list[Figures]], key: str) -> None:
                 axes.axhspan(min(values), max(values), color="#555", alpha=0.1, lw=0)
             continue
         cost, (colour, shape) = fmean(run["cost"] for run in runs), next(styles)
-        method, *own_settings = name.split()
-        label = f"{method}, automatic" if own_settings and method != "auto" else method
         axes.plot([cost, cost], [min(values), max(values)], color=colour, alpha=0.3, lw=1)
-        axes.plot(cost, fmean(values), shape, color=colour, markeredgecolor="white", ms=8, label=label)
+        axes.plot(
+            cost, fmean(values), shape, color=colour, markeredgecolor="white", ms=8, label=label_of(name)
+        )
     axes.set(title=PANELS[key], xlabel="Cost, % of retraining's compute", xscale="log")
     axes.set_xticks([25, 35, 50, 70, 100], ["25", "35", "50", "70", "100"])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def main() -> None:
+def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     files = sorted(arguments.folder.glob("seed-*.json"))
     if not files:
         parser.error(f"{arguments.folder} has no figures. Name the --keep of benchmarks.side_by_side.")

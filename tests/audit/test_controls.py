@@ -1,8 +1,11 @@
 """Small, seeded forms of the benchmarks that test the audit against models whose true state is known."""
 
-import pytest
+from unittest import mock
 
-from benchmarks import audit, forgetting
+import pytest
+from PIL import Image
+
+from benchmarks import audit, figure, forgetting, side_by_side
 from tests.support.helpers import flags
 
 pytestmark = pytest.mark.slow
@@ -44,3 +47,23 @@ def test_the_benchmark_serves_the_patients_and_trains_further():
     (retrained,) = models["retrain"]
     assert retrained["verdict"] == "forgotten" and "stripe later" in retrained
     assert retrained["trained on"] == models["retrains"][0]["trained on"] == 2 * 20 * 32 * 3  # the site stays
+
+
+def test_the_methods_side_by_side_keep_their_figures_for_the_plot(tmp_path, brief_audit):
+    longer = "finetune recover.rounds=2"
+    words = ["digits", "--keep", str(tmp_path), "--seeds", "0", "--retrains", "1", "--methods", "finetune"]
+    words += ["--also", longer, *THREE_SITES, *flags("train.rounds=4", "train.local-steps=2")]
+    words += flags("recover.rounds=1")
+    models = side_by_side.main(words)
+    assert list(models) == ["origin", "retrains", "finetune", longer]
+    costs = [models[name][0]["cost"] for name in ("finetune", longer, "retrains")]
+    assert costs[1] - costs[0] == pytest.approx(25, abs=1) and costs[2] == 100  # one round of four
+
+    with mock.patch.object(side_by_side, "measure_seed", side_effect=AssertionError):
+        assert side_by_side.main(words) == models
+    figure.main([str(tmp_path), "--out", str(tmp_path / "plot.png")])
+    assert Image.open(tmp_path / "plot.png").size == (1100, 500)
+    assert [figure.label_of(name) for name in (longer, "fcu recover.rounds=auto")] == [
+        longer,
+        "fcu, automatic",
+    ]
