@@ -55,7 +55,7 @@ def generated(task: str, count: int, sites: int, classes: int) -> Images:
         targets[:, 4:12, 4:12].T[...] = labels + 1
     site = [f"site-{number % sites + 1}" for number in numbers]
     pixels = random.integers(0, 256, (count, *shape), np.uint8)
-    return Images(pixels, targets, np.array(site), numbers, split=np.full(count, ""))
+    return Images(pixels, targets, np.array(site), numbers.astype(str), split=np.full(count, ""))
 
 
 def whole_run(study: Path) -> tuple[float, float]:
