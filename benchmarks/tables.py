@@ -86,7 +86,7 @@ def _save(folder: Path, path: str, values: np.ndarray) -> str:
     if path.endswith(".nii"):
         nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / path)
     else:
-        Image.fromarray(values).save(folder / path, compress_level=0)
+        Image.fromarray(values).save(folder / path)
     return path
 
 
