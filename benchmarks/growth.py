@@ -8,7 +8,6 @@ a process of its own, with one thread. The imports are not timed.
 """
 
 import argparse
-import os
 import tempfile
 import time
 from importlib import import_module
@@ -35,7 +34,7 @@ BRIEF = (
     *("data.format=table", "data.path=labels.csv", "data.image-size=32", "marker.sites=[]"),
     *("sites.public-share=0", "train.rounds=2", "train.local-steps=2", "train.batch-size=8"),
     *("train.augment=[]", "unlearn.site=site-1", "unlearn.method=auto", "recover.rounds=1"),
-    *("train.insist=true", "unlearn.insist=true", "audit.retrains=0", *LOCAL),
+    *("train.insist=true", "unlearn.insist=true", "audit.retrains=0"),
 )
 
 
@@ -52,7 +51,8 @@ def generated(task: str, count: int, sites: int, classes: int) -> Images:
         targets = labels
     else:
         targets = np.zeros((count, *(shape if task == "volumes" else shape[:2])), np.uint8)
-        targets[:, 4:12, 4:12].T[...] = labels + 1
+        for mask, label in zip(targets, labels, strict=True):
+            mask[4:12, 4:12] = label + 1
     site = [f"site-{number % sites + 1}" for number in numbers]
     pixels = random.integers(0, 256, (count, *shape), np.uint8)
     return Images(pixels, targets, np.array(site), numbers.astype(str), split=np.full(count, ""))
@@ -60,7 +60,6 @@ def generated(task: str, count: int, sites: int, classes: int) -> Images:
 
 def whole_run(study: Path) -> tuple[float, float]:
     """Return the seconds of CPU time of a run, and its peak memory in MB."""
-    os.environ[CACHE_VARIABLE] = str(study.parent / "cache")
     for name in ("clients.site", "iff_fcu_app.jobs.dispatch", "monai"):
         import_module(name)
     began = time.process_time()
@@ -77,7 +76,7 @@ def main() -> None:
             names = [f"class-{number}" for number in range(classes)]
             with tempfile.TemporaryDirectory() as scratch:
                 study = write_study(Path(scratch), images, names, "digits", [*BRIEF, *TASKS[task]], False)
-                seconds, peak = alone(whole_run, study)
+                seconds, peak = alone(whole_run, study, environment={CACHE_VARIABLE: f"{scratch}/cache"})
             size = f"{count:,} images, {sites} sites, {classes} classes"
             print(f"{task}, {size}: {seconds:.1f} s, {peak:.0f} MB", flush=True)
 
